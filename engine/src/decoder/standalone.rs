@@ -1,0 +1,42 @@
+//! The simplest driver of the decoder.
+
+use std::sync::Arc;
+
+use super::{Batch, Decoder, Stop};
+use crate::{
+    device::{Device, LoadedHead, LoadedParcel},
+    error::Result,
+    grouped::Rows,
+    model::Model,
+};
+
+/// A whole model on one device, with no ranks: what a cluster's answers are compared with.
+pub struct Standalone {
+    decoder: Decoder,
+    layers: Vec<LoadedParcel>,
+    head: LoadedHead,
+}
+
+impl Standalone {
+    /// Moves all of `model` to `device`.
+    pub fn load(device: &Device, model: &Arc<Model>) -> Result<Self> {
+        let layers = model.layers().map(|(l, _)| device.load_parcel(&l.parcel(&l.pieces())?));
+        Ok(Self {
+            decoder: Decoder::load(device, model)?,
+            layers: layers.collect::<Result<_>>()?,
+            head: device.load_head(&model.head)?,
+        })
+    }
+
+    /// Runs one step, and returns the logits of the rows that asked for them.
+    pub fn logits(&self, batch: &Batch) -> Result<Rows> {
+        let mut step = self.decoder.begin(batch)?;
+        loop {
+            match step.advance()? {
+                Stop::FeedForward(layer) => step.feed_forward(&self.layers[layer])?,
+                Stop::Head => return step.logits(&self.head),
+                Stop::Done => return Ok(Rows::zeros(0, self.decoder.model.vocabulary())),
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What a kind of device implements. The unit of work is a whole block, so that each device is
+//! free to fuse within it; the order of blocks is the decoder's alone.
+//!
+//! Shapes, routes and batches are checked before they reach these traits.
+
+use std::{any::Any, sync::Arc};
+
+use crate::{
+    decoder::Batch,
+    error::Result,
+    grouped::{GroupedOperationRequirement, Parcel, Routes, Rows},
+    model::Model,
+    weights::Matrix,
+};
+
+/// A device. Loading may go on in one thread while another computes, and must not stall it.
+pub(crate) trait Backend: Send + Sync {
+    fn name(&self) -> String;
+
+    fn operations(&self) -> &[GroupedOperationRequirement] {
+        GroupedOperationRequirement::ALL
+    }
+
+    /// Grows several times a second, at least, during any computation.
+    fn progress(&self) -> u64;
+
+    fn load_parcel(&self, parcel: &Parcel) -> Result<Box<dyn ResidentParcel>>;
+
+    fn load_head(&self, head: &Matrix) -> Result<Box<dyn ResidentHead>>;
+
+    /// Loads all of `model` but its experts, head and embedding.
+    fn load_trunk(&self, model: &Arc<Model>) -> Result<Arc<dyn Trunk>>;
+}
+
+pub(crate) trait ResidentParcel: Any + Send + Sync {
+    /// The reducible sum for one or more rows.
+    fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Rows>;
+}
+
+pub(crate) trait ResidentHead: Any + Send + Sync {
+    fn logits(&self, rows: &Rows) -> Result<Rows>;
+}
+
+/// The weights that stay with the decoder, with the KV cache and the recurrent states.
+pub(crate) trait Trunk: Send + Sync {
+    /// Starts a step whose residual stream is `embedded`. Pages and states that `batch` names for
+    /// the first time are allocated now.
+    ///
+    /// Several steps may be open at once. If they share a sequence, the earlier positions pass
+    /// each block first.
+    fn begin(self: Arc<Self>, batch: &Batch, embedded: Rows) -> Result<Box<dyn Activations>>;
+}
+
+/// One step's residual stream on the trunk's device. `block` indexes the model's blocks.
+pub(crate) trait Activations: Send {
+    /// Runs an attention or Mamba block and adds its scaled output to the residual.
+    fn mix(&mut self, block: usize) -> Result<()>;
+
+    /// Drops all rows but `rows`, which are ascending and not empty. No `mix` follows.
+    fn keep(&mut self, rows: &[usize]) -> Result<()>;
+
+    /// A feed-forward block's normalised input and its routes.
+    fn route(&mut self, block: usize) -> Result<(Rows, Routes)>;
+
+    /// Adds a feed-forward block's output, scaled, to the residual.
+    fn add(&mut self, output: &Rows) -> Result<()>;
+
+    /// Runs a feed-forward block, post-reduce term included, from a parcel that holds the whole
+    /// layer, without visiting the host. Does nothing and says `false` if it has no such shortcut.
+    fn feed_forward(&mut self, _block: usize, _whole: &dyn ResidentParcel) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// The residual after the final norm.
+    fn final_rows(&mut self) -> Result<Rows>;
+
+    /// The logits from a whole head, which need not be on this device.
+    fn logits(&mut self, head: &dyn ResidentHead) -> Result<Rows> {
+        head.logits(&self.final_rows()?)
+    }
+}

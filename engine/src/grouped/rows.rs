@@ -1,0 +1,122 @@
+//! The operands of a grouped operation: rows, and the experts that each goes to.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::error::{Error, Result};
+
+/// Rows of equal width, one after another.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rows {
+    width: usize,
+    values: Vec<f32>,
+}
+
+impl Rows {
+    /// Cuts `values` into rows of `width`.
+    pub fn new(width: usize, values: Vec<f32>) -> Result<Self> {
+        if width == 0 || !values.len().is_multiple_of(width) {
+            let count = values.len();
+            return Err(Error::Input(format!("{count} values do not make rows of {width}")));
+        }
+        Ok(Self { width, values })
+    }
+
+    /// `count` rows of zeros. Panics if `width` is 0.
+    pub fn zeros(count: usize, width: usize) -> Self {
+        assert!(width > 0, "rows must have a width");
+        Self { width, values: vec![0.0; count * width] }
+    }
+
+    /// The number of rows.
+    pub fn count(&self) -> usize {
+        self.values.len() / self.width
+    }
+
+    /// The number of values in a row.
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// Each row in turn.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &[f32]> {
+        self.values.chunks_exact(self.width)
+    }
+
+    /// All values, row after row.
+    pub fn values(&self) -> &[f32] {
+        &self.values
+    }
+
+    /// All values, row after row, to change in place.
+    pub fn values_mut(&mut self) -> &mut [f32] {
+        &mut self.values
+    }
+
+    /// Gives up the values, row after row.
+    pub fn into_values(self) -> Vec<f32> {
+        self.values
+    }
+}
+
+/// One expert that a row goes to, and the weight of its answer.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Route {
+    /// The expert's index in its layer.
+    pub expert: u32,
+    /// What the expert's output is multiplied by.
+    pub weight: f32,
+}
+
+/// The same number of routes for each row. A row may name an expert more than once.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Routes {
+    per_row: usize,
+    routes: Vec<Route>,
+}
+
+impl Routes {
+    /// Gives each row the next `per_row` of `routes`.
+    pub fn new(per_row: usize, routes: Vec<Route>) -> Result<Self> {
+        if per_row == 0 || !routes.len().is_multiple_of(per_row) {
+            let count = routes.len();
+            return Err(Error::Input(format!("{count} routes do not make rows of {per_row}")));
+        }
+        Ok(Self { per_row, routes })
+    }
+
+    /// The routes of a dense layer: every row to expert 0, with weight 1.
+    pub fn dense(rows: usize) -> Self {
+        Self { per_row: 1, routes: vec![Route { expert: 0, weight: 1.0 }; rows] }
+    }
+
+    /// The number of rows.
+    pub fn count(&self) -> usize {
+        self.routes.len() / self.per_row
+    }
+
+    /// The number of routes that each row has.
+    pub fn per_row(&self) -> usize {
+        self.per_row
+    }
+
+    /// Each row's routes in turn.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &[Route]> {
+        self.routes.chunks_exact(self.per_row)
+    }
+
+    /// All routes, row after row.
+    pub fn all(&self) -> &[Route] {
+        &self.routes
+    }
+
+    /// Fails unless every route names one of `experts` experts.
+    pub(crate) fn check(&self, experts: usize) -> Result<()> {
+        match self.routes.iter().find(|route| route.expert as usize >= experts) {
+            None => Ok(()),
+            Some(Route { expert, .. }) => Err(Error::Input(format!(
+                "a route names expert {expert}, but the layer has only {experts}"
+            ))),
+        }
+    }
+}
