@@ -1,1 +1,12 @@
 //! Choosing the next token.
+
+mod draw;
+mod logits;
+mod options;
+mod sampler;
+#[cfg(test)]
+mod tests;
+
+pub use logits::{argmax, log_sum_exp, top_tokens};
+pub use options::Sampling;
+pub use sampler::Sampler;

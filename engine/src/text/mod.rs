@@ -1,1 +1,15 @@
 //! Text to tokens and back.
+
+mod chat;
+mod folder;
+mod guard;
+mod stream;
+mod template;
+#[cfg(test)]
+mod tests;
+mod tokenizer;
+mod vocabulary;
+
+pub use chat::{Chat, Message};
+pub use stream::TextStream;
+pub use tokenizer::Tokenizer;

@@ -1,0 +1,56 @@
+use std::fs;
+
+use super::*;
+
+fn open(files: &[(&str, &str)]) -> crate::Result<Option<Tokenizer>> {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("tokenizer.json"), byte_level_json()).unwrap();
+    for (name, text) in files {
+        fs::write(folder.path().join(name), text).unwrap();
+    }
+    Tokenizer::open(folder.path())
+}
+
+#[test]
+fn templates_are_found_wherever_they_are_kept() {
+    let config = ("tokenizer_config.json", "\u{feff}{\"chat_template\": \"config\"}");
+    let json = ("chat_template.json", r#"{"chat_template": "json"}"#);
+    let jinja = ("chat_template.jinja", "jinja");
+    for (files, expected) in
+        [(&[config][..], "config"), (&[config, json], "json"), (&[config, json, jinja], "jinja")]
+    {
+        assert_eq!(open(files).unwrap().unwrap().template_source(), Some(expected));
+    }
+}
+
+#[test]
+fn the_config_names_tokens_and_templates() {
+    let config = json!({
+        "bos_token": {"content": "<|im_start|>"}, "eos_token": "<|im_end|>", "pad_token": null,
+        "chat_template": [
+            {"name": "tool_use", "template": "{{ eos_token }}"},
+            {"name": "default", "template": "{{ bos_token }}"},
+        ],
+    });
+    let tokenizer = open(&[("tokenizer_config.json", &config.to_string())]).unwrap().unwrap();
+    assert_eq!(tokenizer.stop_tokens(), [259]);
+    let mut chat = asking("hi");
+    assert_eq!(tokenizer.encode_chat(&chat).unwrap(), [258]);
+    chat.tools.push(json!({}));
+    assert_eq!(tokenizer.encode_chat(&chat).unwrap(), [259]);
+}
+
+#[test]
+fn a_missing_tokenizer_is_none_and_a_damaged_one_is_named() {
+    assert!(Tokenizer::open(tempfile::tempdir().unwrap().path()).unwrap().is_none());
+    let huge_id = r#"{"model": {"type": "BPE", "vocab": {"a": 4000000000}, "merges": []}}"#;
+    let bad_merge = r#"{"model": {"type": "BPE", "vocab": {"a": 0}, "merges": ["a a"]}}"#;
+    for file in [
+        ("tokenizer.json", "{\"model\":"),
+        ("tokenizer.json", huge_id),
+        ("tokenizer.json", bad_merge),
+        ("tokenizer_config.json", "["),
+    ] {
+        assert!(open(&[file]).unwrap_err().to_string().contains(file.0));
+    }
+}

@@ -1,0 +1,55 @@
+//! Checks against published files, which stay outside the project. docs/text.md says how to run them.
+
+use std::{env, fs, path::Path};
+
+use super::*;
+
+fn variable(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("set {name}"))
+}
+
+fn read_json(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+fn chat_of(case: &Value) -> Chat {
+    let mut chat = Chat::new(case["messages"].as_array().unwrap().iter().map(|fields| Message {
+        role: fields["role"].as_str().unwrap().into(),
+        content: fields["content"].as_str().unwrap().into(),
+        extra: object(fields.clone()),
+    }));
+    chat.tools = case["tools"].as_array().cloned().unwrap_or_default();
+    chat.variables = case["variables"].as_object().cloned().unwrap_or_default();
+    chat
+}
+
+#[test]
+#[ignore = "needs PARTITA_TOKENIZER, a checkpoint, and PARTITA_REFERENCE, its reference answers"]
+fn a_checkpoint_gives_the_reference_ids() {
+    let tokenizer = Tokenizer::open(variable("PARTITA_TOKENIZER").as_ref()).unwrap().unwrap();
+    let reference = read_json(variable("PARTITA_REFERENCE"));
+    for case in reference["texts"].as_array().unwrap() {
+        let text = case["text"].as_str().unwrap();
+        let ids = tokenizer.encode(text).unwrap();
+        assert_eq!(json!(ids), case["ids"], "{text:?}");
+        assert_eq!(tokenizer.decode(&ids), text);
+    }
+    for case in reference["chats"].as_array().unwrap() {
+        assert_eq!(json!(tokenizer.encode_chat(&chat_of(case)).unwrap()), case["prompt_ids"]);
+    }
+}
+
+#[test]
+#[ignore = "needs PARTITA_RENDERINGS, the output of render_templates.py"]
+fn templates_render_as_in_transformers() {
+    let cases = read_json(variable("PARTITA_RENDERINGS"));
+    let mut differences = 0;
+    for case in cases.as_array().unwrap() {
+        let rendered = byte_level(case["template"].as_str().unwrap()).render_chat(&chat_of(case));
+        if rendered.as_deref().ok() != case["text"].as_str() {
+            differences += 1;
+            println!("{}\n  ours:   {rendered:?}\n  theirs: {}", case["name"], case["text"]);
+        }
+    }
+    assert_eq!(differences, 0);
+}
