@@ -1,1 +1,133 @@
-//! Reading checkpoints.
+//! Reading checkpoints: their settings, and where each tensor lies.
+
+mod file;
+mod json;
+mod loader;
+mod mxfp4;
+mod safetensors;
+mod settings;
+mod tensor;
+
+use std::{
+    cell::RefCell,
+    collections::BTreeSet,
+    io,
+    path::{Path, PathBuf},
+};
+
+pub(crate) use loader::Loader;
+pub(crate) use settings::Settings;
+use tensor::Tensors;
+
+use crate::{
+    error::{Error, Result},
+    weights::Format,
+};
+
+/// How to open a model.
+#[derive(Clone, Debug, Default)]
+pub struct OpenOptions {
+    /// Makes up the weights, so that only `config.json` is needed. For measuring speed.
+    pub random_weights: bool,
+    /// Converts matrices of floats to this format as they are read. Routers and other small
+    /// tensors stay as they are.
+    pub quantize: Option<Format>,
+}
+
+/// What transformers calls a setting or a tensor, and what GGUF calls it; empty if it has no word.
+pub(crate) type Name<'a> = [&'a str; 2];
+
+/// The kind of file that a model comes in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Container {
+    Safetensors,
+    Gguf,
+}
+
+impl Container {
+    pub(crate) fn pick<T>(self, [safetensors, gguf]: [T; 2]) -> T {
+        match self {
+            Self::Safetensors => safetensors,
+            Self::Gguf => gguf,
+        }
+    }
+}
+
+/// An open checkpoint, of which only the headers have been read.
+pub(crate) struct Checkpoint {
+    path: PathBuf,
+    pub settings: Settings,
+    pub stop_tokens: Vec<u32>,
+    /// `None` for random weights.
+    tensors: Option<Tensors>,
+    quantize: Option<Format>,
+    record: RefCell<Record>,
+}
+
+/// What loaders have done with a checkpoint.
+#[derive(Default)]
+struct Record {
+    used: BTreeSet<String>,
+    /// How many values were read into memory.
+    values: usize,
+    /// The formats that were taken where the one asked for could not be, and the rows' lengths.
+    fallbacks: BTreeSet<(Format, usize)>,
+}
+
+impl Checkpoint {
+    /// `admit` sees the settings before any tensor is looked for, and says what they describe.
+    pub(crate) fn open<T>(
+        path: &Path,
+        options: &OpenOptions,
+        admit: impl FnOnce(&mut Settings) -> Result<T>,
+    ) -> Result<(Self, T)> {
+        let is_folder = path.metadata().map_err(unreadable(path))?.is_dir();
+        let (folder, config) = match path.parent() {
+            Some(folder) if !is_folder => (folder, path.into()),
+            _ => (path, path.join("config.json")),
+        };
+        let mut settings = Settings::new(&config, Container::Safetensors, json::read(&config)?);
+        let admitted = admit(&mut settings)?;
+        let checkpoint = Self {
+            path: path.into(),
+            stop_tokens: json::stop_tokens(folder, &settings)?,
+            settings,
+            tensors: (!options.random_weights).then(|| safetensors::read(folder)).transpose()?,
+            quantize: options.quantize,
+            record: RefCell::default(),
+        };
+        Ok((checkpoint, admitted))
+    }
+
+    /// Refuses tensors that no loader asked for, since the model would run without them, and
+    /// notes what was not quantised as asked.
+    pub(crate) fn finish(&self) -> Result<()> {
+        let record = self.record.borrow();
+        // Frequencies that old checkpoints saved, and heads that only draft further tokens.
+        let is_idle =
+            |name: &str| name.ends_with("rotary_emb.inv_freq") || name.starts_with("mtp.");
+        let mut names = self.tensors.iter().flat_map(Tensors::keys);
+        if let Some(name) = names.find(|name| !record.used.contains(*name) && !is_idle(name)) {
+            let problem = format!("it has a tensor {name}, for which its settings have no place");
+            return Err(faulty(&self.path, problem));
+        }
+        if let Some(format) = self.quantize.filter(|_| !record.fallbacks.is_empty()) {
+            let each = record.fallbacks.iter().map(|(to, row)| format!("{to} with rows of {row}"));
+            tracing::warn!(
+                "some matrices are not {format}, because they are quantised already or its blocks \
+                 of {} do not divide their rows: they are {}",
+                format.block_values(),
+                each.collect::<Vec<_>>().join(", ")
+            );
+        }
+        Ok(())
+    }
+}
+
+fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    |cause| Error::Io { path: path.into(), cause }
+}
+
+fn faulty(path: &Path, problem: impl Into<String>) -> Error {
+    Error::Checkpoint { path: path.into(), problem: problem.into() }
+}

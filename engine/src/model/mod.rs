@@ -2,10 +2,22 @@
 //! no matrix is read until a device loads it.
 
 mod blocks;
+mod families;
+mod parts;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
 
 pub(crate) use blocks::*;
 
-use crate::{grouped::ExpertLayer, limits::PAGE_TOKENS, weights::Matrix};
+use crate::{
+    checkpoint::{Checkpoint, OpenOptions},
+    error::Result,
+    grouped::ExpertLayer,
+    limits::PAGE_TOKENS,
+    weights::Matrix,
+};
 
 /// A language model of any supported family.
 #[derive(Clone, Debug)]
@@ -28,6 +40,16 @@ pub struct Model {
 }
 
 impl Model {
+    /// Opens a checkpoint folder or a GGUF file. With random weights, `config.json` is enough.
+    ///
+    /// This reads no matrix, but checks that every tensor is there, whole and of the right shape.
+    pub fn open(path: &Path, options: &OpenOptions) -> Result<Self> {
+        let (checkpoint, family) = Checkpoint::open(path, options, families::recognize)?;
+        let model = family.build(&checkpoint)?;
+        checkpoint.finish()?;
+        Ok(model)
+    }
+
     /// The family's name, such as `granitemoe`.
     pub fn family(&self) -> &str {
         self.family

@@ -1,7 +1,12 @@
 //! The ways in which a row of weights can be stored.
 
+use std::{fmt, str::FromStr};
+
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
+
+use super::codecs::{blocks32, blocks256, quantizers, tables};
+use crate::error::{Error, Result};
 
 /// How a matrix stores its values: as floats, or in GGUF's quantised blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -27,6 +32,26 @@ pub enum Format {
 }
 
 impl Format {
+    /// Every format, in order.
+    pub const ALL: &[Self] = &[
+        Self::F32,
+        Self::F16,
+        Self::BF16,
+        Self::Q8_0,
+        Self::Q4_0,
+        Self::Q4_1,
+        Self::Q5_0,
+        Self::Q5_1,
+        Self::Q2_K,
+        Self::Q3_K,
+        Self::Q4_K,
+        Self::Q5_K,
+        Self::Q6_K,
+        Self::IQ4_NL,
+        Self::IQ4_XS,
+        Self::MXFP4,
+    ];
+
     /// Values and bytes in one block.
     const fn block(self) -> (usize, usize) {
         match self {
@@ -57,27 +82,79 @@ impl Format {
         values / self.block().0 * self.block().1
     }
 
+    /// Whether each value is stored by itself.
+    pub(crate) const fn is_float(self) -> bool {
+        self.block_values() == 1
+    }
+
     /// Decodes whole blocks into `values`.
     pub(crate) fn decode(self, bytes: &[u8], values: &mut [f32]) {
-        fn each<const N: usize>(bytes: &[u8], values: &mut [f32], read: impl Fn([u8; N]) -> f32) {
-            values.iter_mut().zip(bytes.as_chunks().0).for_each(|(to, from)| *to = read(*from));
-        }
         match self {
-            Self::F32 => each(bytes, values, f32::from_le_bytes),
-            Self::F16 => each(bytes, values, |raw| f16::from_le_bytes(raw).to_f32()),
-            Self::BF16 => each(bytes, values, |raw| bf16::from_le_bytes(raw).to_f32()),
-            _ => unimplemented!("no checkpoint reader yields {self:?} yet"),
+            Self::F32 => each(bytes, values, |raw, [to]| *to = f32::from_le_bytes(*raw)),
+            Self::F16 => each(bytes, values, |raw, [to]| *to = f16::from_le_bytes(*raw).into()),
+            Self::BF16 => each(bytes, values, |raw, [to]| *to = bf16::from_le_bytes(*raw).into()),
+            Self::Q8_0 => each(bytes, values, blocks32::q8_0),
+            Self::Q4_0 => each(bytes, values, blocks32::q4_0),
+            Self::Q4_1 => each(bytes, values, blocks32::q4_1),
+            Self::Q5_0 => each(bytes, values, blocks32::q5_0),
+            Self::Q5_1 => each(bytes, values, blocks32::q5_1),
+            Self::Q2_K => each(bytes, values, blocks256::q2_k),
+            Self::Q3_K => each(bytes, values, blocks256::q3_k),
+            Self::Q4_K => each(bytes, values, blocks256::q4_k),
+            Self::Q5_K => each(bytes, values, blocks256::q5_k),
+            Self::Q6_K => each(bytes, values, blocks256::q6_k),
+            Self::IQ4_NL => each(bytes, values, tables::iq4_nl),
+            Self::IQ4_XS => each(bytes, values, tables::iq4_xs),
+            Self::MXFP4 => each(bytes, values, tables::mxfp4),
         }
     }
 
     /// Encodes whole blocks of `values`.
-    pub(crate) fn encode(self, values: &[f32]) -> crate::Result<Vec<u8>> {
-        let values = values.iter().copied();
+    pub(crate) fn encode(self, values: &[f32]) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.bytes(values.len())];
         match self {
-            Self::F32 => Ok(values.flat_map(f32::to_le_bytes).collect()),
-            Self::F16 => Ok(values.flat_map(|x| f16::from_f32(x).to_le_bytes()).collect()),
-            Self::BF16 => Ok(values.flat_map(|x| bf16::from_f32(x).to_le_bytes()).collect()),
-            _ => Err(crate::Error::Unsupported(format!("cannot quantise to {self:?}"))),
+            Self::F32 => each(values, &mut bytes, |[x], to| *to = x.to_le_bytes()),
+            Self::F16 => each(values, &mut bytes, |[x], to| *to = f16::from_f32(*x).to_le_bytes()),
+            Self::BF16 => {
+                each(values, &mut bytes, |[x], to| *to = bf16::from_f32(*x).to_le_bytes())
+            }
+            Self::Q8_0 => each(values, &mut bytes, quantizers::q8_0),
+            Self::Q4_0 => each(values, &mut bytes, quantizers::q4_0),
+            Self::Q4_K => each(values, &mut bytes, quantizers::q4_k),
+            _ => {
+                return Err(Error::Unsupported(format!(
+                    "cannot quantise to {self}: choose Q8_0, Q4_0 or Q4_K, or load a GGUF file \
+                     that is already in {self}"
+                )));
+            }
         }
+        Ok(bytes)
+    }
+}
+
+/// Converts each block of `from` into a block of `to`.
+fn each<A, B, const M: usize, const N: usize>(
+    from: &[A],
+    to: &mut [B],
+    convert: impl Fn(&[A; M], &mut [B; N]),
+) {
+    from.as_chunks().0.iter().zip(to.as_chunks_mut().0).for_each(|(from, to)| convert(from, to));
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}"))
+    }
+}
+
+impl FromStr for Format {
+    type Err = Error;
+
+    /// Reads a format's name, in either case.
+    fn from_str(name: &str) -> Result<Self> {
+        let found = Self::ALL.iter().find(|format| format.to_string().eq_ignore_ascii_case(name));
+        found.copied().ok_or_else(|| {
+            Error::Input(format!("{name:?} is not a weight format; there are {:?}", Self::ALL))
+        })
     }
 }

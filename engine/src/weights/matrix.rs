@@ -9,7 +9,7 @@ use crate::error::{Error, Result, expect_size};
 
 /// Where a matrix's bytes come from: memory, a file, a generator or a view of another matrix.
 pub(crate) trait Source: Send + Sync {
-    /// The rectangle's blocks, row after row. `columns` starts and ends between blocks.
+    /// The rectangle's blocks, row after row. It is not empty, and is cut between blocks.
     fn read(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Bytes>;
 }
 
@@ -79,6 +79,9 @@ impl Matrix {
 
     /// Reads the stored values, row after row.
     pub fn read(&self) -> Result<Bytes> {
+        if self.bytes() == 0 {
+            return Ok(Bytes::new());
+        }
         self.source.read(self.rows.clone(), self.columns.clone())
     }
 
@@ -113,7 +116,7 @@ fn within(outer: &Range<usize>, inner: Range<usize>) -> Range<usize> {
     outer.start + inner.start..outer.start + inner.end
 }
 
-fn row_bytes(format: Format, columns: usize) -> Result<usize> {
+pub(super) fn row_bytes(format: Format, columns: usize) -> Result<usize> {
     let block = format.block_values();
     if !columns.is_multiple_of(block) || columns > u32::MAX as usize {
         return Err(Error::Input(format!(

@@ -1,7 +1,10 @@
 //! Weights as checkpoints store them, before any device has packed them.
 
+mod codecs;
 mod format;
 mod matrix;
+mod random;
+mod views;
 
 pub use format::Format;
 pub(crate) use matrix::Source;

@@ -1,0 +1,37 @@
+//! Mixtral: Llama with routed experts.
+
+use super::Family;
+use crate::{
+    checkpoint::Name,
+    error::Result,
+    model::{Attention, Model, parts::*},
+};
+
+pub(super) const FAMILY: Family = Family {
+    name: "mixtral",
+    gguf: &[],
+    defaults: [
+        r#""vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336,
+           "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
+           "max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "eos_token_id": 2,
+           "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2"#,
+        "",
+    ],
+    build,
+};
+
+const MATRICES: [Name; 3] = [["w1", ""], ["w3", ""], ["w2", ""]];
+
+fn build(parts: &Parts) -> Result<Model> {
+    let attention = AttentionParts::paired_in_gguf(parts)?;
+    let feed_forward = FeedForwardParts::gated(parts)?;
+    let (width, window) = (parts.settings.size(WIDTH)?, attention.window()?);
+    parts.transformer(|_, layer| {
+        let is_renamed = layer.at(["mlp.gate", ""]).weight().exists();
+        let place = layer.at([if is_renamed { "mlp" } else { "block_sparse_moe" }, ""]);
+        let router = feed_forward.router(&place, "gate", false)?;
+        let experts = feed_forward.experts(&place, MATRICES, width)?;
+        let attention = Attention { window, ..attention.load(layer)? };
+        Ok((attention, feed_forward.block(layer, Some(router), experts)?))
+    })
+}

@@ -1,0 +1,89 @@
+//! One file for each family of models. docs/adding-a-model.md says how to write the next.
+
+mod arcee;
+mod gpt_oss;
+mod granitemoe;
+mod llama;
+mod mixtral;
+mod nemotron_h;
+mod olmoe;
+mod qwen3;
+mod qwen3_moe;
+
+use super::{Model, parts::Parts};
+use crate::{
+    checkpoint::{Checkpoint, Name, Settings},
+    error::Result,
+};
+
+const FAMILIES: &[Family] = &[
+    arcee::FAMILY,
+    gpt_oss::FAMILY,
+    granitemoe::FAMILY,
+    llama::FAMILY,
+    mixtral::FAMILY,
+    nemotron_h::FAMILY,
+    olmoe::FAMILY,
+    qwen3::FAMILY,
+    qwen3_moe::FAMILY,
+];
+
+/// Other spellings of a setting, each with the one that the code reads.
+const ALIASES: &[[&str; 2]] = &[
+    ["torch_dtype", "dtype"],
+    ["num_experts", "num_local_experts"],
+    ["n_routed_experts", "num_local_experts"],
+    ["layer_norm_epsilon", "rms_norm_eps"],
+    ["attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"],
+    ["mlp_hidden_act", "hidden_act"],
+    ["layers_block_type", "layer_types"],
+    ["mamba_n_groups", "n_groups"],
+    ["mamba_d_conv", "conv_kernel"],
+    ["mamba_dt_limit", "time_step_limit"],
+    ["mamba_conv_bias", "use_conv_bias"],
+];
+
+const ARCHITECTURE: Name = ["model_type", "general.architecture"];
+
+pub(super) struct Family {
+    /// Its `model_type` in `config.json`.
+    name: &'static str,
+    /// Its architectures in GGUF.
+    gguf: &'static [&'static str],
+    /// What transformers and llama.cpp take for absent settings, as the members of JSON objects.
+    defaults: [&'static str; 2],
+    build: fn(&Parts) -> Result<Model>,
+}
+
+impl Family {
+    pub(super) fn build(&self, checkpoint: &Checkpoint) -> Result<Model> {
+        (self.build)(&Parts::new(self.name, checkpoint)?)
+    }
+}
+
+/// Finds the family that `settings` describe, and completes them with its defaults.
+pub(super) fn recognize(settings: &mut Settings) -> Result<&'static Family> {
+    let names = |family: &'static Family| {
+        settings.container.pick([std::slice::from_ref(&family.name), family.gguf])
+    };
+    let name: String = settings.require(ARCHITECTURE)?;
+    let family = match FAMILIES.iter().find(|family| names(family).contains(&name.as_str())) {
+        // GGUF has no name of its own for Mixtral.
+        Some(_) if name == "llama" && settings.get(["", "expert_count"])? > Some(0) => {
+            &mixtral::FAMILY
+        }
+        Some(family) => family,
+        None => {
+            let supported: Vec<_> = FAMILIES.iter().flat_map(names).copied().collect();
+            return Err(settings.unsupported(ARCHITECTURE, supported.join(", ")));
+        }
+    };
+    let quantization = settings.section(["quantization_config"; 2])?;
+    if !quantization.is_empty() && family.name != "gpt_oss" {
+        let supported = "safetensors of floats; use the model's original or a GGUF file";
+        return Err(quantization.unsupported(["quant_method"; 2], supported));
+    }
+    ALIASES.iter().for_each(|[other, key]| settings.alias(other, key));
+    settings.add_defaults(family.defaults);
+    Ok(family)
+}

@@ -1,0 +1,170 @@
+//! Feed-forward blocks: dense ones, and routers with their experts.
+
+use super::Parts;
+use crate::{
+    checkpoint::{Loader, Name},
+    error::Result,
+    grouped::{Activation, Expert, ExpertLayer, Gate, GatedProduct},
+    limits::MAX_EXPERTS,
+    model::{FeedForward, Norm, Router, Scoring},
+    weights::{Linear, Matrix},
+};
+
+pub(crate) const WIDTH: Name = ["intermediate_size", "feed_forward_length"];
+pub(crate) const EXPERTS: Name = ["num_local_experts", "expert_count"];
+pub(crate) const NORMALIZE: Name = ["norm_topk_prob", "expert_weights_norm"];
+/// The usual names of the gate, up and down matrices.
+pub(crate) const PROJECTIONS: [Name; 3] =
+    [["gate_proj", "ffn_gate"], ["up_proj", "ffn_up"], ["down_proj", "ffn_down"]];
+const ACTIVATION: Name = ["hidden_act", "hidden_activation"];
+const STACKS: [&str; 3] = ["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"];
+/// Experts in all layers together. The largest published models have 25,000.
+const MAX_MODEL_EXPERTS: usize = 1 << 18;
+
+/// What the feed-forward blocks of a model share.
+pub(crate) struct FeedForwardParts<'a> {
+    parts: &'a Parts<'a>,
+    pub activation: Activation,
+}
+
+impl<'a> FeedForwardParts<'a> {
+    pub(crate) fn new(parts: &'a Parts, activation: Activation) -> Self {
+        Self { parts, activation }
+    }
+
+    /// Gated products, with the gate that the settings name.
+    pub(crate) fn gated(parts: &'a Parts) -> Result<Self> {
+        let gate = match parts.settings.get::<String>(ACTIVATION)?.as_deref() {
+            None | Some("silu" | "swish") => Gate::Swish { alpha: 1.0 },
+            Some("gelu_pytorch_tanh" | "gelu_new") => Gate::GeluTanh,
+            Some(_) => {
+                return Err(parts.settings.unsupported(ACTIVATION, "silu and gelu_pytorch_tanh"));
+            }
+        };
+        Ok(Self::new(parts, Activation::GatedProduct(GatedProduct { gate, ..Default::default() })))
+    }
+
+    pub(crate) fn relu2(parts: &'a Parts) -> Result<Self> {
+        parts.settings.expect_neutral(ACTIVATION, "relu2")?;
+        Ok(Self::new(parts, Activation::Relu2))
+    }
+
+    /// The dense block of `layer`, under the usual names.
+    pub(crate) fn dense(&self, layer: &Loader) -> Result<FeedForward> {
+        let settings = self.parts.settings;
+        let (width, biased) = (settings.size(WIDTH)?, settings.flag(["mlp_bias", ""])?);
+        let expert = self.expert(&layer.at(["mlp", ""]), PROJECTIONS, width, biased)?;
+        self.block(layer, None, vec![expert])
+    }
+
+    /// A block with the norm that `layer` has under the usual name.
+    pub(crate) fn block(
+        &self,
+        layer: &Loader,
+        router: Option<Router>,
+        experts: Vec<Expert>,
+    ) -> Result<FeedForward> {
+        let place = layer.at(["post_attention_layernorm", "ffn_norm"]);
+        feed_forward(self.parts.norm(place, self.parts.hidden)?, router, self.activation, experts)
+    }
+
+    /// How many experts a router chooses from.
+    pub(crate) fn count(&self) -> Result<usize> {
+        let layers = self.parts.layers().unwrap_or(super::MAX_LAYERS / 4);
+        self.parts.settings.within(EXPERTS, 1..=(MAX_EXPERTS - 1).min(MAX_MODEL_EXPERTS / layers))
+    }
+
+    /// A softmax router whose matrix transformers calls `name`. It is never quantised.
+    pub(crate) fn router(&self, layer: &Loader, name: &str, biased: bool) -> Result<Router> {
+        let (settings, count) = (self.parts.settings, self.count()?);
+        let place = layer.at([name, "ffn_gate_inp"]);
+        let weight = place.weight().plain(&[count, self.parts.hidden])?;
+        Ok(Router {
+            scores: Linear { weight, bias: place.bias(&[count], biased)? },
+            scoring: Scoring::Softmax,
+            top_k: settings.within(["num_experts_per_tok", "expert_used_count"], 1..=count)?,
+            normalize: true,
+            scale: 1.0,
+            shared: 0,
+        })
+    }
+
+    /// One expert, whose gate, up and down matrices are at `names`.
+    pub(crate) fn expert(
+        &self,
+        place: &Loader,
+        [gate, up, down]: [Name; 3],
+        width: usize,
+        biased: bool,
+    ) -> Result<Expert> {
+        let input = |name| place.at(name).linear(width, self.parts.hidden, biased);
+        Ok(Expert {
+            gate: self.is_gated().then(|| input(gate)).transpose()?,
+            up: input(up)?,
+            down: place.at(down).linear(self.parts.hidden, width, biased)?,
+        })
+    }
+
+    /// The routed experts below `place`, however they are stored: in GGUF's stacks, one by one
+    /// under `names`, or in the fused stacks that transformers 5 can write.
+    pub(crate) fn experts(
+        &self,
+        place: &Loader,
+        names: [Name; 3],
+        width: usize,
+    ) -> Result<Vec<Expert>> {
+        if self.parts.settings.is_gguf() {
+            return self.stacked(place, width);
+        }
+        let place = place.at(["experts", ""]);
+        let down = place.at(["down_proj", ""]);
+        if down.exists() {
+            let input = place.at([if self.is_gated() { "gate_up_proj" } else { "up_proj" }, ""]);
+            return self.fused(&input, &down, width);
+        }
+        (0..self.count()?).map(|i| self.expert(&place.index(i), names, width, false)).collect()
+    }
+
+    /// Experts in two stacks: each one's gate rows and then its up rows, and the down matrices.
+    pub(crate) fn fused(&self, input: &Loader, down: &Loader, width: usize) -> Result<Vec<Expert>> {
+        let (count, hidden) = (self.count()?, self.parts.hidden);
+        let rows = if self.is_gated() { 2 * width } else { width };
+        let inputs = input.packed(&[count, rows, hidden])?.unstack(count);
+        let downs = down.packed(&[count, hidden, width])?.unstack(count);
+        let expert = |(input, down): (Matrix, Matrix)| Expert {
+            gate: self.is_gated().then(|| input.slice_rows(0..width).into()),
+            up: input.slice_rows(rows - width..rows).into(),
+            down: down.into(),
+        };
+        Ok(inputs.into_iter().zip(downs).map(expert).collect())
+    }
+
+    /// The experts of a GGUF file's `layer`.
+    pub(crate) fn stacked(&self, layer: &Loader, width: usize) -> Result<Vec<Expert>> {
+        let (count, hidden) = (self.count()?, self.parts.hidden);
+        let stack = |name: &str, rows, columns| -> Result<Vec<Linear>> {
+            let place = layer.at(["", name]);
+            let weight = place.weight().packed(&[count, rows, columns])?;
+            let all = Linear { weight, bias: place.bias(&[count, rows], false)? };
+            Ok((0..count).map(|index| all.slice_rows(index * rows..(index + 1) * rows)).collect())
+        };
+        let gates = self.is_gated().then(|| stack(STACKS[0], width, hidden)).transpose()?;
+        let mut gates = gates.into_iter().flatten();
+        let pairs =
+            stack(STACKS[1], width, hidden)?.into_iter().zip(stack(STACKS[2], hidden, width)?);
+        Ok(pairs.map(|(up, down)| Expert { gate: gates.next(), up, down }).collect())
+    }
+
+    fn is_gated(&self) -> bool {
+        self.activation != Activation::Relu2
+    }
+}
+
+pub(crate) fn feed_forward(
+    norm: Norm,
+    router: Option<Router>,
+    activation: Activation,
+    experts: Vec<Expert>,
+) -> Result<FeedForward> {
+    Ok(FeedForward { norm, router, experts: ExpertLayer::new(activation, experts)? })
+}

@@ -1,0 +1,122 @@
+//! What families have in common, under its usual names. A family's file says only what differs.
+
+mod attention;
+mod feed_forward;
+mod mamba;
+mod rope;
+
+pub(super) use attention::AttentionParts;
+pub(super) use feed_forward::{
+    EXPERTS, FeedForwardParts, NORMALIZE, PROJECTIONS, WIDTH, feed_forward,
+};
+pub(super) use mamba::mamba;
+
+use super::{Block, Model, Norm};
+use crate::{
+    checkpoint::{Checkpoint, Loader, Name, Settings},
+    error::Result,
+};
+
+/// The largest published models have 126.
+pub(super) const MAX_LAYERS: usize = 1024;
+pub(super) const LAYERS: Name = ["num_hidden_layers", "block_count"];
+const CONTEXT: Name = ["max_position_embeddings", "context_length"];
+const VOCABULARY: Name = ["vocab_size", "vocab_size"];
+
+/// What transformers calls the places outside the layers.
+pub(super) struct Names {
+    pub embedding: &'static str,
+    pub layers: &'static str,
+    pub final_norm: &'static str,
+}
+
+/// A checkpoint, and the settings that every block needs.
+pub(super) struct Parts<'a> {
+    pub family: &'static str,
+    pub settings: &'a Settings,
+    pub root: Loader<'a>,
+    pub hidden: usize,
+    stop_tokens: &'a [u32],
+    epsilon: f32,
+}
+
+impl<'a> Parts<'a> {
+    pub(super) fn new(family: &'static str, checkpoint: &'a Checkpoint) -> Result<Self> {
+        let settings = &checkpoint.settings;
+        let epsilon = settings.positive(["rms_norm_eps", "attention.layer_norm_rms_epsilon"])?;
+        Ok(Self {
+            family,
+            settings,
+            root: Loader::new(checkpoint),
+            hidden: settings.size(["hidden_size", "embedding_length"])?,
+            stop_tokens: &checkpoint.stop_tokens,
+            epsilon: epsilon as f32,
+        })
+    }
+
+    /// The norm at `place`, over `size` values.
+    pub(super) fn norm(&self, place: Loader, size: usize) -> Result<Norm> {
+        Ok(Norm { gain: place.weight().values(&[size], 1.0)?, epsilon: self.epsilon })
+    }
+
+    pub(super) fn layers(&self) -> Result<usize> {
+        self.settings.within(LAYERS, 1..=MAX_LAYERS)
+    }
+
+    /// A model of the usual kind. `layer` gives each layer's attention and feed-forward block.
+    pub(super) fn transformer(
+        &self,
+        mut layer: impl FnMut(usize, &Loader) -> Result<(super::Attention, super::FeedForward)>,
+    ) -> Result<Model> {
+        let names = Names {
+            embedding: "model.embed_tokens",
+            layers: "model.layers",
+            final_norm: "model.norm",
+        };
+        self.model(&names, self.layers()?, |index, place| {
+            let (attention, feed_forward) = layer(index, place)?;
+            Ok(vec![Block::Attention(attention), Block::FeedForward(feed_forward)])
+        })
+    }
+
+    /// A model of any blocks.
+    pub(super) fn model(
+        &self,
+        names: &Names,
+        layers: usize,
+        mut layer: impl FnMut(usize, &Loader) -> Result<Vec<Block>>,
+    ) -> Result<Model> {
+        let Self { settings, root, hidden, .. } = self;
+        let table = root.at([names.embedding, "token_embd"]).weight();
+        let vocabulary = match table.stored_shape() {
+            Some([rows @ (1..), _]) if settings.is_gguf() => settings.size_or(VOCABULARY, *rows)?,
+            _ => settings.size(VOCABULARY)?,
+        };
+        let embedding = table.embedding(&[vocabulary, *hidden])?;
+        let own_head = root.at(["lm_head", "output"]).weight();
+        let may_tie = settings.is_gguf() || settings.flag(["tie_word_embeddings", ""])?;
+        let head = if may_tie && !own_head.exists() { table } else { own_head };
+
+        let mut blocks = Vec::new();
+        for index in 0..layers {
+            blocks.extend(layer(index, &root.at([names.layers, "blk"]).index(index))?);
+        }
+        let mut stop_tokens = Vec::new();
+        for token in self.stop_tokens {
+            if (*token as usize) < vocabulary && !stop_tokens.contains(token) {
+                stop_tokens.push(*token);
+            }
+        }
+        Ok(Model {
+            family: self.family,
+            context: settings.within(CONTEXT, 1..=u32::MAX as usize)?,
+            stop_tokens,
+            embedding,
+            embedding_scale: 1.0,
+            blocks,
+            residual_scale: 1.0,
+            final_norm: self.norm(root.at([names.final_norm, "output_norm"]), *hidden)?,
+            head: head.packed(&[vocabulary, *hidden])?,
+        })
+    }
+}
