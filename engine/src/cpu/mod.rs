@@ -1,1 +1,139 @@
-//! The CPU device.
+//! The CPU as a device. docs/cpu.md explains the layouts and kernels.
+//!
+//! From the bottom up: `simd` has the instructions, `pool` and `tasks` the threads, and `matmul`
+//! the matrix products. `experts`, `head` and `trunk` are what the device makes resident.
+#![allow(clippy::needless_range_loop, reason = "kernels count registers, which must be unrolled")]
+
+mod activation;
+mod attention;
+mod experts;
+mod head;
+mod mamba;
+mod matmul;
+mod norm;
+mod pool;
+mod router;
+mod simd;
+mod tasks;
+mod trunk;
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use simd::Isa;
+use tasks::{Progress, Team, Worker};
+
+use crate::{
+    device::{Backend, Device, ResidentHead, ResidentParcel, Trunk},
+    error::{Error, Result},
+    grouped::Parcel,
+    model::Model,
+    weights::Matrix,
+};
+
+/// More than any machine has cores.
+const MAX_THREADS: usize = 1024;
+
+/// How to compute on the CPU.
+#[derive(Clone, Debug)]
+pub struct CpuOptions {
+    /// How many threads compute, the calling one included. By default, one for each core.
+    pub threads: usize,
+    /// Whether threads spin briefly before they sleep. Turn it off if they outnumber the cores.
+    pub spin: bool,
+}
+
+impl Default for CpuOptions {
+    fn default() -> Self {
+        Self { threads: std::thread::available_parallelism().map_or(1, usize::from), spin: true }
+    }
+}
+
+impl Device {
+    /// The CPU, with the best instructions that it has. Calls from several threads take turns.
+    pub fn cpu(options: CpuOptions) -> Result<Self> {
+        Ok(Self(Arc::new(Cpu::new(Isa::supported()[0], &options)?)))
+    }
+}
+
+/// A device for each instruction set that this machine has, with various numbers of threads.
+#[cfg(test)]
+pub(crate) fn test_devices() -> Vec<Device> {
+    let device = |(isa, threads)| {
+        Device(Arc::new(Cpu::new(isa, &CpuOptions { threads, spin: false }).unwrap()))
+    };
+    Isa::supported().into_iter().zip([3, 1, 2].into_iter().cycle()).map(device).collect()
+}
+
+#[derive(Clone)]
+struct Cpu {
+    isa: Isa,
+    /// One for each thread.
+    progress: Arc<[Arc<Progress>]>,
+    workspace: Arc<Mutex<Workspace>>,
+}
+
+/// The threads, and the buffers that one computation after another reuses.
+struct Workspace {
+    team: Team,
+    rows: Vec<f32>,
+    product: matmul::Product,
+    experts: experts::Buffers,
+    attention: attention::Buffers,
+    mamba: mamba::Buffers,
+}
+
+impl Cpu {
+    fn new(isa: Isa, &CpuOptions { threads, spin }: &CpuOptions) -> Result<Self> {
+        if !(1..=MAX_THREADS).contains(&threads) {
+            let problem = format!("the CPU computes on 1 to {MAX_THREADS} threads, not {threads}");
+            return Err(Error::Input(problem));
+        }
+        let progress: Arc<[Arc<Progress>]> = (0..threads).map(|_| Arc::default()).collect();
+        let worker = |thread: usize| Worker::new(isa, progress[thread].clone());
+        let team = Team::new(worker(0), (1..threads).map(worker), spin).map_err(|cause| {
+            let problem = format!("cannot start {threads} threads ({cause}); ask for fewer");
+            Error::Device { device: "the CPU".into(), problem }
+        })?;
+        let workspace = Workspace {
+            team,
+            rows: Vec::new(),
+            product: matmul::Product::default(),
+            experts: experts::Buffers::default(),
+            attention: attention::Buffers::default(),
+            mamba: mamba::Buffers::default(),
+        };
+        Ok(Self { isa, progress, workspace: Arc::new(Mutex::new(workspace)) })
+    }
+
+    fn threads(&self) -> usize {
+        self.progress.len()
+    }
+
+    /// Waits for this caller's turn to compute.
+    fn workspace(&self) -> MutexGuard<'_, Workspace> {
+        pool::lock(&self.workspace)
+    }
+}
+
+impl Backend for Cpu {
+    fn name(&self) -> String {
+        let plural = if self.threads() == 1 { "" } else { "s" };
+        format!("CPU ({}, {} thread{plural})", self.isa.name(), self.threads())
+    }
+
+    fn progress(&self) -> u64 {
+        self.progress.iter().map(|thread| thread.count()).sum()
+    }
+
+    fn load_parcel(&self, parcel: &Parcel) -> Result<Box<dyn ResidentParcel>> {
+        Ok(Box::new(experts::Experts::load(self, parcel)?))
+    }
+
+    fn load_head(&self, head: &Matrix) -> Result<Box<dyn ResidentHead>> {
+        Ok(Box::new(head::Head::load(self, head)?))
+    }
+
+    fn load_trunk(&self, model: &Arc<Model>) -> Result<Arc<dyn Trunk>> {
+        Ok(Arc::new(trunk::CpuTrunk::load(self, model)?))
+    }
+}

@@ -1,0 +1,156 @@
+//! The kernels for weights that are floats. A strip of them is one column after another.
+
+use bytemuck::Pod;
+
+use super::{Strip, dataflow, formats::F32};
+use crate::{
+    cpu::simd::{Isa, LINE, Line, MAX_VECTORS, Simd, vectorized},
+    placement::DataflowPolicy,
+};
+
+/// A format that stores each weight by itself.
+pub(in crate::cpu) trait Float {
+    /// One weight of each row of a strip.
+    type Column: Pod;
+
+    /// Where in a column the weight of `row` lies.
+    fn slot(row: usize) -> usize {
+        row
+    }
+
+    fn widen<S: Simd>(simd: S, column: &Self::Column, vector: usize) -> S::Floats;
+}
+
+/// The columns that one line of input multiplies.
+pub(super) type Block<F> = [<F as Float>::Column; LINE];
+
+/// Adds `strip * x` to `sums`.
+pub(in crate::cpu) fn multiply<F: Float>(
+    isa: Isa,
+    strip: Strip<'_>,
+    x: &[Line],
+    sums: &mut [Line],
+) {
+    match dataflow(sums.len(), 2) {
+        DataflowPolicy::OutputStationary => vectorized!(isa, |simd| match sums {
+            [_] => output_stationary::<_, F, 1>(simd, strip, x, sums),
+            _ => output_stationary::<_, F, 2>(simd, strip, x, sums),
+        }),
+        DataflowPolicy::WeightStationary => weight_stationary::<F>(isa, strip, x, sums),
+    }
+}
+
+fn blocks<F: Float>(strip: Strip<'_>) -> &[Block<F>] {
+    bytemuck::cast_slice(strip.bytes).as_chunks().0
+}
+
+#[inline(always)]
+fn output_stationary<S: Simd, F: Float, const ROWS: usize>(
+    simd: S,
+    strip: Strip<'_>,
+    x: &[Line],
+    sums: &mut [Line],
+) {
+    let mut tile = Tile::<S, ROWS>::load(simd, sums);
+    let mut offset = 0;
+    for (block, x) in blocks::<F>(strip).iter().zip(x.as_chunks().0) {
+        for (k, column) in block.iter().enumerate() {
+            strip.prefetch(offset, size_of_val(column));
+            offset += size_of_val(column);
+            tile.add_column::<F>(simd, column, x, k);
+        }
+    }
+    tile.store(simd, sums);
+}
+
+fn weight_stationary<F: Float>(isa: Isa, strip: Strip<'_>, x: &[Line], sums: &mut [Line]) {
+    let mut widened = [Line::ZERO; LINE];
+    for (index, (block, x)) in blocks::<F>(strip).iter().zip(x.chunks(sums.len())).enumerate() {
+        vectorized!(isa, |simd| widen::<_, F>(simd, block, &mut widened, strip, index));
+        multiply_block(isa, &widened, x, sums);
+    }
+}
+
+#[inline(always)]
+fn widen<S: Simd, F: Float>(
+    simd: S,
+    block: &Block<F>,
+    widened: &mut Block<F32>,
+    strip: Strip<'_>,
+    index: usize,
+) {
+    for (k, (column, line)) in block.iter().zip(widened).enumerate() {
+        strip.prefetch((index * LINE + k) * size_of_val(column), size_of_val(column));
+        for v in 0..S::VECTORS {
+            line.set(simd, v, F::widen(simd, column, v));
+        }
+    }
+}
+
+/// Passes one line of each row by a block of weights.
+pub(super) fn multiply_block(isa: Isa, block: &Block<F32>, x: &[Line], sums: &mut [Line]) {
+    vectorized!(isa, |simd| {
+        let rest = tiles::<_, 12>(simd, block, (x, &mut *sums));
+        let rest = tiles::<_, 6>(simd, block, rest);
+        let rest = tiles::<_, 3>(simd, block, rest);
+        let rest = tiles::<_, 2>(simd, block, rest);
+        tiles::<_, 1>(simd, block, rest);
+    });
+}
+
+/// Multiplies `ROWS` rows at a time, if they fit in registers, and returns those left over.
+#[inline(always)]
+fn tiles<'a, S: Simd, const ROWS: usize>(
+    simd: S,
+    block: &Block<F32>,
+    (x, sums): (&'a [Line], &'a mut [Line]),
+) -> (&'a [Line], &'a mut [Line]) {
+    if const { ROWS > S::TILE_ROWS } {
+        return (x, sums);
+    }
+    let ((x, x_left), (sums, sums_left)) = (x.as_chunks::<ROWS>(), sums.as_chunks_mut::<ROWS>());
+    for (x, sums) in x.iter().zip(sums) {
+        let mut tile = Tile::<S, ROWS>::load(simd, sums);
+        for (k, column) in block.iter().enumerate() {
+            tile.add_column::<F32>(simd, column, x, k);
+        }
+        tile.store(simd, sums);
+    }
+    (x_left, sums_left)
+}
+
+/// Lines of sums in registers.
+pub(super) struct Tile<S: Simd, const ROWS: usize>(pub [[S::Floats; MAX_VECTORS]; ROWS]);
+
+impl<S: Simd, const ROWS: usize> Tile<S, ROWS> {
+    #[inline(always)]
+    pub(super) fn load(simd: S, sums: &[Line]) -> Self {
+        let mut tile = [[simd.splat(0.0); MAX_VECTORS]; ROWS];
+        for row in 0..ROWS {
+            for v in 0..S::VECTORS {
+                tile[row][v] = sums[row].get(simd, v);
+            }
+        }
+        Self(tile)
+    }
+
+    #[inline(always)]
+    pub(super) fn store(&self, simd: S, sums: &mut [Line]) {
+        for row in 0..ROWS {
+            for v in 0..S::VECTORS {
+                sums[row].set(simd, v, self.0[row][v]);
+            }
+        }
+    }
+
+    /// Adds `column` times value `k` of each row.
+    #[inline(always)]
+    fn add_column<F: Float>(&mut self, simd: S, column: &F::Column, x: &[Line; ROWS], k: usize) {
+        for v in 0..S::VECTORS {
+            let weights = F::widen(simd, column, v);
+            for row in 0..ROWS {
+                self.0[row][v] = simd.mul_add(weights, simd.splat(x[row][k]), self.0[row][v]);
+            }
+        }
+    }
+}

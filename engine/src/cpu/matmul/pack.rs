@@ -1,0 +1,174 @@
+//! Reading matrices into strips, a few at a time, so that a model is in memory once.
+
+use std::{
+    ops::Range,
+    sync::{Arc, Mutex},
+    thread,
+};
+
+use memmap2::MmapMut;
+
+use super::{Packed, float::Float, formats::codec, integer::Quantized};
+use crate::{
+    cpu::{
+        pool::lock,
+        simd::{CACHE_LINE, LINE, Line},
+        tasks::{even_parts, take},
+    },
+    error::{Error, Result},
+    weights::{Format, Linear},
+};
+
+/// Read at once: enough to repay a system call, and little enough to be packed from the cache.
+const READ_BYTES: usize = 256 << 10;
+
+/// Less than this for each thread does not repay starting it.
+const THREAD_BYTES: usize = 2 << 20;
+
+/// Writes up to 32 rows of the given length in bytes into a strip of zeros.
+pub(super) type Packer = fn(Format, &[u8], usize, &mut [u8]);
+
+/// Packs all the matrices, in order, into one mapping. Those of one group have equally many rows
+/// and are used together, so their strips alternate.
+///
+/// It starts threads of its own, because the device's may be computing.
+pub(in crate::cpu) fn pack(groups: &[Vec<&Linear>], threads: usize) -> Result<Vec<Packed>> {
+    let bytes = groups.iter().map(|group| strips(group) * stride(group)).sum();
+    let mut memory = map(bytes)?;
+
+    let mut rest = &mut memory[..];
+    let mut tasks = Vec::new();
+    for group in groups {
+        for part in even_parts(0..strips(group), READ_BYTES.div_ceil(stride(group).max(1))) {
+            tasks.push((group, take(&mut rest, part.len() * stride(group)), part));
+        }
+    }
+    // Threads that write side by side would wait for each other's huge pages to be cleared.
+    let threads = threads.min(bytes.div_ceil(THREAD_BYTES)).max(1);
+    let run_length = tasks.len().div_ceil(4 * threads).max(1);
+    let runs = Mutex::new(tasks.chunks_mut(run_length));
+    let work = || {
+        let mut tasks = std::iter::from_fn(|| lock(&runs).next()).flatten();
+        tasks.try_for_each(|(group, memory, strips)| fill(group, strips.clone(), memory))
+    };
+    thread::scope(|scope| {
+        // A thread that cannot start leaves its share to the others.
+        let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
+        let helpers: Vec<_> = (1..threads).filter_map(spawn).collect();
+        work()?;
+        helpers.into_iter().try_for_each(|helper| helper.join().expect("packing does not panic"))
+    })?;
+    Ok(describe(groups, &Arc::new(memory)))
+}
+
+fn strips(group: &[&Linear]) -> usize {
+    group[0].weight.rows().div_ceil(LINE)
+}
+
+fn strip_bytes(linear: &Linear) -> usize {
+    LINE * linear.weight.format().bytes(linear.weight.columns().next_multiple_of(LINE))
+}
+
+/// The room for a strip, after which the next is aligned.
+fn strip_room(linear: &Linear) -> usize {
+    strip_bytes(linear).next_multiple_of(CACHE_LINE)
+}
+
+fn stride(group: &[&Linear]) -> usize {
+    group.iter().copied().map(strip_room).sum()
+}
+
+/// Zeroed memory. Only huge pages that lie wholly inside it are used, so none is wasted.
+fn map(bytes: usize) -> Result<MmapMut> {
+    let memory = MmapMut::map_anon(bytes).map_err(|cause| Error::OutOfMemory {
+        device: "the CPU".into(),
+        problem: format!("{bytes} more bytes of weights do not fit ({cause}); use more ranks"),
+    })?;
+    // Small pages work too, only more slowly.
+    #[cfg(target_os = "linux")]
+    let _ = memory.advise(memmap2::Advice::HugePage);
+    Ok(memory)
+}
+
+fn fill(group: &[&Linear], strips: Range<usize>, memory: &mut [u8]) -> Result<()> {
+    let mut start = 0;
+    for linear in group {
+        let (weight, format) = (&linear.weight, linear.weight.format());
+        let rows = strips.start * LINE..weight.rows().min(strips.end * LINE);
+        let (bytes, row_bytes) = (weight.slice_rows(rows).read()?, format.bytes(weight.columns()));
+        for (rows, room) in bytes.chunks(LINE * row_bytes).zip(memory.chunks_mut(stride(group))) {
+            codec(format).0(format, rows, row_bytes, &mut room[start..][..strip_bytes(linear)]);
+        }
+        start += strip_room(linear);
+    }
+    Ok(())
+}
+
+fn describe(groups: &[Vec<&Linear>], memory: &Arc<MmapMut>) -> Vec<Packed> {
+    let mut packed = Vec::new();
+    let mut group_start = 0;
+    for group in groups {
+        let mut start = group_start;
+        for linear in group {
+            let bias = linear.bias.iter().flat_map(|bias| bias.chunks(LINE));
+            packed.push(Packed {
+                memory: memory.clone(),
+                start,
+                stride: stride(group),
+                strip_bytes: strip_bytes(linear),
+                outputs: linear.weight.rows(),
+                kernel: codec(linear.weight.format()).1,
+                bias: bias.map(Line::padded).collect(),
+            });
+            start += strip_room(linear);
+        }
+        group_start += strips(group) * stride(group);
+    }
+    packed
+}
+
+pub(super) fn interleave_floats<F: Float>(
+    _: Format,
+    rows: &[u8],
+    row_bytes: usize,
+    strip: &mut [u8],
+) {
+    let column_bytes = size_of::<F::Column>();
+    let size = column_bytes / LINE;
+    // One block at a time, so that the scattered writes stay in the cache.
+    for (index, block) in strip.chunks_exact_mut(LINE * column_bytes).enumerate() {
+        for (row, bytes) in rows.chunks_exact(row_bytes).take(LINE).enumerate() {
+            let (values, slot) = (&bytes[index * column_bytes..], F::slot(row) * size);
+            let mut copy = |values: &[u8]| {
+                let columns = block.chunks_exact_mut(column_bytes);
+                for (value, column) in values.chunks_exact(size).zip(columns) {
+                    column[slot..][..size].copy_from_slice(value);
+                }
+            };
+            // A whole block has a length that the compiler knows.
+            if values.len() >= column_bytes { copy(&values[..column_bytes]) } else { copy(values) }
+        }
+    }
+}
+
+pub(super) fn interleave_blocks<Q: Quantized>(
+    _: Format,
+    rows: &[u8],
+    row_bytes: usize,
+    strip: &mut [u8],
+) {
+    let size = const { Q::FORMAT.bytes(Q::FORMAT.block_values()) };
+    let (odd, odd_size) = (Q::ODD_BYTES, Q::ODD_BYTES.len());
+    let words = if odd.start == 0 { odd.end..size } else { 0..odd.start };
+    for (index, all_rows) in strip.chunks_exact_mut(LINE * size).enumerate() {
+        let (all_odd, all_words) = all_rows.split_at_mut(LINE * odd_size);
+        let all_words = all_words.as_chunks_mut::<4>().0.as_chunks_mut::<LINE>().0;
+        for (row, bytes) in rows.chunks_exact(row_bytes).take(LINE).enumerate() {
+            let block = &bytes[index * size..][..size];
+            all_odd[row * odd_size..][..odd_size].copy_from_slice(&block[odd.clone()]);
+            for (word, column) in block[words.clone()].as_chunks().0.iter().zip(&mut *all_words) {
+                column[row] = *word;
+            }
+        }
+    }
+}

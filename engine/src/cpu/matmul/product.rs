@@ -1,0 +1,58 @@
+//! Multiplying every row by whole matrices, on all threads.
+
+use super::{Input, Packed, SLAB_ROWS};
+use crate::cpu::{
+    simd::{LINE, Line},
+    tasks::{Team, reuse, take},
+};
+
+/// The outputs of some matrices for the same rows, as slabs.
+#[derive(Default)]
+pub(in crate::cpu) struct Product {
+    lines: Vec<Line>,
+    rows: usize,
+    slab_rows: usize,
+    /// Each matrix's first strip, then the number of strips.
+    starts: Vec<usize>,
+}
+
+impl Product {
+    pub(in crate::cpu) fn compute(&mut self, team: &mut Team, matrices: &[Packed], x: Input<'_>) {
+        self.starts.clear();
+        self.starts.push(0);
+        for (index, matrix) in matrices.iter().enumerate() {
+            self.starts.push(self.starts[index] + matrix.strips());
+        }
+        let (rows, slabs) = (x.rows(), x.rows().div_ceil(SLAB_ROWS));
+        let slab_rows = rows.div_ceil(slabs);
+        (self.rows, self.slab_rows) = (rows, slab_rows);
+
+        let mut lines = reuse(&mut self.lines, rows * self.starts[matrices.len()]);
+        let jobs = (0..slabs).flat_map(|_| matrices.iter().map(Packed::strips));
+        let tasks = team.cut(jobs).map(|(job, strips)| {
+            let first = job / matrices.len() * slab_rows;
+            let rows = first..rows.min(first + slab_rows);
+            let out = take(&mut lines, strips.len() * rows.len());
+            (&matrices[job % matrices.len()], rows, strips, out)
+        });
+        team.for_each(tasks, |(matrix, rows, strips, out), worker| {
+            worker.input.gather(worker.isa, x, rows.clone(), matrix.form());
+            for (strip, out) in strips.zip(out.chunks_mut(rows.len())) {
+                matrix.multiply(worker.isa, strip, worker.input.slab(matrix.form()), out);
+                worker.progress.tick();
+            }
+        });
+    }
+
+    /// One matrix's outputs for one row.
+    pub(in crate::cpu) fn row(&self, matrix: usize, row: usize) -> impl Iterator<Item = &Line> {
+        let first = row - row % self.slab_rows;
+        let height = self.slab_rows.min(self.rows - first);
+        let slab = &self.lines[first * self.starts[self.starts.len() - 1] + row - first..];
+        (self.starts[matrix]..self.starts[matrix + 1]).map(move |strip| &slab[strip * height])
+    }
+
+    pub(in crate::cpu) fn copy_row(&self, matrix: usize, row: usize, to: &mut [f32]) {
+        self.row(matrix, row).zip(to.chunks_mut(LINE)).for_each(|(line, to)| line.copy_to(to));
+    }
+}

@@ -1,0 +1,81 @@
+//! 256-bit vectors on x86-64.
+
+use std::arch::x86_64::*;
+
+use half::f16;
+
+use super::{Simd, intrinsics, token};
+
+token!(Avx2, "AVX2", is_x86_feature_detected, ["avx2", "fma", "f16c"]);
+
+// SAFETY: both vectors are eight 32-bit lanes.
+unsafe impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const TILE_ROWS: usize = 3;
+    const SIGNED_BYTES: bool = true;
+
+    type Floats = __m256;
+    type Words = __m256i;
+
+    intrinsics! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn sum_lanes(a: __m256) -> f32 {
+            let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn max_lane(a: __m256) -> f32 {
+            let four = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn load_halves(values: &[f16]) -> __m256 {
+            _mm256_cvtph_ps(_mm_loadu_si128(values[..8].as_ptr().cast()))
+        }
+
+        fn splat_word(word: u32) -> __m256i { _mm256_set1_epi32(word.cast_signed()) }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
+        fn shift_left(a: __m256i, bits: usize) -> __m256i {
+            _mm256_sll_epi32(a, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn shift_right(a: __m256i, bits: usize) -> __m256i {
+            _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn to_floats(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
+        fn look_up(table: [u8; 16], bytes: __m256i) -> __m256i {
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            _mm256_shuffle_epi8(table, bytes)
+        }
+        fn dot(codes: &[__m256i], x: &[[i8; 4]], max: u8) -> __m256i {
+            let (mut sums, mut pairs) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+            for i in 0..codes.len() {
+                let (mut code, mut x) = (codes[i], _mm256_set1_epi32(bytemuck::cast(x[i])));
+                if max == u8::MAX {
+                    // The instruction's first operand is unsigned, so the sign moves to `x`.
+                    (code, x) = (_mm256_abs_epi8(code), _mm256_sign_epi8(x, code));
+                }
+                pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(code, x));
+                if (i + 1) % pairs_in_16_bits(max) == 0 || i + 1 == codes.len() {
+                    sums = _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+                    pairs = _mm256_setzero_si256();
+                }
+            }
+            sums
+        }
+    }
+}
+
+/// How many pairs of products of a code and an activation can be summed before widening.
+#[inline(always)]
+pub(super) fn pairs_in_16_bits(max_code: u8) -> usize {
+    (i16::MAX as usize / (2 * 127 * usize::from(max_code))).max(1)
+}
