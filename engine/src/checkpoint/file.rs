@@ -41,7 +41,7 @@ impl DataFile {
 
     pub(super) fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         read_at(&self.file, offset, buffer).map_err(|cause| match cause.kind() {
-            io::ErrorKind::UnexpectedEof => self.truncated(),
+            io::ErrorKind::UnexpectedEof => self.fault("the file is truncated; download it again"),
             _ => unreadable(&self.path)(cause),
         })
     }
@@ -59,8 +59,14 @@ impl DataFile {
         )))
     }
 
-    pub(super) fn truncated(&self) -> Error {
-        self.fault("the file is truncated; download it again")
+    /// Fails for the few lines that a clone without Git LFS has in place of the weights.
+    pub(super) fn refuse_pointer(&self) -> Result<()> {
+        let mut start = [0; 8];
+        self.read_at(0, &mut start)?;
+        if &start == b"version " {
+            return Err(self.fault("it is only a Git LFS pointer; run `git lfs pull`"));
+        }
+        Ok(())
     }
 
     pub(super) fn fault(&self, problem: impl Into<String>) -> Error {

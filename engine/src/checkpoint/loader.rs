@@ -149,7 +149,7 @@ impl<'a> Loader<'a> {
             ))
         })?;
         let block = format.block_values();
-        if !columns.is_multiple_of(block) {
+        if tensor.shape.last().is_some_and(|stored| block > 1 && *stored != columns) {
             return Err(self.fault(format!("has rows of {columns}, which {format} cannot store")));
         }
         let source = tensor.rows(columns, block, format.bytes(block));

@@ -1,6 +1,7 @@
 //! Reading checkpoints: their settings, and where each tensor lies.
 
 mod file;
+pub(crate) mod gguf;
 mod json;
 mod loader;
 mod mxfp4;
@@ -82,21 +83,26 @@ impl Checkpoint {
         admit: impl FnOnce(&mut Settings) -> Result<T>,
     ) -> Result<(Self, T)> {
         let is_folder = path.metadata().map_err(unreadable(path))?.is_dir();
-        let (folder, config) = match path.parent() {
-            Some(folder) if !is_folder => (folder, path.into()),
-            _ => (path, path.join("config.json")),
-        };
-        let mut settings = Settings::new(&config, Container::Safetensors, json::read(&config)?);
-        let admitted = admit(&mut settings)?;
-        let checkpoint = Self {
-            path: path.into(),
-            stop_tokens: json::stop_tokens(folder, &settings)?,
-            settings,
-            tensors: (!options.random_weights).then(|| safetensors::read(folder)).transpose()?,
-            quantize: options.quantize,
-            record: RefCell::default(),
-        };
-        Ok((checkpoint, admitted))
+        let (admitted, settings, stop_tokens, tensors);
+        if !is_folder && gguf::is_gguf(path)? {
+            let (metadata, stored) = gguf::read(path)?;
+            if options.random_weights {
+                tracing::warn!("a GGUF file brings its own weights, so they are not random");
+            }
+            let mut found = metadata.settings(path);
+            (admitted, settings) = (admit(&mut found)?, found);
+            (stop_tokens, tensors) = (metadata.stop_tokens(), Some(stored));
+        } else {
+            let folder = path.parent().filter(|_| !is_folder).unwrap_or(path);
+            let is_config = !is_folder && path.extension() != Some("safetensors".as_ref());
+            let config = if is_config { path.into() } else { config_in(folder)? };
+            let mut found = Settings::new(&config, Container::Safetensors, json::read(&config)?);
+            (admitted, settings) = (admit(&mut found)?, found);
+            stop_tokens = json::stop_tokens(folder, &settings)?;
+            tensors = (!options.random_weights).then(|| safetensors::read(folder)).transpose()?;
+        }
+        let (path, quantize, record) = (path.into(), options.quantize, RefCell::default());
+        Ok((Self { path, settings, stop_tokens, tensors, quantize, record }, admitted))
     }
 
     /// Refuses tensors that no loader asked for, since the model would run without them, and
@@ -122,6 +128,11 @@ impl Checkpoint {
         }
         Ok(())
     }
+}
+
+fn config_in(folder: &Path) -> Result<PathBuf> {
+    let problem = "the folder has no config.json; name a checkpoint's folder or a .gguf file";
+    Some(folder.join("config.json")).filter(|c| c.exists()).ok_or_else(|| faulty(folder, problem))
 }
 
 fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Error {
