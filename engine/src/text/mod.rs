@@ -2,6 +2,7 @@
 
 mod chat;
 mod folder;
+mod gguf;
 mod guard;
 mod stream;
 mod template;

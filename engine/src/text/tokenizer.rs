@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
 use super::{
-    Chat, TextStream, folder,
+    Chat, TextStream, folder, gguf,
     guard::{self, Guard, Power},
     template::{Template, TemplateSources},
     vocabulary::Vocabulary,
@@ -32,13 +32,15 @@ pub(super) struct Settings {
     /// `bos_token` and the like, for the template.
     pub(super) named_tokens: Map<String, Value>,
     pub(super) stop_tokens: Vec<u32>,
+    /// SentencePiece puts its space before a raw prompt even if that starts with one.
+    pub(super) always_leads_with_space: bool,
 }
 
 impl Tokenizer {
     /// Reads the tokenizer of a checkpoint folder or a GGUF file, if it has one.
     pub fn open(path: &Path) -> Result<Option<Self>> {
         let kind = path.metadata().map_err(|cause| Error::Io { path: path.into(), cause })?;
-        if kind.is_dir() { folder::open(path) } else { Ok(None) }
+        if kind.is_dir() { folder::open(path) } else { gguf::open(path) }
     }
 
     /// Builds a tokenizer from the text of a tokenizer.json, and a chat template in Jinja.
@@ -64,6 +66,8 @@ impl Tokenizer {
     /// The tokens of a raw prompt, after a beginning-of-text token if the model wants one.
     /// Control tokens that are spelt out in `text` become control tokens.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let doubled = self.0.settings.always_leads_with_space && text.starts_with(' ');
+        let text = if doubled { &format!(" {text}") } else { text };
         let encoding = self.0.pipeline.encode_fast(text, true).map_err(cannot_encode)?;
         Ok(encoding.get_ids().to_vec())
     }

@@ -1,6 +1,7 @@
 mod chats;
 mod decoding;
 mod files;
+mod gguf;
 mod published;
 mod templates;
 

@@ -53,3 +53,26 @@ fn templates_render_as_in_transformers() {
     }
     assert_eq!(differences, 0);
 }
+
+#[test]
+#[ignore = "needs PARTITA_VOCABULARIES, the models folder of the llama.cpp source"]
+fn gguf_vocabularies_give_the_expected_ids() {
+    let folder = variable("PARTITA_VOCABULARIES");
+    let names =
+        ["qwen2", "llama-spm", "llama-bpe", "refact", "starcoder", "gpt-2", "mpt", "command-r"];
+    for name in names {
+        let path = format!("{folder}/ggml-vocab-{name}.gguf");
+        let tokenizer = Tokenizer::open(path.as_ref()).unwrap().unwrap();
+        let read = |ending| fs::read_to_string(format!("{path}.{ending}")).unwrap();
+        let (texts, answers) = (read("inp"), read("out"));
+        let texts: Vec<&str> = texts.split_terminator("\n__ggml_vocab_test__\n").collect();
+        assert_eq!(texts.len(), answers.lines().count());
+        let beginning = tokenizer.encode("").unwrap().len();
+        for (text, answer) in texts.into_iter().zip(answers.lines()) {
+            let expected: Vec<u32> =
+                answer.split_whitespace().map(|id| id.parse().unwrap()).collect();
+            assert_eq!(tokenizer.encode(text).unwrap()[beginning..], expected, "{name}: {text:?}");
+            assert_eq!(tokenizer.decode(&expected), text, "{name}");
+        }
+    }
+}
