@@ -10,8 +10,9 @@ use crate::{
 
 /// Values in one tensor: ten times the largest published stack of experts.
 const MAX_TENSOR_VALUES: u64 = 1 << 36;
-/// Values in all the gains and biases of a model, which are held in memory. gpt-oss-120b has 2^25.
-const MAX_HELD_VALUES: usize = 1 << 28;
+/// Values in all the gains and biases of a model, which are held in memory. This is three
+/// times what gpt-oss-120b has.
+const MAX_HELD_VALUES: usize = 1 << 27;
 /// The gain of a random matrix. Below 1, each token's embedding dominates the residual stream, so
 /// that activations stay small and tokens are not all routed alike.
 const RANDOM_GAIN: f32 = 0.3;
@@ -48,6 +49,15 @@ impl<'a> Loader<'a> {
         self.stored_shape().is_some()
     }
 
+    /// Allows the checkpoint to have tensors below this place that nothing loads.
+    pub(crate) fn skip(&self) {
+        let prefix = format!("{}.", self.name);
+        let names = self.checkpoint.tensors.iter().flat_map(|all| all.range(prefix.clone()..));
+        let below =
+            names.map(|(name, _)| name.clone()).take_while(|name| name.starts_with(&prefix));
+        self.checkpoint.record.borrow_mut().used.extend(below);
+    }
+
     pub(crate) fn stored_shape(&self) -> Option<&'a [usize]> {
         Some(&self.checkpoint.tensors.as_ref()?.get(&self.name)?.shape)
     }
@@ -73,7 +83,7 @@ impl<'a> Loader<'a> {
             return Ok(self.packed(&[count, rows, columns])?.unstack(count));
         }
         let stored = self.plain(&[count, columns, rows])?.unstack(count).into_iter();
-        stored.map(|matrix| self.pack(matrix.transposed(), self.checkpoint.quantize)).collect()
+        Ok(stored.map(|matrix| self.pack(matrix.transposed(), self.checkpoint.quantize)).collect())
     }
 
     /// A stack of MXFP4 matrices, in the tensors whose names go on with `_blocks` and `_scales`.
@@ -97,7 +107,7 @@ impl<'a> Loader<'a> {
             }
             None => self.random(Format::MXFP4, count * rows, columns, None)?,
         };
-        Ok(self.pack(stack, self.checkpoint.quantize)?.unstack(count))
+        Ok(self.pack(stack, self.checkpoint.quantize).unstack(count))
     }
 
     /// The values of a small tensor. With random weights they are all `neutral`.
@@ -153,7 +163,7 @@ impl<'a> Loader<'a> {
             return Err(self.fault(format!("has rows of {columns}, which {format} cannot store")));
         }
         let source = tensor.rows(columns, block, format.bytes(block));
-        self.pack(Matrix::from_source(format, rows, columns, source), to)
+        Ok(self.pack(Matrix::from_source(format, rows, columns, source), to))
     }
 
     /// The tensor here, or `None` if weights are random. Axes of length 1 do not count.
@@ -173,14 +183,9 @@ impl<'a> Loader<'a> {
         Ok(Some(tensor))
     }
 
-    fn pack(&self, matrix: Matrix, to: Option<Format>) -> Result<Matrix> {
+    fn pack(&self, matrix: Matrix, to: Option<Format>) -> Matrix {
         let format = self.fitting(matrix.format(), to, matrix.columns());
-        if format == matrix.format() {
-            return Ok(matrix);
-        }
-        // Refuses now a format that has no quantiser.
-        format.encode(&[])?;
-        Ok(matrix.converted(format))
+        if format == matrix.format() { matrix } else { matrix.converted(format) }
     }
 
     /// The format for rows that are `stored` and were asked for in another.

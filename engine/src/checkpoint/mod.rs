@@ -8,6 +8,8 @@ mod mxfp4;
 mod safetensors;
 mod settings;
 mod tensor;
+#[cfg(test)]
+pub(crate) mod tests;
 
 use std::{
     cell::RefCell,
@@ -101,6 +103,10 @@ impl Checkpoint {
             stop_tokens = json::stop_tokens(folder, &settings)?;
             tensors = (!options.random_weights).then(|| safetensors::read(folder)).transpose()?;
         }
+        if let Some(format) = options.quantize.filter(|_| tensors.is_some()) {
+            // Fails now, and not in the middle of loading, for a format that has no quantiser.
+            format.encode(&[])?;
+        }
         let (path, quantize, record) = (path.into(), options.quantize, RefCell::default());
         Ok((Self { path, settings, stop_tokens, tensors, quantize, record }, admitted))
     }
@@ -109,9 +115,8 @@ impl Checkpoint {
     /// notes what was not quantised as asked.
     pub(crate) fn finish(&self) -> Result<()> {
         let record = self.record.borrow();
-        // Frequencies that old checkpoints saved, and heads that only draft further tokens.
-        let is_idle =
-            |name: &str| name.ends_with("rotary_emb.inv_freq") || name.starts_with("mtp.");
+        // Old checkpoints saved rope's frequencies, which follow from the settings.
+        let is_idle = |name: &str| name.ends_with("rotary_emb.inv_freq");
         let mut names = self.tensors.iter().flat_map(Tensors::keys);
         if let Some(name) = names.find(|name| !record.used.contains(*name) && !is_idle(name)) {
             let problem = format!("it has a tensor {name}, for which its settings have no place");

@@ -1,6 +1,7 @@
 //! A model's settings, from `config.json` or GGUF's metadata, with messages that name the key.
 
 use std::{
+    collections::BTreeMap,
     fmt::Display,
     ops::RangeInclusive,
     path::{Path, PathBuf},
@@ -22,11 +23,19 @@ pub(crate) struct Settings {
     /// What the file has before each key, for messages.
     prefix: String,
     values: Map<String, Value>,
+    /// The file's own spelling of keys that it spells otherwise, for messages.
+    spellings: BTreeMap<String, String>,
 }
 
 impl Settings {
     pub(super) fn new(path: &Path, container: Container, values: Map<String, Value>) -> Self {
-        Self { path: path.into(), container, prefix: String::new(), values }
+        Self {
+            path: path.into(),
+            container,
+            prefix: String::new(),
+            values,
+            spellings: BTreeMap::new(),
+        }
     }
 
     /// Fills absent keys from the members of a JSON object, one list for each container.
@@ -34,14 +43,18 @@ impl Settings {
         let object = format!("{{{}}}", self.container.pick(members));
         let defaults: Map<_, _> = serde_json::from_str(&object).expect("defaults are JSON");
         for (key, value) in defaults {
-            self.values.entry(key).or_insert(value);
+            // For a number, a null can mean something else than its absence.
+            if self.values.get(&key).is_none_or(|given| given.is_null() && value.is_object()) {
+                self.values.insert(key, value);
+            }
         }
     }
 
-    /// Lets `other`, where `config.json` has it, stand for `key`.
+    /// Lets `other`, where it is given, stand for `key`.
     pub(crate) fn alias(&mut self, other: &str, key: &str) {
         if let Some(value) = self.values.get(other).filter(|value| !value.is_null()) {
             self.values.insert(key.into(), value.clone());
+            self.spellings.insert(key.into(), other.into());
         }
     }
 
@@ -135,7 +148,10 @@ impl Settings {
         if self.value(name).is_none_or(is_neutral) {
             return Ok(());
         }
-        Err(self.unsupported(name, neutral))
+        match neutral {
+            Value::Null => Err(self.unsupported(name, "models without it")),
+            _ => Err(self.unsupported(name, neutral)),
+        }
     }
 
     /// The error for a value that cannot be right.
@@ -151,6 +167,8 @@ impl Settings {
 
     fn describe(&self, name: Name) -> String {
         let value = self.value(name).map_or("missing".into(), Value::to_string);
-        format!("{}{} is {value:.100}", self.prefix, self.container.pick(name))
+        let key = self.container.pick(name);
+        let key = self.spellings.get(key).map_or(key, String::as_str);
+        format!("{}{key} is {value:.100}", self.prefix)
     }
 }

@@ -4,6 +4,8 @@ mod codecs;
 mod format;
 mod matrix;
 mod random;
+#[cfg(test)]
+mod tests;
 mod views;
 
 pub use format::Format;

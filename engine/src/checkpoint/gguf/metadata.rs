@@ -93,14 +93,12 @@ impl Metadata {
         self.entry(key, true)?.numbers()?.map(float).collect()
     }
 
-    /// The model's settings, without the name of its architecture that each key starts with.
+    /// The model's settings, without the name of its architecture that most keys start with.
     pub(in crate::checkpoint) fn settings(&self, path: &Path) -> Settings {
-        let architecture = "general.architecture";
-        let prefix = format!("{}.", self.string(architecture).unwrap_or_default());
-        let values = self.0.iter().filter_map(|(key, entry)| {
-            let key = if key == architecture { key } else { key.strip_prefix(&prefix)? };
-            Some((key.into(), entry.to_json()))
-        });
+        let prefix = format!("{}.", self.string("general.architecture").unwrap_or_default());
+        let entries = self.0.iter().filter(|(key, _)| !key.starts_with("tokenizer."));
+        let values = entries
+            .map(|(key, entry)| (key.strip_prefix(&prefix).unwrap_or(key).into(), entry.to_json()));
         Settings::new(path, Container::Gguf, values.collect::<Map<_, _>>())
     }
 

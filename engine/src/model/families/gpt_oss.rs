@@ -5,7 +5,7 @@ use crate::{
     checkpoint::Loader,
     error::Result,
     grouped::{Activation, Expert, Gate, GatedProduct},
-    model::{Attention, Model, parts::*},
+    model::{Attention, Model, Scoring, parts::*},
     weights::Linear,
 };
 
@@ -42,9 +42,9 @@ fn build(parts: &Parts) -> Result<Model> {
             layer.at(["self_attn.sinks", "attn_sinks.weight"]).values(&[attention.heads], 0.0)?;
         let norm = layer.at(["post_attention_layernorm", "post_attention_norm"]);
         let norm = parts.norm(norm, parts.hidden)?;
-        let router = routed.router(layer, "mlp.router", true)?;
+        let router = routed.router(layer, "mlp.router", true, Scoring::Softmax)?;
         let experts = match settings.is_gguf() {
-            true => routed.stacked(layer, width)?,
+            true => routed.gguf_experts(layer, width)?,
             false => interleaved(parts, &layer.at(["mlp.experts", ""]), routed.count()?, width)?,
         };
         Ok((

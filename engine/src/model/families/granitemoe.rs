@@ -3,7 +3,7 @@
 use super::Family;
 use crate::{
     error::Result,
-    model::{Attention, Model, parts::*},
+    model::{Attention, Model, Scoring, parts::*},
 };
 
 pub(super) const FAMILY: Family = Family {
@@ -30,9 +30,9 @@ fn build(parts: &Parts) -> Result<Model> {
         let attention = attention.load(layer)?;
         let scale = multiplier(["attention_multiplier", "attention.scale"], attention.scale)?;
         let place = layer.at(["block_sparse_moe", ""]);
-        let router = feed_forward.router(&place, "router.layer", false)?;
+        let router = feed_forward.router(&place, "router.layer", false, Scoring::Softmax)?;
         let experts = if settings.is_gguf() {
-            feed_forward.stacked(&place, width)?
+            feed_forward.gguf_experts(&place, width)?
         } else {
             let stack = |name| place.at([name, ""]).weight();
             feed_forward.fused(&stack("input_linear"), &stack("output_linear"), width)?

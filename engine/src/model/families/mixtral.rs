@@ -4,7 +4,7 @@ use super::Family;
 use crate::{
     checkpoint::Name,
     error::Result,
-    model::{Attention, Model, parts::*},
+    model::{Attention, Model, Scoring, parts::*},
 };
 
 pub(super) const FAMILY: Family = Family {
@@ -29,7 +29,7 @@ fn build(parts: &Parts) -> Result<Model> {
     parts.transformer(|_, layer| {
         let is_renamed = layer.at(["mlp.gate", ""]).weight().exists();
         let place = layer.at([if is_renamed { "mlp" } else { "block_sparse_moe" }, ""]);
-        let router = feed_forward.router(&place, "gate", false)?;
+        let router = feed_forward.router(&place, "gate", false, Scoring::Softmax)?;
         let experts = feed_forward.experts(&place, MATRICES, width)?;
         let attention = Attention { window, ..attention.load(layer)? };
         Ok((attention, feed_forward.block(layer, Some(router), experts)?))

@@ -78,6 +78,8 @@ pub(super) fn recognize(settings: &mut Settings) -> Result<&'static Family> {
             return Err(settings.unsupported(ARCHITECTURE, supported.join(", ")));
         }
     };
+    settings.expect_neutral(["", "general.type"], "model")?;
+    settings.expect_neutral(["", "prism.hadamard.version"], ())?;
     let quantization = settings.section(["quantization_config"; 2])?;
     if !quantization.is_empty() && family.name != "gpt_oss" {
         let supported = "safetensors of floats; use the model's original or a GGUF file";

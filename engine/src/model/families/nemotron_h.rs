@@ -18,8 +18,8 @@ pub(super) const FAMILY: Family = Family {
            "hybrid_override_pattern": "ME*-", "ssm_state_size": 128, "mamba_num_heads": 128,
            "mamba_head_dim": 64, "n_groups": 8, "conv_kernel": 4, "use_conv_bias": true,
            "num_local_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 7688,
-           "moe_shared_expert_intermediate_size": 7688, "norm_topk_prob": true"#,
-        "",
+           "moe_shared_expert_intermediate_size": 7688"#,
+        r#""expert_weights_norm": false"#,
     ],
     build,
 };
@@ -38,13 +38,12 @@ enum Layer {
 fn build(parts: &Parts) -> Result<Model> {
     let settings = parts.settings;
     let layers = if settings.is_gguf() { gguf_layers(parts)? } else { listed_layers(settings)? };
+    parts.root.at(["mtp"; 2]).skip();
     let relu2 = FeedForwardParts::relu2(parts)?;
     let biased = settings.flag(["mlp_bias", ""])?;
-    let names = Names {
-        embedding: "backbone.embeddings",
-        layers: "backbone.layers",
-        final_norm: "backbone.norm_f",
-    };
+    let is_renamed = parts.root.at(["model.norm_f", ""]).weight().exists();
+    let trunk = if is_renamed { "model" } else { "backbone" };
+    let names = Names { trunk, embedding: "embeddings", final_norm: "norm_f" };
     parts.model(&names, layers.len(), |index, layer| {
         let norm = parts.norm(layer.at(["norm", "attn_norm"]), parts.hidden)?;
         let mixer = layer.at(["mixer", ""]);
@@ -67,16 +66,10 @@ fn routed(
     mixer: &Loader,
     biased: bool,
 ) -> Result<(Option<Router>, Vec<Expert>)> {
-    settings.expect_neutral(["n_group", "expert_group_count"], 1)?;
     settings.expect_neutral(["moe_latent_size", "moe_latent_size"], ())?;
     let bias = mixer.at(["gate.e_score_correction_bias", "exp_probs_b.bias"]);
-    let router = Router {
-        scoring: Scoring::Sigmoid { selection_bias: bias.values(&[relu2.count()?], 0.0)? },
-        normalize: settings.flag(NORMALIZE)?,
-        scale: settings.positive_or(["routed_scaling_factor", "expert_weights_scale"], 1.0)? as f32,
-        shared: 1,
-        ..relu2.router(mixer, "gate", false)?
-    };
+    let scoring = Scoring::Sigmoid { selection_bias: bias.values(&[relu2.count()?], 0.0)? };
+    let router = Router { shared: 1, ..relu2.router(mixer, "gate", false, scoring)? };
     let width = settings.size(["moe_intermediate_size", "expert_feed_forward_length"])?;
     let mut experts = relu2.experts(mixer, PROJECTIONS, width)?;
     let width = ["moe_shared_expert_intermediate_size", "expert_shared_feed_forward_length"];
@@ -119,5 +112,9 @@ fn gguf_layers(parts: &Parts) -> Result<Vec<Layer>> {
         _ if is_routed => Layer::Routed,
         (_, width) => Layer::Dense(width),
     };
-    Ok(each(["", "attention.head_count_kv"])?.zip(each(WIDTH)?).map(layer).collect())
+    // The last layers may only draft further tokens.
+    let drafting = settings.get(["", "nextn_predict_layers"])?.unwrap_or(0).min(count - 1);
+    (count - drafting..count).for_each(|index| parts.root.at(["", "blk"]).index(index).skip());
+    let sizes = each(["", "attention.head_count_kv"])?.zip(each(WIDTH)?);
+    Ok(sizes.take(count - drafting).map(layer).collect())
 }

@@ -3,7 +3,7 @@
 use super::Family;
 use crate::{
     error::Result,
-    model::{Attention, Model, Router, parts::*},
+    model::{Attention, Model, Scoring, parts::*},
 };
 
 pub(super) const FAMILY: Family = Family {
@@ -13,8 +13,8 @@ pub(super) const FAMILY: Family = Family {
         r#""vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144,
            "num_hidden_layers": 24, "num_attention_heads": 32, "num_key_value_heads": 4,
            "max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "sliding_window": 4096,
-           "moe_intermediate_size": 768, "num_local_experts": 128, "num_experts_per_tok": 8"#,
-        r#""expert_weights_norm": true"#,
+           "moe_intermediate_size": 768, "num_local_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": false"#,
+        "",
     ],
     build,
 };
@@ -26,7 +26,7 @@ fn build(parts: &Parts) -> Result<Model> {
     let window =
         if settings.flag(["use_sliding_window", ""])? { attention.window()? } else { None };
     let width = settings.size(["moe_intermediate_size", "expert_feed_forward_length"])?;
-    let normalize = settings.flag(NORMALIZE)?;
+
     let dense_layers: Vec<usize> = settings.one_or_many(["mlp_only_layers", ""])?;
     let sparse_step = settings.size_or(["decoder_sparse_step", ""], 1)?;
     parts.transformer(|index, layer| {
@@ -35,7 +35,7 @@ fn build(parts: &Parts) -> Result<Model> {
             return Ok((attention, feed_forward.dense(layer)?));
         }
         let place = layer.at(["mlp", ""]);
-        let router = Router { normalize, ..feed_forward.router(&place, "gate", false)? };
+        let router = feed_forward.router(&place, "gate", false, Scoring::Softmax)?;
         let experts = feed_forward.experts(&place, PROJECTIONS, width)?;
         Ok((attention, feed_forward.block(layer, Some(router), experts)?))
     })

@@ -28,15 +28,16 @@ pub(crate) struct AttentionParts<'a> {
 impl<'a> AttentionParts<'a> {
     /// Attention with rope.
     pub(crate) fn new(parts: &'a Parts) -> Result<Self> {
-        let plain = Self::without_rope(parts, None)?;
-        Ok(Self { rope: Some(rope(parts, plain.head_size)?), ..plain })
+        Ok(Self { paired: false, ..Self::paired_in_gguf(parts)? })
     }
 
     /// The same for the families whose queries and keys llama.cpp's converter reorders.
     pub(crate) fn paired_in_gguf(parts: &'a Parts) -> Result<Self> {
-        Ok(Self { paired: parts.settings.is_gguf(), ..Self::new(parts)? })
+        let plain = Self::without_rope(parts, None)?;
+        Ok(Self { rope: Some(rope(parts, plain.head_size)?), ..plain })
     }
 
+    /// Attention that knows no positions. `kv_heads` overrides the settings.
     pub(crate) fn without_rope(parts: &'a Parts, kv_heads: Option<usize>) -> Result<Self> {
         let settings = parts.settings;
         let heads = settings.size(["num_attention_heads", "attention.head_count"])?;
@@ -53,8 +54,17 @@ impl<'a> AttentionParts<'a> {
         settings.expect_neutral(["", "attention.causal"], true)?;
         settings.expect_neutral(["", "attention.max_alibi_bias"], 0)?;
         settings.expect_neutral(["clip_qkv", "attention.clamp_kqv"], ())?;
+        settings.expect_neutral(["", "attention.sliding_window_pattern"], 2)?;
         let biased = settings.flag(["attention_bias", ""])?;
-        Ok(Self { parts, heads, kv_heads, head_size, biased, rope: None, paired: false })
+        Ok(Self {
+            parts,
+            heads,
+            kv_heads,
+            head_size,
+            biased,
+            rope: None,
+            paired: settings.is_gguf(),
+        })
     }
 
     /// The block of `layer`, under the usual names.
@@ -78,12 +88,21 @@ impl<'a> AttentionParts<'a> {
     pub(crate) fn load_at(&self, norm: Norm, place: &Loader) -> Result<Attention> {
         let Self { heads, kv_heads, head_size, biased, .. } = *self;
         let (hidden, queries, keys) = (self.parts.hidden, heads * head_size, kv_heads * head_size);
-        let input = |name, outputs| place.at(name).linear(outputs, hidden, biased);
+        let fused = place.at(["qkv_proj", "attn_qkv"]);
+        let fused = fused
+            .weight()
+            .exists()
+            .then(|| fused.linear(queries + 2 * keys, hidden, biased))
+            .transpose()?;
+        let input = |name, start: usize, rows| match &fused {
+            Some(all) => Ok(all.slice_rows(start..start + rows)),
+            None => place.at(name).linear(rows, hidden, biased),
+        };
         Ok(Attention {
             norm,
-            query: self.half_split(input(["q_proj", "attn_q"], queries)?),
-            key: self.half_split(input(["k_proj", "attn_k"], keys)?),
-            value: input(["v_proj", "attn_v"], keys)?,
+            query: self.half_split(input(["q_proj", "attn_q"], 0, queries)?),
+            key: self.half_split(input(["k_proj", "attn_k"], queries, keys)?),
+            value: input(["v_proj", "attn_v"], queries + keys, keys)?,
             output: place.at(["o_proj", "attn_output"]).linear(hidden, queries, biased)?,
             heads,
             kv_heads,

@@ -12,14 +12,11 @@ use crate::{
 
 pub(crate) const WIDTH: Name = ["intermediate_size", "feed_forward_length"];
 pub(crate) const EXPERTS: Name = ["num_local_experts", "expert_count"];
-pub(crate) const NORMALIZE: Name = ["norm_topk_prob", "expert_weights_norm"];
 /// The usual names of the gate, up and down matrices.
 pub(crate) const PROJECTIONS: [Name; 3] =
     [["gate_proj", "ffn_gate"], ["up_proj", "ffn_up"], ["down_proj", "ffn_down"]];
 const ACTIVATION: Name = ["hidden_act", "hidden_activation"];
-const STACKS: [&str; 3] = ["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"];
-/// Experts in all layers together. The largest published models have 25,000.
-const MAX_MODEL_EXPERTS: usize = 1 << 18;
+const GATING: Name = ["", "expert_gating_func"];
 
 /// What the feed-forward blocks of a model share.
 pub(crate) struct FeedForwardParts<'a> {
@@ -70,21 +67,29 @@ impl<'a> FeedForwardParts<'a> {
 
     /// How many experts a router chooses from.
     pub(crate) fn count(&self) -> Result<usize> {
-        let layers = self.parts.layers().unwrap_or(super::MAX_LAYERS / 4);
-        self.parts.settings.within(EXPERTS, 1..=(MAX_EXPERTS - 1).min(MAX_MODEL_EXPERTS / layers))
+        self.parts.settings.within(EXPERTS, 1..=MAX_EXPERTS)
     }
 
-    /// A softmax router whose matrix transformers calls `name`. It is never quantised.
-    pub(crate) fn router(&self, layer: &Loader, name: &str, biased: bool) -> Result<Router> {
+    /// A router whose matrix transformers calls `name`. It is never quantised.
+    pub(crate) fn router(
+        &self,
+        layer: &Loader,
+        name: &str,
+        biased: bool,
+        scoring: Scoring,
+    ) -> Result<Router> {
         let (settings, count) = (self.parts.settings, self.count()?);
+        settings.expect_neutral(GATING, if matches!(scoring, Scoring::Softmax) { 1 } else { 2 })?;
+        settings.expect_neutral(["n_group", "expert_group_count"], 1)?;
         let place = layer.at([name, "ffn_gate_inp"]);
         let weight = place.weight().plain(&[count, self.parts.hidden])?;
         Ok(Router {
             scores: Linear { weight, bias: place.bias(&[count], biased)? },
-            scoring: Scoring::Softmax,
+            scoring,
             top_k: settings.within(["num_experts_per_tok", "expert_used_count"], 1..=count)?,
-            normalize: true,
-            scale: 1.0,
+            normalize: settings.get(["norm_topk_prob", "expert_weights_norm"])?.unwrap_or(true),
+            scale: settings.positive_or(["routed_scaling_factor", "expert_weights_scale"], 1.0)?
+                as f32,
             shared: 0,
         })
     }
@@ -105,8 +110,8 @@ impl<'a> FeedForwardParts<'a> {
         })
     }
 
-    /// The routed experts below `place`, however they are stored: in GGUF's stacks, one by one
-    /// under `names`, or in the fused stacks that transformers 5 can write.
+    /// The routed experts below `place`, however they are stored: as in GGUF, one by one under
+    /// `names`, or in the fused stacks that transformers 5 can write.
     pub(crate) fn experts(
         &self,
         place: &Loader,
@@ -114,7 +119,7 @@ impl<'a> FeedForwardParts<'a> {
         width: usize,
     ) -> Result<Vec<Expert>> {
         if self.parts.settings.is_gguf() {
-            return self.stacked(place, width);
+            return self.gguf_experts(place, width);
         }
         let place = place.at(["experts", ""]);
         let down = place.at(["down_proj", ""]);
@@ -140,18 +145,28 @@ impl<'a> FeedForwardParts<'a> {
     }
 
     /// The experts of a GGUF file's `layer`.
-    pub(crate) fn stacked(&self, layer: &Loader, width: usize) -> Result<Vec<Expert>> {
+    pub(crate) fn gguf_experts(&self, layer: &Loader, width: usize) -> Result<Vec<Expert>> {
         let (count, hidden) = (self.count()?, self.parts.hidden);
+        let [fused, down] =
+            ["ffn_gate_up_exps", "ffn_down_exps"].map(|name| layer.at(["", name]).weight());
+        if fused.exists() {
+            return self.fused(&fused, &down, width);
+        }
         let stack = |name: &str, rows, columns| -> Result<Vec<Linear>> {
-            let place = layer.at(["", name]);
+            // Mixtral's first and most widespread files have a tensor for each expert.
+            let single = layer.at(["", name]);
+            if single.index(0).weight().exists() {
+                return (0..count).map(|i| single.index(i).linear(rows, columns, false)).collect();
+            }
+            let place = layer.at(["", &format!("{name}_exps")]);
             let weight = place.weight().packed(&[count, rows, columns])?;
             let all = Linear { weight, bias: place.bias(&[count, rows], false)? };
             Ok((0..count).map(|index| all.slice_rows(index * rows..(index + 1) * rows)).collect())
         };
-        let gates = self.is_gated().then(|| stack(STACKS[0], width, hidden)).transpose()?;
+        let gates = self.is_gated().then(|| stack("ffn_gate", width, hidden)).transpose()?;
         let mut gates = gates.into_iter().flatten();
         let pairs =
-            stack(STACKS[1], width, hidden)?.into_iter().zip(stack(STACKS[2], hidden, width)?);
+            stack("ffn_up", width, hidden)?.into_iter().zip(stack("ffn_down", hidden, width)?);
         Ok(pairs.map(|(up, down)| Expert { gate: gates.next(), up, down }).collect())
     }
 

@@ -6,12 +6,10 @@ mod mamba;
 mod rope;
 
 pub(super) use attention::AttentionParts;
-pub(super) use feed_forward::{
-    EXPERTS, FeedForwardParts, NORMALIZE, PROJECTIONS, WIDTH, feed_forward,
-};
+pub(super) use feed_forward::{EXPERTS, FeedForwardParts, PROJECTIONS, WIDTH, feed_forward};
 pub(super) use mamba::mamba;
 
-use super::{Block, Model, Norm};
+use super::{Attention, Block, FeedForward, Model, Norm};
 use crate::{
     checkpoint::{Checkpoint, Loader, Name, Settings},
     error::Result,
@@ -19,14 +17,16 @@ use crate::{
 
 /// The largest published models have 126.
 pub(super) const MAX_LAYERS: usize = 1024;
-pub(super) const LAYERS: Name = ["num_hidden_layers", "block_count"];
+/// Experts in all layers together. The largest published models have 25,000.
+const MAX_MODEL_EXPERTS: usize = 1 << 17;
+const LAYERS: Name = ["num_hidden_layers", "block_count"];
 const CONTEXT: Name = ["max_position_embeddings", "context_length"];
 const VOCABULARY: Name = ["vocab_size", "vocab_size"];
 
 /// What transformers calls the places outside the layers.
 pub(super) struct Names {
+    pub trunk: &'static str,
     pub embedding: &'static str,
-    pub layers: &'static str,
     pub final_norm: &'static str,
 }
 
@@ -66,13 +66,9 @@ impl<'a> Parts<'a> {
     /// A model of the usual kind. `layer` gives each layer's attention and feed-forward block.
     pub(super) fn transformer(
         &self,
-        mut layer: impl FnMut(usize, &Loader) -> Result<(super::Attention, super::FeedForward)>,
+        mut layer: impl FnMut(usize, &Loader) -> Result<(Attention, FeedForward)>,
     ) -> Result<Model> {
-        let names = Names {
-            embedding: "model.embed_tokens",
-            layers: "model.layers",
-            final_norm: "model.norm",
-        };
+        let names = Names { trunk: "model", embedding: "embed_tokens", final_norm: "norm" };
         self.model(&names, self.layers()?, |index, place| {
             let (attention, feed_forward) = layer(index, place)?;
             Ok(vec![Block::Attention(attention), Block::FeedForward(feed_forward)])
@@ -87,7 +83,8 @@ impl<'a> Parts<'a> {
         mut layer: impl FnMut(usize, &Loader) -> Result<Vec<Block>>,
     ) -> Result<Model> {
         let Self { settings, root, hidden, .. } = self;
-        let table = root.at([names.embedding, "token_embd"]).weight();
+        let trunk = root.at([names.trunk, ""]);
+        let table = trunk.at([names.embedding, "token_embd"]).weight();
         let vocabulary = match table.stored_shape() {
             Some([rows @ (1..), _]) if settings.is_gguf() => settings.size_or(VOCABULARY, *rows)?,
             _ => settings.size(VOCABULARY)?,
@@ -95,11 +92,20 @@ impl<'a> Parts<'a> {
         let embedding = table.embedding(&[vocabulary, *hidden])?;
         let own_head = root.at(["lm_head", "output"]).weight();
         let may_tie = settings.is_gguf() || settings.flag(["tie_word_embeddings", ""])?;
-        let head = if may_tie && !own_head.exists() { table } else { own_head };
+        let head = if may_tie && table.exists() && !own_head.exists() { table } else { own_head };
 
-        let mut blocks = Vec::new();
+        let (mut blocks, mut experts) = (Vec::new(), 0);
         for index in 0..layers {
-            blocks.extend(layer(index, &root.at([names.layers, "blk"]).index(index))?);
+            for block in layer(index, &trunk.at(["layers", "blk"]).index(index))? {
+                if let Block::FeedForward(block) = &block {
+                    experts += block.experts.experts().len();
+                }
+                blocks.push(block);
+            }
+            if experts > MAX_MODEL_EXPERTS {
+                let limit = format!("all layers together can have at most {MAX_MODEL_EXPERTS}");
+                return Err(settings.invalid(EXPERTS, limit));
+            }
         }
         let mut stop_tokens = Vec::new();
         for token in self.stop_tokens {
@@ -115,7 +121,7 @@ impl<'a> Parts<'a> {
             embedding_scale: 1.0,
             blocks,
             residual_scale: 1.0,
-            final_norm: self.norm(root.at([names.final_norm, "output_norm"]), *hidden)?,
+            final_norm: self.norm(trunk.at([names.final_norm, "output_norm"]), *hidden)?,
             head: head.packed(&[vocabulary, *hidden])?,
         })
     }

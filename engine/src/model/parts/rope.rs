@@ -18,21 +18,27 @@ pub(super) fn rope(parts: &Parts, head_size: usize) -> Result<Rope> {
     if scaling.is_empty() {
         scaling = settings.section(["rope_parameters", "rope.scaling"])?;
     }
-    scaling.alias("type", "rope_type");
+
     for section in [settings, &scaling] {
         section.expect_neutral(["partial_rotary_factor", ""], 1)?;
     }
     settings.expect_neutral(["", "rope.dimension_count"], head_size)?;
-    scaling.expect_neutral(["full_attention", ""], ())?;
+    for name in [["full_attention", "alpha"], ["mrope_section", ""]] {
+        scaling.expect_neutral(name, ())?;
+    }
+    for name in ["rope.dimension_sections", "attention.rope_pattern"] {
+        settings.expect_neutral(["", name], ())?;
+    }
     let base = settings.positive_or(["rope_theta", "rope.freq_base"], 10_000.0)?;
     let base = scaling.positive_or(["rope_theta", ""], base)?;
+    settings.expect_neutral(["", "rope.freq_base_swa"], base)?;
     let mut frequencies: Vec<f64> =
         (0..head_size / 2).map(|i| base.powf(-2.0 * i as f64 / head_size as f64)).collect();
 
     let context = settings.positive(CONTEXT)?;
     let original = scaling.positive_or(ORIGINAL_CONTEXT, context)?;
     let original = settings.positive_or([ORIGINAL_CONTEXT[0], ""], original)?;
-    let kind = ["rope_type", "type"];
+    let kind = if scaling.has(["rope_type", ""]) { ["rope_type", ""] } else { ["type"; 2] };
     let mut magnitude = scaling.positive_or(["", "attn_factor"], 1.0)?;
     match scaling.get::<String>(kind)?.as_deref() {
         // Old GGUF files give only a factor, which is linear.
