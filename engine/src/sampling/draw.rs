@@ -2,6 +2,7 @@
 
 use super::{
     Sampling,
+    lanes::widest,
     logits::{BLOCK, sum, weigh},
 };
 
@@ -78,9 +79,15 @@ impl Lottery {
 }
 
 fn clear(weights: &mut [f32], unwanted: impl Fn(f32) -> bool) {
-    for weight in weights {
-        *weight = if unwanted(*weight) { 0.0 } else { *weight };
-    }
+    widest(
+        #[inline(always)]
+        move || {
+            for weight in weights {
+                // A conditional would become a masked store, which is slow on some processors.
+                *weight *= f32::from(u8::from(!unwanted(*weight)));
+            }
+        },
+    );
 }
 
 /// The entry that covers `point` when the weights are laid end to end, and how far into it the point

@@ -1,15 +1,14 @@
-//! Passes over a whole vocabulary, written in lanes so that the compiler vectorises them.
+//! Passes over a whole vocabulary.
 //!
 //! They use only additions, multiplications and comparisons, in a fixed order, so they give the
 //! same bits on every processor. The system's `exp` would not.
 
 use std::f32::consts::LOG2_E;
 
-/// Independent accumulators: enough to hide the latency of an addition, few enough for registers.
-const LANES: usize = 16;
+use super::lanes::{fold, widest};
 
 /// Values that are summarised together, so that a search can skip them together.
-pub(super) const BLOCK: usize = 512;
+pub(super) const BLOCK: usize = 1024;
 
 /// The likeliest token, and the first of several that tie. NaN never wins.
 pub fn argmax(logits: &[f32]) -> u32 {
@@ -46,7 +45,7 @@ pub fn top_tokens(logits: &[f32], n: usize) -> Vec<u32> {
     let mut best = Vec::new();
     let mut bar = f32::NEG_INFINITY;
     for (block, start) in logits.chunks(BLOCK).zip((0..).step_by(BLOCK)) {
-        if summarise(block).0 <= bar {
+        if highest(block) <= bar {
             continue;
         }
         best.extend(block.iter().zip(start..).filter(|(x, _)| **x > bar).map(|(_, token)| token));
@@ -71,8 +70,9 @@ impl Peak {
     pub(super) fn of(logits: &[f32]) -> Self {
         let (mut start, mut logit, mut saw_nan) = (0, f32::NEG_INFINITY, false);
         for (index, block) in logits.chunks(BLOCK).enumerate() {
-            let (highest, total) = summarise(block);
-            saw_nan |= total.is_nan() && block.iter().any(|x| x.is_nan());
+            let highest = highest(block);
+            // A sum is the cheapest way to notice a NaN, though infinities can make one too.
+            saw_nan |= sum(block).is_nan() && block.iter().any(|x| x.is_nan());
             if highest > logit {
                 (start, logit) = (index * BLOCK, highest);
             }
@@ -82,26 +82,12 @@ impl Peak {
     }
 }
 
-/// The highest value and the sum, which is the cheapest way to notice a NaN.
-fn summarise(block: &[f32]) -> (f32, f32) {
-    (fold(block, f32::NEG_INFINITY, higher), sum(block))
+fn highest(values: &[f32]) -> f32 {
+    fold(values, f32::NEG_INFINITY, higher)
 }
 
 pub(super) fn sum(values: &[f32]) -> f32 {
     fold(values, 0.0, |total, x| total + x)
-}
-
-/// Not inlined: on its own the loop vectorises dependably, and among others it does not.
-#[inline(never)]
-fn fold(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
-    let (rows, rest) = values.as_chunks::<LANES>();
-    let mut lanes = [start; LANES];
-    for row in rows {
-        for (lane, &x) in lanes.iter_mut().zip(row) {
-            *lane = combine(*lane, x);
-        }
-    }
-    lanes.iter().chain(rest).fold(start, |all, &x| combine(all, x))
 }
 
 /// One instruction, unlike `f32::max`. A NaN in `x` is ignored.
@@ -112,13 +98,19 @@ fn higher(best: f32, x: f32) -> f32 {
 /// Sets each weight to `exp((logit - highest) * scale)`.
 pub(super) fn weigh(logits: &[f32], highest: f32, scale: f32, weights: &mut [f32]) {
     let scale = (scale * LOG2_E).min(f32::MAX);
-    for (weight, logit) in weights.iter_mut().zip(logits) {
-        *weight = exp2((logit - highest) * scale);
-    }
+    widest(
+        #[inline(always)]
+        move || {
+            for (weight, logit) in weights.iter_mut().zip(logits) {
+                *weight = exp2((logit - highest) * scale);
+            }
+        },
+    );
 }
 
 /// `2^x` for `x <= 0`, to two parts in ten million. It is exactly 0 from -64 down, which keeps
 /// masked tokens out and slow subnormal numbers away.
+#[inline(always)]
 fn exp2(x: f32) -> f32 {
     /// Adding this rounds to a whole number, and leaves that number in the lowest bits.
     const ROUNDER: f32 = 12_582_912.0;

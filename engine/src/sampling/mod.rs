@@ -1,6 +1,7 @@
 //! Choosing the next token.
 
 mod draw;
+mod lanes;
 mod logits;
 mod options;
 mod sampler;

@@ -52,7 +52,7 @@ fn draws(options: &Sampling, prompt: &[u32], logits: &[f32], count: usize) -> Ve
 #[test]
 fn passes_equal_naive_ones() {
     let mut random = StdRng::seed_from_u64(1);
-    for count in [1, 2, 15, 16, 17, 511, 512, 513, 5000] {
+    for count in [1, 2, 31, 32, 33, 1023, 1024, 1025, 5000] {
         let logits = random_logits(&mut random, count);
         let order = ranked(&logits);
         assert_eq!(argmax(&logits), order[0]);
@@ -70,7 +70,7 @@ fn passes_equal_naive_ones() {
 #[test]
 fn draws_follow_the_filtered_distribution() {
     const DRAWS: usize = 4000;
-    let logits = random_logits(&mut StdRng::seed_from_u64(2), 600);
+    let logits = random_logits(&mut StdRng::seed_from_u64(2), 1200);
     for (temperature, top_k, top_p, min_p) in [
         (1.0, 0, 1.0, 0.0),
         (0.6, 7, 1.0, 0.0),
