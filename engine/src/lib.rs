@@ -4,6 +4,8 @@
 //! - A [`Model`] describes a checkpoint, and the [`Decoder`] runs it on a [`Device`].
 
 mod checkpoint;
+#[cfg(test)]
+mod conformance;
 mod cpu;
 mod decoder;
 mod device;

@@ -1,0 +1,26 @@
+//! Test bodies that every kind of device must pass. A device's module runs them with
+//! `crate::conformance::suite!(test_devices);`.
+
+pub(crate) mod checkpoints;
+pub(crate) mod grouped;
+
+macro_rules! suite {
+    ($devices:path) => {
+        $crate::conformance::suite!($devices;
+            grouped::float_experts_equal_the_naive_operation => float_experts,
+            grouped::quantised_experts_equal_the_naive_operation => quantised_experts,
+            grouped::reduced_partials_equal_the_whole => reduced_partials,
+            grouped::heads_equal_the_naive_product => heads,
+            checkpoints::safetensors_agree_with_transformers => tiny_safetensors,
+            checkpoints::gguf_agrees_with_transformers => tiny_gguf,
+            checkpoints::sequences_in_one_batch_stay_apart => ragged_batches,
+        );
+    };
+    ($devices:path; $($module:ident::$body:ident => $name:ident,)*) => {$(
+        #[test]
+        fn $name() {
+            $crate::conformance::$module::$body(&$devices());
+        }
+    )*};
+}
+pub(crate) use suite;
