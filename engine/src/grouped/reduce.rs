@@ -21,6 +21,16 @@ impl Partial {
         bytemuck::cast_slice(self.0.values())
     }
 
+    /// Spreads a partial of only some `rows` over all `count`; the others got nothing from it.
+    pub fn scatter(self, rows: &[usize], count: usize) -> Result<Self> {
+        expect_size("the number of rows in a partial", self.0.count(), rows.len())?;
+        let mut all = Rows::zeros(count, self.0.width());
+        for (&row, values) in rows.iter().zip(self.0.iter()) {
+            all.values_mut()[row * values.len()..][..values.len()].copy_from_slice(values);
+        }
+        Ok(Self(all))
+    }
+
     /// The partial of this one's pieces and `other`'s together.
     pub fn merge(mut self, other: &Self) -> Result<Self> {
         expect_size("the width of a partial", other.0.width(), self.0.width())?;

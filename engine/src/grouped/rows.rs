@@ -52,6 +52,11 @@ impl Rows {
         &mut self.values
     }
 
+    /// A copy of some rows. Panics if one is out of range.
+    pub fn select(&self, rows: &[usize]) -> Self {
+        Self { width: self.width, values: select(&self.values, self.width, rows) }
+    }
+
     /// Gives up the values, row after row.
     pub fn into_values(self) -> Vec<f32> {
         self.values
@@ -110,6 +115,11 @@ impl Routes {
         &self.routes
     }
 
+    /// A copy of some rows' routes. Panics if one is out of range.
+    pub fn select(&self, rows: &[usize]) -> Self {
+        Self { per_row: self.per_row, routes: select(&self.routes, self.per_row, rows) }
+    }
+
     /// Fails unless every route names one of `experts` experts.
     pub(crate) fn check(&self, experts: usize) -> Result<()> {
         match self.routes.iter().find(|route| route.expert as usize >= experts) {
@@ -119,4 +129,8 @@ impl Routes {
             ))),
         }
     }
+}
+
+fn select<T: Copy>(all: &[T], width: usize, rows: &[usize]) -> Vec<T> {
+    rows.iter().map(|row| &all[row * width..][..width]).collect::<Vec<_>>().concat()
 }

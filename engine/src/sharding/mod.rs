@@ -1,5 +1,11 @@
-//! Cutting layers into pieces for any number of ranks.
+//! Cutting a model's layers and output head into parts for any number of ranks.
 
+mod divide;
 mod piece;
+mod plan;
+mod workload;
 
+pub use divide::Split;
 pub use piece::{Piece, bundle};
+pub use plan::{Assignment, Division, Plan};
+pub use workload::{Cargo, Part, Workload};
