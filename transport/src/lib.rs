@@ -1,1 +1,22 @@
-//! Links.
+//! Partita's links: QUIC with mutual TLS, carrying bounded frames. It knows no tensors.
+//!
+//! An [`Endpoint`] holds the cluster's [`Keys`] and makes or accepts [`Link`]s. A link carries any
+//! number of channels, each an ordered sequence of frames in both directions; a frame is a small
+//! serialised header and a payload of raw bytes.
+
+mod codec;
+mod endpoint;
+mod error;
+mod frames;
+mod keys;
+mod link;
+mod socket;
+mod tuning;
+
+pub use codec::encode;
+pub use endpoint::{Endpoint, Incoming, Version};
+pub use error::{Error, Result};
+pub use frames::{FrameReader, FrameWriter, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES};
+pub use keys::Keys;
+pub use link::Link;
+pub use socket::{SOCKET_BUFFER_BYTES, Socket};

@@ -1,0 +1,55 @@
+//! One authenticated connection.
+
+use std::{net::SocketAddr, time::Duration};
+
+use crate::{Error, FrameReader, FrameWriter, Result};
+
+/// A connection whose two ends have proved their keys and agreed on the protocol. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Link(pub(crate) quinn::Connection);
+
+impl Link {
+    /// Opens a channel. The peer learns of it with the first frame.
+    pub async fn open(&self) -> Result<(FrameWriter, FrameReader)> {
+        let (send, receive) = self.0.open_bi().await?;
+        Ok((FrameWriter(send), FrameReader(receive)))
+    }
+
+    /// The next channel that the peer opens.
+    pub async fn accept(&self) -> Result<(FrameWriter, FrameReader)> {
+        let (send, receive) = self.0.accept_bi().await?;
+        Ok((FrameWriter(send), FrameReader(receive)))
+    }
+
+    /// Ends the link at once. The peer sees [`Error::Closed`] with `reason`.
+    pub fn close(&self, reason: &str) {
+        self.0.close(0u32.into(), reason.as_bytes());
+    }
+
+    /// Waits for the link to end, and says why it did.
+    pub async fn closed(&self) -> Error {
+        self.0.closed().await.into()
+    }
+
+    /// The peer's address.
+    pub fn peer(&self) -> SocketAddr {
+        self.0.remote_address()
+    }
+
+    /// The current estimate of the round trip.
+    pub fn round_trip(&self) -> Duration {
+        self.0.rtt()
+    }
+
+    /// A number that grows whenever a channel's data moves, either way. Keep-alives do not count.
+    pub fn activity(&self) -> u64 {
+        let stats = self.0.stats();
+        stats.frame_tx.stream + stats.frame_rx.stream
+    }
+
+    /// Bytes sent and received so far, overhead and repeats included.
+    pub fn traffic(&self) -> (u64, u64) {
+        let stats = self.0.stats();
+        (stats.udp_tx.bytes, stats.udp_rx.bytes)
+    }
+}
