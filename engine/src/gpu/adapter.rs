@@ -1,0 +1,196 @@
+//! Finding adapters, and what each can do.
+
+#![allow(unsafe_code, reason = "wgpu does not report memory, so Vulkan is asked directly")]
+
+use std::sync::OnceLock;
+
+use serde::Serialize;
+use wgpu::{CooperativeScalarType, DeviceType, Features};
+
+/// A GPU, or a program that imitates one.
+#[derive(Clone, Debug, Serialize)]
+pub struct Adapter {
+    /// Its place in [`adapters`], and so its [`GpuOptions::index`](super::GpuOptions::index).
+    pub index: usize,
+    /// What its driver calls it.
+    pub name: String,
+    /// `vulkan`, `metal` or `dx12`.
+    pub backend: String,
+    /// The driver's name and version.
+    pub driver: String,
+    /// Whether it runs on the CPU, where it is far slower than the CPU device.
+    pub software: bool,
+    /// Bytes of its own memory, where the driver says.
+    pub total_memory: Option<u64>,
+    /// Bytes of that which this process could still take, where the driver says.
+    pub free_memory: Option<u64>,
+    /// The optional features that the kernels use on it.
+    pub features: Vec<String>,
+}
+
+/// This machine's adapters, the best first. Empty if there is no driver.
+pub fn adapters() -> Vec<Adapter> {
+    let describe = |(index, adapter): (usize, &wgpu::Adapter)| {
+        let (info, abilities) = (adapter.get_info(), Abilities::of(adapter));
+        let (total_memory, free_memory) = memory(adapter).unzip();
+        let features = [
+            ("subgroups", abilities.least_subgroup.is_some()),
+            ("cooperative-matrices", abilities.cooperative_subgroup.is_some()),
+            ("timestamps", abilities.timestamps),
+        ];
+        Adapter {
+            index,
+            name: info.name,
+            backend: info.backend.to_string(),
+            driver: format!("{} {}", info.driver, info.driver_info).trim().into(),
+            software: abilities.software,
+            total_memory,
+            free_memory: free_memory.flatten(),
+            features: features.iter().filter(|(_, has)| *has).map(|(f, _)| f.to_string()).collect(),
+        }
+    };
+    all().iter().enumerate().map(describe).collect()
+}
+
+/// The adapters that can run the kernels, the best first.
+pub(super) fn all() -> &'static [wgpu::Adapter] {
+    static ALL: OnceLock<Vec<wgpu::Adapter>> = OnceLock::new();
+    ALL.get_or_init(|| {
+        let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+        descriptor.flags = wgpu::InstanceFlags::DISCARD_HAL_LABELS;
+        let instance = wgpu::Instance::new(descriptor.with_env());
+        let mut found = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
+        found.retain(|adapter| adapter.features().contains(Features::IMMEDIATES));
+
+        // Windows offers each card twice, and only Vulkan has cooperative matrices.
+        let infos: Vec<_> = found.iter().map(wgpu::Adapter::get_info).collect();
+        found.retain(|adapter| {
+            let info = adapter.get_info();
+            let same = |other: &wgpu::AdapterInfo| {
+                (other.backend, other.vendor, other.device)
+                    == (wgpu::Backend::Vulkan, info.vendor, info.device)
+            };
+            info.backend != wgpu::Backend::Dx12 || !infos.iter().any(same)
+        });
+        found.sort_by_key(|adapter| match adapter.get_info().device_type {
+            DeviceType::DiscreteGpu => 0,
+            DeviceType::IntegratedGpu => 1,
+            DeviceType::VirtualGpu | DeviceType::Other => 2,
+            DeviceType::Cpu => 3,
+        });
+        found
+    })
+}
+
+/// What kernels may rely on.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Abilities {
+    /// The least size of a subgroup, if there are subgroups.
+    pub least_subgroup: Option<u32>,
+    /// The greatest size of a subgroup, if one can multiply 16 x 16 f16 matrices into f32.
+    pub cooperative_subgroup: Option<u32>,
+    pub timestamps: bool,
+    pub software: bool,
+    /// Threads in a workgroup.
+    pub threads: u32,
+    /// The most bytes that a kernel can see of one buffer.
+    pub binding: usize,
+    /// Bytes in one bank of weights, and in the temporaries of one slab of rows. Larger jobs are
+    /// split.
+    pub portion: usize,
+}
+
+const COOPERATIVE: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16);
+const TIMESTAMPS: Features =
+    Features::TIMESTAMP_QUERY.union(Features::TIMESTAMP_QUERY_INSIDE_PASSES);
+
+impl Abilities {
+    pub(super) fn of(adapter: &wgpu::Adapter) -> Self {
+        let (info, features, limits) = (adapter.get_info(), adapter.features(), adapter.limits());
+        let subgroups = features.contains(Features::SUBGROUP);
+        let has_shape = adapter.cooperative_matrix_properties().iter().any(|shape| {
+            (shape.m_size, shape.n_size, shape.k_size) == (16, 16, 16)
+                && shape.ab_type == CooperativeScalarType::F16
+                && shape.cr_type == CooperativeScalarType::F32
+                && !shape.saturating_accumulation
+        });
+        let cooperative = subgroups
+            && has_shape
+            && features.contains(COOPERATIVE)
+            && matches!(info.subgroup_max_size, 32 | 64)
+            && limits.max_compute_workgroup_storage_size >= 48 << 10;
+        // Kernels address bytes with 32 bits.
+        let binding = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
+        let binding = binding.min(i32::MAX as u64) as usize;
+        Self {
+            least_subgroup: subgroups.then_some(info.subgroup_min_size.min(64)),
+            cooperative_subgroup: cooperative.then_some(info.subgroup_max_size),
+            timestamps: features.contains(TIMESTAMPS),
+            software: info.device_type == DeviceType::Cpu,
+            threads: limits
+                .max_compute_invocations_per_workgroup
+                .min(limits.max_compute_workgroup_size_x),
+            binding,
+            // Leaves room for a bank's table.
+            portion: binding - (1 << 20),
+        }
+    }
+
+    /// Opens `adapter` with these abilities and its own limits.
+    pub(super) fn request(
+        &self,
+        adapter: &wgpu::Adapter,
+    ) -> Result<(wgpu::Device, wgpu::Queue), wgpu::RequestDeviceError> {
+        let mut features = Features::IMMEDIATES;
+        features.set(Features::SUBGROUP, self.least_subgroup.is_some());
+        features.set(COOPERATIVE, self.cooperative_subgroup.is_some());
+        features.set(TIMESTAMPS, self.timestamps);
+        pollster::block_on(adapter.request_device(&wgpu::DeviceDescriptor {
+            required_features: features,
+            required_limits: adapter.limits(),
+            // SAFETY: the one experimental feature is cooperative matrices, used only in the shape
+            // that the adapter lists, by whole subgroups and within their arrays.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+            // Small blocks keep what is taken from the driver close to what is counted.
+            memory_hints: wgpu::MemoryHints::Manual {
+                suballocated_device_memory_block_size: 32 << 20..64 << 20,
+            },
+            ..Default::default()
+        }))
+    }
+}
+
+/// The size of the adapter's largest heap of its own, and how much of it is free.
+#[cfg(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd"))]
+pub(super) fn memory(adapter: &wgpu::Adapter) -> Option<(u64, Option<u64>)> {
+    use ash::vk;
+
+    // SAFETY: the handles are only read, and only while `adapter` is borrowed.
+    let vulkan = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }?;
+    let (instance, physical) = (vulkan.shared_instance(), vulkan.raw_physical_device());
+    if instance.instance_api_version() < vk::API_VERSION_1_1 {
+        return None;
+    }
+    let has_budget =
+        vulkan.physical_device_capabilities().supports_extension(ash::ext::memory_budget::NAME);
+    let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+    let mut properties = vk::PhysicalDeviceMemoryProperties2::default();
+    if has_budget {
+        properties = properties.push_next(&mut budget);
+    }
+    // SAFETY: the call is part of Vulkan 1.1, and the budget is asked for only where supported.
+    unsafe {
+        instance.raw_instance().get_physical_device_memory_properties2(physical, &mut properties);
+    }
+    let properties = properties.memory_properties;
+    let heaps = properties.memory_heaps_as_slice().iter().enumerate();
+    let own = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+    let (index, heap) = own.max_by_key(|(_, heap)| heap.size)?;
+    let free = budget.heap_budget[index].saturating_sub(budget.heap_usage[index]);
+    Some((heap.size, has_budget.then_some(free)))
+}
+
+#[cfg(not(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd")))]
+pub(super) fn memory(_: &wgpu::Adapter) -> Option<(u64, Option<u64>)> {
+    None
+}

@@ -1,0 +1,183 @@
+//! One opened GPU: its queue, its caches and its health.
+
+use std::{
+    ops::Deref,
+    sync::{
+        Arc, Mutex, MutexGuard, OnceLock, PoisonError,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use super::{
+    GpuOptions,
+    adapter::{self, Abilities},
+    kernels::Pipelines,
+    memory::Memory,
+    profile::Profile,
+    work::Recorder,
+};
+use crate::error::{Error, Result};
+
+/// How long a wait polls before it sleeps. Waking costs as much as several kernels, which matters
+/// for a token and not for a long prompt.
+const SPIN: Duration = Duration::from_millis(20);
+const NAP: Duration = Duration::from_millis(2);
+
+/// A shared handle to an opened GPU.
+#[derive(Clone)]
+pub(super) struct Gpu(Arc<Context>);
+
+pub(super) struct Context {
+    pub name: String,
+    pub abilities: Abilities,
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub memory: Arc<Memory>,
+    pub pipelines: Pipelines,
+    pub recorder: Mutex<Recorder>,
+    pub profile: Option<Profile>,
+    /// The first thing that went wrong. Nothing works after it.
+    failure: Arc<OnceLock<Failure>>,
+    ticks: AtomicU64,
+}
+
+enum Failure {
+    OutOfMemory,
+    Other(String),
+}
+
+impl Deref for Gpu {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.0
+    }
+}
+
+impl PartialEq for Gpu {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Gpu {
+    /// Opens an adapter with those of its abilities that `restrict` leaves.
+    pub(super) fn open(
+        options: &GpuOptions,
+        restrict: impl FnOnce(Abilities) -> Abilities,
+    ) -> Result<Self> {
+        let (all, index) = (adapter::all(), options.index.unwrap_or(0));
+        let adapter = all.get(index).ok_or_else(|| Error::Device {
+            device: options.index.map_or("gpu".into(), |index| format!("gpu:{index}")),
+            problem: match all.len() {
+                0 => "no GPU adapter was found; install the card's Vulkan driver, or use the CPU"
+                    .into(),
+                count => format!("no such adapter; this machine's are 0 to {}", count - 1),
+            },
+        })?;
+        let name = adapter.get_info().name;
+        let abilities = restrict(Abilities::of(adapter));
+        let (device, queue) = abilities.request(adapter).map_err(|cause| Error::Device {
+            device: name.clone(),
+            problem: format!("cannot be opened: {cause}"),
+        })?;
+
+        let failure = Arc::new(OnceLock::new());
+        let (on_error, on_loss) = (failure.clone(), failure.clone());
+        device.on_uncaptured_error(Arc::new(move |error| {
+            on_error.get_or_init(|| match error {
+                wgpu::Error::OutOfMemory { .. } => Failure::OutOfMemory,
+                error => Failure::Other(format!("the driver refused some work: {error}")),
+            });
+        }));
+        device.set_device_lost_callback(move |_, message| {
+            on_loss.get_or_init(|| lost(&message));
+        });
+
+        let free = adapter::memory(adapter).and_then(|(_, free)| free);
+        let budget = options.memory.into_iter().chain(free).min();
+        Ok(Self(Arc::new(Context {
+            memory: Arc::new(Memory::new(budget)),
+            pipelines: Pipelines::default(),
+            recorder: Mutex::default(),
+            profile: Profile::if_wanted(&name, &abilities),
+            ticks: AtomicU64::new(0),
+            name,
+            abilities,
+            device,
+            queue,
+            failure,
+        })))
+    }
+}
+
+fn lost(cause: &str) -> Failure {
+    Failure::Other(format!(
+        "the device was lost ({cause}); its driver may have reset it, so start again"
+    ))
+}
+
+impl Context {
+    /// Fails if the device has.
+    pub(super) fn check(&self) -> Result<()> {
+        match self.failure.get() {
+            None => Ok(()),
+            Some(Failure::Other(problem)) => Err(self.error(problem.clone())),
+            Some(Failure::OutOfMemory) => Err(self.out_of_memory(
+                "the driver has none left; close other programs that use the GPU".into(),
+            )),
+        }
+    }
+
+    pub(super) fn error(&self, problem: String) -> Error {
+        Error::Device { device: self.name.clone(), problem }
+    }
+
+    pub(super) fn out_of_memory(&self, problem: String) -> Error {
+        Error::OutOfMemory { device: self.name.clone(), problem }
+    }
+
+    /// Shows that work is going on. Waiting counts, since drivers end a hang by losing the device.
+    pub(super) fn tick(&self) {
+        self.ticks.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(super) fn ticks(&self) -> u64 {
+        self.ticks.load(Ordering::Relaxed)
+    }
+
+    /// Drives wgpu's callbacks until one has filled `answer`. If `urgent`, it spins at first.
+    pub(super) fn wait_for<'a, T>(&self, answer: &'a OnceLock<T>, urgent: bool) -> Result<&'a T> {
+        // Unlike the device's own `poll`, its core's does not panic when the device is lost.
+        let core = self.device.as_core().expect("native devices have a core");
+        let began = Instant::now();
+        loop {
+            let spin = urgent && !self.abilities.software && began.elapsed() < SPIN;
+            let nap = wgpu::wgt::PollType::Wait { submission_index: None, timeout: Some(NAP) };
+            let polled = core.poll(if spin { wgpu::wgt::PollType::Poll } else { nap });
+            if let Some(error) = polled.err().filter(|error| error.to_poll_error().is_none()) {
+                self.failure.get_or_init(|| lost(&error.to_string()));
+            }
+            self.check()?;
+            self.tick();
+            if let Some(answer) = answer.get() {
+                return Ok(answer);
+            }
+        }
+    }
+
+    /// Waits for all that has been submitted or written.
+    pub(super) fn settle(&self) -> Result<()> {
+        let done = Arc::new(OnceLock::new());
+        let signal = done.clone();
+        self.queue.submit([]);
+        self.queue.on_submitted_work_done(move || _ = signal.set(()));
+        self.wait_for(&done, false).copied()
+    }
+}
+
+/// Locks a cache or a list, which a panic elsewhere cannot have left unusable.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,165 @@
+//! The kernels: which WGSL files each is made of, and their compiled variants.
+
+mod formats;
+mod pipeline;
+mod unroll;
+
+pub(super) use formats::{Formats, Layout};
+pub(super) use pipeline::{Pipeline, Pipelines};
+
+use super::adapter::Abilities;
+
+macro_rules! shaders {
+    ($($path:literal),*) => {
+        concat!($(include_str!(concat!("../shaders/", $path, ".wgsl"))),*)
+    };
+}
+use shaders;
+
+/// Threads in a workgroup, unless a variant says otherwise. Every adapter allows as many.
+pub(super) const THREADS: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Kernel {
+    StreamDense,
+    StreamUp,
+    StreamDown,
+    TileDense,
+    TileExperts,
+    Schedule,
+    Combine,
+    Measure,
+    Prepare,
+    Add,
+    Route,
+    Store,
+    Attend,
+    AttendTiles,
+    Merge,
+    MambaConvolve,
+    MambaScan,
+    MambaNorm,
+}
+
+impl Kernel {
+    fn source(self) -> &'static str {
+        match self {
+            Self::StreamDense => {
+                shaders!("products/product", "products/stream", "products/stream_dense")
+            }
+            Self::StreamUp => shaders!("products/product", "products/stream", "products/stream_up"),
+            Self::StreamDown => {
+                shaders!("products/product", "products/stream", "products/stream_down")
+            }
+            Self::TileDense => shaders!("products/product", "products/tile", "products/tile_dense"),
+            Self::TileExperts => {
+                shaders!("products/product", "products/tile", "products/tile_experts")
+            }
+            Self::Schedule => shaders!("products/schedule"),
+            Self::Combine => shaders!("products/product", "products/combine"),
+            Self::Measure => shaders!("products/measure"),
+            Self::Prepare => shaders!("products/prepare"),
+            Self::Add => shaders!("trunk/add"),
+            Self::Route => shaders!("trunk/route"),
+            Self::Store => shaders!("trunk/heads", "trunk/store"),
+            Self::Attend => shaders!("trunk/heads", "trunk/attend"),
+            Self::AttendTiles => shaders!("trunk/heads", "trunk/attend_tiles"),
+            Self::Merge => shaders!("trunk/merge"),
+            Self::MambaConvolve => shaders!("trunk/mamba", "trunk/mamba_convolve"),
+            Self::MambaScan => shaders!("trunk/mamba", "trunk/mamba_scan"),
+            Self::MambaNorm => shaders!("trunk/mamba", "trunk/mamba_norm"),
+        }
+    }
+
+    /// The kernel for workgroups of `threads`.
+    pub(super) fn of(self, threads: usize) -> Variant {
+        let mut constants = Vec::with_capacity(8);
+        constants.push(("THREADS", threads as u32));
+        Variant { kernel: self, constants, formats: Formats::default() }
+    }
+}
+
+/// A kernel with the values of the constants that its source leaves open.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Variant {
+    kernel: Kernel,
+    /// `THREADS` comes first.
+    constants: Vec<(&'static str, u32)>,
+    formats: Formats,
+}
+
+impl Variant {
+    pub(super) fn with(mut self, name: &'static str, value: usize) -> Self {
+        self.constants.push((name, value as u32));
+        self
+    }
+
+    pub(super) fn flag(self, name: &'static str, set: bool) -> Self {
+        self.with(name, set.into())
+    }
+
+    /// Lets the kernel read a bank of weights in these formats.
+    pub(super) fn reading(self, formats: Formats) -> Self {
+        Self { formats, ..self }
+    }
+
+    fn label(&self) -> String {
+        let constants = self.constants.iter().filter(|(_, value)| *value > 0);
+        let constants = constants.map(|(name, value)| format!(" {}={value}", name.to_lowercase()));
+        format!("{:?}{}{}", self.kernel, self.formats, constants.collect::<String>())
+    }
+
+    /// The whole shader, for an adapter with `abilities`.
+    pub(super) fn source(&self, abilities: &Abilities) -> String {
+        let mut constants = self.constants.clone();
+        let own = self.kernel.source();
+        let mut source = [shaders!("library/numbers"), own].concat();
+        if self.formats != Formats::default() {
+            source += &self.formats.source();
+        }
+        if own.contains("reduce(") {
+            source += match abilities.least_subgroup {
+                None => shaders!("library/reduce_plain"),
+                Some(size) => {
+                    let subgroups = constants[0].1 / size;
+                    constants.push(("SUBGROUP", size));
+                    constants.extend([("SHUFFLES", size.ilog2()), ("SUBGROUPS", subgroups)]);
+                    shaders!("library/reduce_subgroups")
+                }
+            };
+        }
+        if matches!(self.kernel, Kernel::TileDense | Kernel::TileExperts) {
+            source += match abilities.cooperative_subgroup {
+                None => shaders!("products/multiply_plain"),
+                Some(_) => shaders!("products/multiply_cooperative"),
+            };
+        }
+        let cooperative = source.contains("coop_mat");
+        let enables = if cooperative { "enable f16, wgpu_cooperative_matrix;\n" } else { "" };
+        let declarations =
+            constants.iter().map(|(name, value)| format!("const {name} = {value}u;\n"));
+        [enables, &declarations.collect::<String>(), &unroll::unroll(&source, &constants)].concat()
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+impl Variant {
+    /// Checks a variant with cooperative matrices as far as can be done without such an adapter.
+    pub(super) fn validate(&self, abilities: &Abilities) {
+        use wgpu::naga::{back::spv, front::wgsl, valid};
+
+        let source = self.source(abilities);
+        let module =
+            wgsl::parse_str(&source).unwrap_or_else(|e| panic!("{}", e.emit_to_string(&source)));
+        let info = valid::Validator::new(valid::ValidationFlags::all(), valid::Capabilities::all())
+            .validate(&module)
+            .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
+        let shared = module.global_variables.iter().map(|(_, variable)| variable);
+        let shared =
+            shared.filter(|variable| variable.space == wgpu::naga::AddressSpace::WorkGroup);
+        let bytes: u32 = shared.map(|v| module.types[v.ty].inner.size(module.to_ctx())).sum();
+        assert!(bytes <= 48 << 10, "{} takes {bytes} bytes of workgroup memory", self.label());
+        let options = spv::Options { lang_version: (1, 6), ..Default::default() };
+        spv::write_vec(&module, &info, &options, None).unwrap();
+    }
+}

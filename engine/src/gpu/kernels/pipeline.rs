@@ -1,0 +1,107 @@
+//! Compiling variants as they are first used.
+
+#![allow(unsafe_code, reason = "the adapter is told to trust the shaders")]
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, mpsc},
+    thread,
+    time::Duration,
+};
+
+use super::Variant;
+use crate::{
+    error::Result,
+    gpu::context::{Context, lock},
+};
+
+pub(in crate::gpu) struct Pipeline {
+    pub raw: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
+    /// A bit for each binding that the kernel may write.
+    pub writable: u32,
+    pub label: String,
+}
+
+#[derive(Default)]
+pub(in crate::gpu) struct Pipelines(Mutex<HashMap<Variant, Arc<Pipeline>>>);
+
+impl Context {
+    /// The compiled `variant`, which takes `immediates` bytes.
+    pub(in crate::gpu) fn pipeline(
+        &self,
+        variant: Variant,
+        immediates: usize,
+    ) -> Result<Arc<Pipeline>> {
+        if let Some(pipeline) = lock(&self.pipelines.0).get(&variant) {
+            return Ok(pipeline.clone());
+        }
+        // A driver can take seconds, during which the device must be seen to be alive.
+        let compiled = thread::scope(|scope| {
+            let (sender, receiver) = mpsc::channel();
+            let variant = &variant;
+            scope.spawn(move || _ = sender.send(self.compile(variant, immediates as u32)));
+            loop {
+                match receiver.recv_timeout(Duration::from_millis(50)) {
+                    Err(mpsc::RecvTimeoutError::Timeout) => self.tick(),
+                    compiled => break compiled,
+                }
+            }
+        });
+        self.check()?;
+        let pipeline = compiled.map_err(|_| self.error(format!("cannot compile {variant:?}")))?;
+        Ok(lock(&self.pipelines.0).entry(variant).or_insert(Arc::new(pipeline)).clone())
+    }
+
+    fn compile(&self, variant: &Variant, immediate_size: u32) -> Pipeline {
+        let (label, source) = (variant.label(), variant.source(&self.abilities));
+        let bindings: Vec<_> = source.lines().filter_map(binding).collect();
+        let writable = bindings.iter().map(|&(index, writes)| u32::from(writes) << index).sum();
+        let entry = |(binding, writes): (u32, bool)| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer {
+                ty: wgpu::BufferBindingType::Storage { read_only: !writes },
+                has_dynamic_offset: false,
+                min_binding_size: None,
+            },
+            count: None,
+        };
+        let layout = self.device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+            label: None,
+            entries: &bindings.into_iter().map(entry).collect::<Vec<_>>(),
+        });
+        let pipeline_layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+            label: None,
+            bind_group_layouts: &[Some(&layout)],
+            immediate_size,
+        });
+        let source = wgpu::ShaderSource::Wgsl(source.into());
+        let descriptor = wgpu::ShaderModuleDescriptor { label: Some(&label), source };
+        // SAFETY: the shaders are the crate's own. Their loops end and their indices are in range
+        // for checked shapes, routes and batches, and for buffers of the sizes that those call for.
+        let module = unsafe {
+            let checks = wgpu::ShaderRuntimeChecks::unchecked();
+            self.device.create_shader_module_trusted(descriptor, checks)
+        };
+        let raw = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label: Some(&label),
+            layout: Some(&pipeline_layout),
+            module: &module,
+            entry_point: Some("main"),
+            compilation_options: wgpu::PipelineCompilationOptions {
+                constants: &[],
+                zero_initialize_workgroup_memory: false,
+            },
+            cache: None,
+        });
+        Pipeline { raw, layout, writable, label }
+    }
+}
+
+/// The index of the binding that `line` declares, and whether it is writable. wgpu's own derived
+/// layout would drop the bindings that a variant happens not to use.
+fn binding(line: &str) -> Option<(u32, bool)> {
+    let (index, rest) = line.strip_prefix("@group(0) @binding(")?.split_once(')')?;
+    Some((index.parse().ok()?, rest.contains("read_write")))
+}

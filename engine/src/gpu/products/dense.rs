@@ -1,0 +1,123 @@
+//! Matrices that take the same input, computed together.
+
+use super::{
+    Input, Output, Product,
+    bank::{Bank, MAX_ROWS, banked_bytes},
+    shapes::{Stream, Tile, dataflow},
+};
+use crate::{
+    device::ResidentHead,
+    error::Result,
+    gpu::{
+        context::Gpu,
+        kernels::{Formats, Kernel},
+        work::{CHUNK, Scratch, Work, padded, round_trip, slabs},
+    },
+    grouped::Rows,
+    limits::MAX_STEP_ROWS,
+    placement::DataflowPolicy,
+    weights::Linear,
+};
+
+/// The matrices that one dispatch can name.
+const STACK: usize = 3;
+
+/// The most bytes of logits that are held on the GPU at once.
+const LOGITS: usize = 64 << 20;
+
+/// One or more linears. Their outputs lie side by side, each padded.
+pub(in crate::gpu) struct Dense {
+    pub gpu: Gpu,
+    pub input_width: usize,
+    /// Of the output, without the last padding.
+    pub width: usize,
+    banks: Vec<(Bank, Formats)>,
+}
+
+impl Dense {
+    pub(in crate::gpu) fn load(gpu: &Gpu, linears: &[&Linear]) -> Result<Self> {
+        let portion = gpu.abilities.portion;
+        let mut stacks: Vec<Vec<Linear>> = Vec::new();
+        let mut room = 0;
+        for linear in linears {
+            let chunk_of_rows = banked_bytes(&linear.weight.slice_rows(0..1));
+            let most_rows = (portion / chunk_of_rows * CHUNK).clamp(CHUNK, MAX_ROWS * 2);
+            for part in slabs(linear.weight.rows(), most_rows).map(|rows| linear.slice_rows(rows)) {
+                let bytes = banked_bytes(&part.weight);
+                let rows = |stack: &[Linear]| stack.iter().map(|l| l.weight.rows()).sum::<usize>();
+                match stacks.last_mut() {
+                    Some(stack)
+                        if stack.len() < STACK && bytes <= room && rows(stack) < MAX_ROWS =>
+                    {
+                        stack.push(part);
+                    }
+                    _ => {
+                        stacks.push(vec![part]);
+                        room = portion;
+                    }
+                }
+                room = room.saturating_sub(bytes);
+            }
+        }
+        let load = |stack: &Vec<Linear>| {
+            let bank = Bank::load(gpu, &stack.iter().map(Some).collect::<Vec<_>>())?;
+            Ok((bank, stack.iter().map(|linear| linear.weight.format()).collect()))
+        };
+        Ok(Self {
+            gpu: gpu.clone(),
+            input_width: linears[0].weight.columns(),
+            width: linears.iter().fold(0, |width, linear| padded(width) + linear.weight.rows()),
+            banks: stacks.iter().map(load).collect::<Result<_>>()?,
+        })
+    }
+
+    pub(in crate::gpu) fn apply(
+        &self,
+        work: &mut Work,
+        input: Input,
+        output: Output,
+    ) -> Result<()> {
+        let (abilities, tokens) = (&self.gpu.abilities, input.view.count());
+        let halves = match dataflow(tokens, 1) {
+            DataflowPolicy::OutputStationary => None,
+            DataflowPolicy::WeightStationary => {
+                Some(input.to_halves(work, [Scratch::Halves, Scratch::HalfScales], None)?)
+            }
+        };
+        let gain = input.gain(work)?;
+        let mut product = Product::default().between(input, output);
+        for (bank, formats) in &self.banks {
+            product.matrices =
+                std::array::from_fn(|i| bank.table.get(i).copied().unwrap_or([0; 4]));
+            let (variant, grid, operands) = if let Some(halves) = &halves {
+                let tile = Tile::new(abilities, tokens, 1, bank.rows);
+                let grid =
+                    [tokens.div_ceil(tile.tokens), bank.rows.div_ceil(Tile::columns(false)), 1];
+                (tile.of(Kernel::TileDense, false), grid, [&halves.values, &halves.scales])
+            } else {
+                let chunks = input.view.stride() as usize / CHUNK;
+                let stream = Stream::new(abilities, tokens * bank.rows, chunks, false);
+                let variant = stream.of(Kernel::StreamDense, input.norm.is_some());
+                (variant, [tokens, bank.rows / stream.rows, 1], [&input.view.buffer, &gain])
+            };
+            let buffers = bank.bindings(&output.view.buffer, &operands);
+            work.dispatch(variant.reading(*formats), &buffers, &product, grid)?;
+            product.output_start += bank.rows as u32;
+        }
+        Ok(())
+    }
+
+    /// How many rows to compute at a time when this is an output head.
+    pub(in crate::gpu) fn slab(&self) -> usize {
+        let row = padded(self.width.max(self.input_width)) * size_of::<f32>();
+        (LOGITS.min(self.gpu.abilities.portion) / row).clamp(1, MAX_STEP_ROWS)
+    }
+}
+
+impl ResidentHead for Dense {
+    fn logits(&self, rows: &Rows) -> Result<Rows> {
+        round_trip(&self.gpu, rows, self.slab(), self.width, |work, _, input, output| {
+            self.apply(work, input.plain(), output.overwritten())
+        })
+    }
+}

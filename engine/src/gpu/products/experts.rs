@@ -1,0 +1,298 @@
+//! The grouped operations on a parcel.
+
+use std::{f32::consts::PI, ops::Range};
+
+use super::{
+    Halves, Input, Output, Product,
+    bank::{Bank, MAX_ROWS, banked_bytes},
+    shapes::{Stream, Tile, dataflow},
+};
+use crate::{
+    device::ResidentParcel,
+    error::{Error, Result},
+    gpu::{
+        context::Gpu,
+        kernels::{Formats, Kernel, THREADS},
+        memory::Buffer,
+        work::{CHUNK, Scratch, Work, padded, round_trip, slabs},
+    },
+    grouped::{Activation, Expert, Gate, Parcel, Routes, Rows},
+    placement::DataflowPolicy,
+    weights::{Format, Linear},
+};
+
+/// Routes in one slab of rows, so that a grid's side stays under 65,536.
+const MAX_SLOTS: usize = 1 << 15;
+
+/// The most bytes that one temporary of a slab takes.
+const TEMPORARY: usize = 256 << 20;
+
+/// `UP` and `DOWN` in `product.wgsl`.
+const UP: usize = 1;
+const DOWN: usize = 2;
+
+/// A parcel on the GPU.
+pub(in crate::gpu) struct Experts {
+    pub gpu: Gpu,
+    hidden: usize,
+    layer_experts: usize,
+    gated: bool,
+    /// Holds the activation's settings.
+    product: Product,
+    /// Their sums are added in order.
+    groups: Vec<Group>,
+}
+
+/// Pieces of different experts that fit in one bank.
+struct Group {
+    bank: Bank,
+    pieces: usize,
+    /// Of the widest piece.
+    width: usize,
+    up_formats: Formats,
+    down_formats: Formats,
+}
+
+/// The routes of some rows, on the GPU.
+#[derive(Clone, Copy)]
+pub(in crate::gpu) struct Routed<'a> {
+    pub routes: &'a Buffer,
+    pub per_row: usize,
+}
+
+fn piece_bytes(piece: &Expert) -> usize {
+    piece.linears().map(|linear| banked_bytes(&linear.weight)).sum()
+}
+
+/// Cuts `piece` along its intermediate axis into parts of at most `portion` bytes.
+fn cut(piece: &Expert, portion: usize) -> Vec<Expert> {
+    let part = |columns: Range<usize>| Expert {
+        gate: piece.gate.as_ref().map(|gate| gate.slice_rows(columns.clone())),
+        up: piece.up.slice_rows(columns.clone()),
+        down: piece.down.weight.slice_columns(columns).into(),
+    };
+    let unit = piece.down.weight.format().block_values().max(CHUNK);
+    let units = portion / piece_bytes(&part(0..unit.min(piece.width())));
+    slabs(piece.width(), (units * unit).clamp(unit, MAX_ROWS)).map(part).collect()
+}
+
+impl Experts {
+    pub(in crate::gpu) fn load(gpu: &Gpu, parcel: &Parcel) -> Result<Self> {
+        if parcel.hidden() > MAX_ROWS {
+            let problem = format!("a GPU takes rows of at most {MAX_ROWS} values");
+            return Err(Error::Unsupported(problem));
+        }
+        let portion = gpu.abilities.portion;
+        let mut groups: Vec<Vec<(usize, Expert)>> = Vec::new();
+        let mut room = 0;
+        for (expert, piece) in parcel.pieces() {
+            for (index, part) in cut(piece, portion).into_iter().enumerate() {
+                let bytes = piece_bytes(&part);
+                match groups.last_mut() {
+                    Some(group) if index == 0 && bytes <= room => group.push((*expert, part)),
+                    _ => {
+                        groups.push(vec![(*expert, part)]);
+                        room = portion;
+                    }
+                }
+                room = room.saturating_sub(bytes);
+            }
+        }
+        let load = |pieces: &Vec<_>| Group::load(gpu, parcel.layer_experts(), pieces);
+        let mut product = Product::default();
+        if let Activation::GatedProduct(gated) = parcel.activation() {
+            let root = (8.0 / PI).sqrt();
+            (product.linear, product.cubic) = match gated.gate {
+                Gate::Swish { alpha } => (alpha, 0.0),
+                Gate::GeluTanh => (root, root * 0.044715),
+            };
+            product.limit = gated.limit.unwrap_or(f32::MAX).min(f32::MAX);
+            product.offset = gated.offset;
+        }
+        Ok(Self {
+            gpu: gpu.clone(),
+            hidden: parcel.hidden(),
+            layer_experts: parcel.layer_experts(),
+            gated: parcel.activation() != Activation::Relu2,
+            product,
+            groups: groups.iter().map(load).collect::<Result<_>>()?,
+        })
+    }
+
+    /// Whether this could be the whole of a layer with rows of `hidden` and `experts` experts.
+    pub(in crate::gpu) fn fits(&self, hidden: usize, experts: usize) -> bool {
+        (self.hidden, self.layer_experts) == (hidden, experts)
+    }
+
+    /// How many rows of `per_row` routes [`Self::apply`] takes at a time.
+    pub(in crate::gpu) fn slab(&self, per_row: usize) -> Result<usize> {
+        if per_row > MAX_SLOTS {
+            let problem = format!("a GPU takes at most {MAX_SLOTS} routes for a row");
+            return Err(Error::Unsupported(problem));
+        }
+        let widest = self.groups.iter().map(|group| group.width).fold(self.hidden, usize::max);
+        let bytes = TEMPORARY.min(self.gpu.abilities.portion).min(self.gpu.memory.budget() / 32);
+        let slots = bytes / (padded(widest) * size_of::<f32>());
+        Ok((slots.min(MAX_SLOTS) / per_row).max(1))
+    }
+
+    /// The reducible sum of one slab. `input` and `output` may be the same rows.
+    pub(in crate::gpu) fn apply(
+        &self,
+        work: &mut Work,
+        input: Input,
+        routed: Routed,
+        output: Output,
+    ) -> Result<()> {
+        let outputs =
+            (0..).map(|index| Output { accumulate: output.accumulate || index > 0, ..output });
+        let mut groups = self.groups.iter().zip(outputs);
+        match dataflow(input.view.count() * routed.per_row, self.layer_experts) {
+            DataflowPolicy::WeightStationary if input.view.count() > 1 => {
+                let halves = input.to_halves(work, [Scratch::Halves, Scratch::HalfScales], None)?;
+                groups.try_for_each(|(group, output)| {
+                    self.tile(work, group, (input, &halves), routed, output)
+                })
+            }
+            _ => {
+                // The first group's output would otherwise change the next one's input.
+                let copy =
+                    (self.groups.len() > 1 && input.norm.is_some()).then(|| input.to_floats(work));
+                let copy = copy.transpose()?;
+                let input = copy.as_ref().map_or(input, |copy| copy.plain());
+                groups
+                    .try_for_each(|(group, output)| self.stream(work, group, input, routed, output))
+            }
+        }
+    }
+
+    fn stream(
+        &self,
+        work: &mut Work,
+        Group { bank, width, up_formats, down_formats, .. }: &Group,
+        input: Input,
+        Routed { routes, per_row }: Routed,
+        output: Output,
+    ) -> Result<()> {
+        let (abilities, tokens) = (&self.gpu.abilities, input.view.count());
+        let (slots, hidden, width) = (tokens * per_row, padded(self.hidden), padded(*width));
+        let product = Product { routes_per_token: per_row as u32, ..self.product };
+        let between = work.rows(Scratch::Intermediate, slots, width)?;
+        let gain = input.gain(work)?;
+
+        let up = Stream::new(abilities, slots * width, hidden / CHUNK, self.gated);
+        work.dispatch(
+            up.of(Kernel::StreamUp, input.norm.is_some())
+                .flag("GATED", self.gated)
+                .reading(*up_formats),
+            &bank.bindings(&between.buffer, &[&input.view.buffer, &gain, routes]),
+            &product.between(input, between.overwritten()),
+            [width / up.rows, slots, 1],
+        )?;
+        let down = Stream::new(abilities, tokens * hidden, per_row * width / CHUNK, false);
+        work.dispatch(
+            down.of(Kernel::StreamDown, false).reading(*down_formats),
+            &bank.bindings(&output.view.buffer, &[&between.buffer, &gain, routes]),
+            &product.between(between.plain(), output),
+            [hidden / down.rows, tokens, 1],
+        )
+    }
+
+    fn tile(
+        &self,
+        work: &mut Work,
+        group: &Group,
+        (input, halves): (Input, &Halves),
+        Routed { routes, per_row }: Routed,
+        output: Output,
+    ) -> Result<()> {
+        let (bank, tokens) = (&group.bank, input.view.count());
+        let (slots, hidden, width) = (tokens * per_row, padded(self.hidden), padded(group.width));
+        let product = Product { routes_per_token: per_row as u32, ..self.product };
+        let busy = group.pieces.min(slots);
+        // Most experts should fit their routes in as few tiles as the average one.
+        let typical = (slots * 5 / 4).div_ceil(self.layer_experts).min(slots);
+        let tile = Tile::new(&self.gpu.abilities, typical, busy, hidden.min(width));
+        let tile_count = slots / tile.tokens + busy;
+
+        let tiles = work.scratch(Scratch::Tiles, tile_count * size_of::<[u32; 4]>())?;
+        let order = work.scratch(Scratch::Slots, slots * size_of::<u32>())?;
+        let widths = work.scratch(Scratch::Widths, slots * size_of::<u32>())?;
+        let threads = (1 << self.gpu.abilities.threads.ilog2()).min(1024);
+        work.dispatch(
+            Kernel::Schedule.of(threads).with("EXPERTS", self.layer_experts.next_multiple_of(512)),
+            &[&bank.weights, routes, &tiles, &order, &widths],
+            &[slots, tile_count, tile.tokens].map(|value| value as u32),
+            [1; 3],
+        )?;
+
+        let between = work.rows(Scratch::Intermediate, slots, width)?;
+        work.dispatch(
+            tile.of(Kernel::TileExperts, self.gated).with("WHICH", UP).reading(group.up_formats),
+            &bank.bindings(&between.buffer, &[&halves.values, &halves.scales, &tiles, &order]),
+            &product.between(input, between.overwritten()),
+            [tile_count, width.div_ceil(Tile::columns(self.gated)), 1],
+        )?;
+        let temporaries = [Scratch::IntermediateHalves, Scratch::IntermediateScales];
+        let halves = between.plain().to_halves(work, temporaries, Some(&widths))?;
+        let terms = work.rows(Scratch::Partials, slots, hidden)?;
+        work.dispatch(
+            tile.of(Kernel::TileExperts, false).with("WHICH", DOWN).reading(group.down_formats),
+            &bank.bindings(&terms.buffer, &[&halves.values, &halves.scales, &tiles, &order]),
+            &product.between(between.plain(), terms.overwritten()),
+            [tile_count, hidden.div_ceil(Tile::columns(false)), 1],
+        )?;
+        work.dispatch(
+            Kernel::Combine.of(THREADS).reading(Formats::from_iter([Format::F32])),
+            &bank.bindings(&output.view.buffer, &[&terms.buffer, routes, &widths]),
+            &product.between(terms.plain(), output),
+            [hidden.div_ceil(THREADS), tokens, 1],
+        )
+    }
+}
+
+impl Group {
+    fn load(gpu: &Gpu, layer_experts: usize, pieces: &[(usize, Expert)]) -> Result<Self> {
+        let mut table: Vec<[Option<&Linear>; 3]> = vec![[None; 3]; layer_experts];
+        for (expert, Expert { gate, up, down }) in pieces {
+            table[*expert] = [gate.as_ref(), Some(up), Some(down)];
+        }
+        let formats = |which: Range<usize>| {
+            let linears = table.iter().flat_map(|entry| &entry[which.clone()]).flatten();
+            linears.map(|linear| linear.weight.format()).collect()
+        };
+        Ok(Self {
+            bank: Bank::load(gpu, table.as_flattened())?,
+            pieces: pieces.len(),
+            width: pieces.iter().map(|(_, piece)| piece.width()).max().unwrap_or(0),
+            up_formats: formats(0..DOWN),
+            down_formats: formats(DOWN..3),
+        })
+    }
+}
+
+impl ResidentParcel for Experts {
+    fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Rows> {
+        if self.groups.is_empty() {
+            return Ok(Rows::zeros(rows.count(), self.hidden));
+        }
+        let per_row = routes.per_row();
+        round_trip(
+            &self.gpu,
+            rows,
+            self.slab(per_row)?,
+            self.hidden,
+            |work, range, input, output| {
+                let routes = &routes.all()[range.start * per_row..range.end * per_row];
+                let buffer = work.scratch(Scratch::Routes, size_of_val(routes))?;
+                work.write(&buffer, routes)?;
+                self.apply(
+                    work,
+                    input.plain(),
+                    Routed { routes: &buffer, per_row },
+                    output.overwritten(),
+                )
+            },
+        )
+    }
+}

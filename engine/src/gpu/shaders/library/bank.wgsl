@@ -1,0 +1,119 @@
+// Reading a bank of weights; bank.rs describes the layout.
+//
+// A chunk is 32 consecutive values of a row, and a part is its index in its block. A format has
+//   NAME_fetch(block, part) -> Packed    which only loads, so that it can run ahead, and
+//   NAME_decode(packed, part) -> Chunk.
+// The host writes `fetch` and `decode`, which choose among the formats of the bank.
+
+@group(0) @binding(0) var<storage, read> weights: array<vec4u>;
+
+const BAND = 8u;
+const NIBBLES = vec4u(0x0f0f0f0fu);
+const LOW_BITS = vec4u(0x01010101u);
+
+alias Packed = array<vec4u, 8>;
+alias Chunk = array<vec4f, 8>;
+
+struct Matrix {
+    start: u32,
+    rows: u32,
+    chunks: u32,
+    format: u32,
+    // Where its rows begin among all rows of the bank.
+    first_row: u32,
+}
+
+// One row of one matrix.
+struct Line {
+    matrix: Matrix,
+    row: u32,
+}
+
+struct Block {
+    // In vectors.
+    planes: u32,
+    // In bytes.
+    rest: u32,
+}
+
+fn matrix_from(entry: vec4u) -> Matrix {
+    return Matrix(entry.x, entry.y, entry.z >> 8u, entry.z & 255u, entry.w);
+}
+
+fn matrix_at(index: u32) -> Matrix {
+    return matrix_from(weights[index]);
+}
+
+fn block_at(line: Line, chunk: u32, parts: u32, planes: u32, rest: u32) -> Block {
+    let blocks = line.matrix.chunks / parts * BAND;
+    let band = line.matrix.start + line.row / BAND * (blocks * planes + (blocks * rest + 15u) / 16u);
+    let block = chunk / parts * BAND;
+    let row = line.row % BAND;
+    return Block(band + block * planes + row, (band + blocks * planes) * 16u + (block + row) * rest);
+}
+
+// Sixteen bytes of a block.
+fn plane(block: Block, index: u32) -> vec4u {
+    return weights[block.planes + index * BAND];
+}
+
+fn plane_word(block: Block, index: u32, word: u32) -> u32 {
+    return weights[block.planes + index * BAND][word];
+}
+
+// The byte or aligned pair at `offset` among those that fill no plane, in the low bits.
+fn rest(block: Block, offset: u32) -> u32 {
+    let at = block.rest + offset;
+    return weights[at / 16u][at / 4u % 4u] >> (at % 4u * 8u);
+}
+
+fn low_half(word: u32) -> f32 {
+    return unpack2x16float(word).x;
+}
+
+// Spreads sixteen bits over sixteen bytes.
+fn spread(bits: u32) -> vec4u {
+    return (((vec4u(bits) >> vec4u(0u, 4u, 8u, 12u)) & vec4u(15u)) * 0x00204081u) & LOW_BITS;
+}
+
+fn bytes(word: u32) -> vec4f {
+    return vec4f((vec4u(word) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(255u));
+}
+
+// `byte * scale + offset` for two runs of sixteen bytes, each with its own scale and offset.
+fn affine(first: vec4u, second: vec4u, scale: vec2f, offset: vec2f) -> Chunk {
+    var values: Chunk;
+    for (var i = 0u; i < 4u; i++) { // unrolled
+        values[i] = fma(bytes(first[i]), scale.xxxx, offset.xxxx);
+        values[i + 4u] = fma(bytes(second[i]), scale.yyyy, offset.yyyy);
+    }
+    return values;
+}
+
+// `(byte - zero) * scale`.
+fn centred(first: vec4u, second: vec4u, scale: vec2f, zero: f32) -> Chunk {
+    return affine(first, second, scale, -zero * scale);
+}
+
+// The scale and offset of one part of a Q4_K or Q5_K block, from its first plane.
+fn k_scales(header: vec4u, part: u32) -> vec2f {
+    let early = header.yz & vec2u(0x3f3f3f3fu);
+    let late = (vec2u(header.w, header.w >> 4u) & NIBBLES.xy)
+        | ((header.yz >> vec2u(2u)) & vec2u(0x30303030u));
+    let six_bits = (select(late, early, part < 4u) >> vec2u(part % 4u * 8u)) & vec2u(255u);
+    return unpack2x16float(header.x) * vec2f(six_bits) * vec2f(1.0, -1.0);
+}
+
+// The levels of IQ4_NL and IQ4_XS, plus 128, for the low nibble of each byte.
+fn nonlinear_levels(nibbles: vec4u) -> vec4u {
+    var levels = vec4u();
+    for (var i = 0u; i < 4u; i++) { // unrolled
+        let code = nibbles >> vec4u(i * 8u);
+        let odd = (code & vec4u(4u)) != vec4u();
+        let negative = select(vec4u(0x3f2d1801u), vec4u(0x766a5d4fu), odd);
+        let positive = select(vec4u(0xa6998d81u), vec4u(0xf1d9c5b5u), odd);
+        let four = select(negative, positive, (code & vec4u(8u)) != vec4u());
+        levels |= ((four >> ((code & vec4u(3u)) * 8u)) & vec4u(255u)) << vec4u(i * 8u);
+    }
+    return levels;
+}

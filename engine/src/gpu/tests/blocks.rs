@@ -1,0 +1,151 @@
+//! Blocks of the trunk at sizes that the tiny checkpoints do not reach, against the CPU device.
+
+use std::ops::Range;
+
+use super::*;
+use crate::model::{Attention, Block, FeedForward, Norm, Rope, Router, Scoring};
+
+const HIDDEN: usize = 72;
+const TOKENS: usize = 200;
+
+fn norm(seed: u64, width: usize) -> Norm {
+    Norm { gain: values(seed, width, 0.2).iter().map(|gain| 1.0 + gain).collect(), epsilon: 1e-5 }
+}
+
+pub(super) fn attention(heads: usize, kv_heads: usize, head_size: usize) -> Attention {
+    let frequency = |pair: usize| 1e4f32.powf(-2.0 * pair as f32 / head_size as f32);
+    Attention {
+        norm: norm(1, HIDDEN),
+        query: linear(Format::F32, 2, heads * head_size, HIDDEN),
+        key: linear(Format::F32, 3, kv_heads * head_size, HIDDEN),
+        value: linear(Format::F32, 4, kv_heads * head_size, HIDDEN),
+        output: linear(Format::F32, 5, HIDDEN, heads * head_size),
+        heads,
+        kv_heads,
+        head_size,
+        scale: 2.0 / (head_size as f32).sqrt(),
+        query_key_norms: None,
+        rope: Some(Rope {
+            frequencies: (0..head_size / 2).map(frequency).collect(),
+            magnitude: 1.1,
+        }),
+        window: None,
+        sinks: None,
+    }
+}
+
+/// The embedding is small, so that the block's output is all that is compared.
+pub(super) fn model(block: Block) -> Arc<Model> {
+    Arc::new(Model {
+        family: "test",
+        context: 4096,
+        stop_tokens: Vec::new(),
+        embedding: linear(Format::F32, 6, TOKENS, HIDDEN).weight,
+        embedding_scale: 0.5,
+        blocks: vec![block],
+        residual_scale: 0.9,
+        final_norm: norm(7, HIDDEN),
+        head: linear(Format::F32, 8, TOKENS, HIDDEN).weight,
+    })
+}
+
+/// Two sequences interleave their pages.
+pub(super) fn span(sequence: u32, positions: Range<usize>) -> Span {
+    Span {
+        tokens: positions
+            .clone()
+            .map(|at| (at * at / 3 + sequence as usize) as u32 % 199)
+            .collect(),
+        start: positions.start,
+        pages: (0..positions.end.div_ceil(PAGE_TOKENS) as u32).map(|p| 2 * p + sequence).collect(),
+        state: sequence,
+        outputs: positions.len(),
+    }
+}
+
+#[test]
+fn long_attention_agrees_with_the_cpu() {
+    let per_head = Some([norm(9, 128), norm(10, 128)]);
+    let all_heads = Some([norm(9, 3 * 22), norm(10, 22)]);
+    let blocks = [
+        Attention { query_key_norms: per_head, ..attention(4, 1, 128) },
+        Attention { window: Some(300), sinks: Some(values(11, 4, 3.0)), ..attention(4, 2, 64) },
+        Attention { query_key_norms: all_heads, rope: None, ..attention(3, 1, 22) },
+        Attention { window: Some(40), ..attention(1, 1, 256) },
+    ];
+    // Prompts, decoding, both at once, and a cache that grows.
+    let steps = [
+        vec![span(0, 0..333)],
+        vec![span(0, 333..334)],
+        vec![span(1, 0..70), span(0, 334..600)],
+        vec![span(0, 600..601), span(1, 70..71)],
+        vec![span(0, 601..604)],
+        vec![span(1, 71..72), span(0, 604..650)],
+    ];
+    for block in blocks {
+        let (size, model) = (block.head_size, model(Block::Attention(block)));
+        let run = |device: &Device| {
+            let model = Standalone::load(device, &model).unwrap();
+            steps.clone().map(|spans| model.logits(&Batch { spans }).unwrap())
+        };
+        let expected = run(&cpu());
+        for device in test_devices() {
+            for (step, (found, expected)) in run(&device).iter().zip(&expected).enumerate() {
+                assert_close(found, expected, &format!("heads of {size}, step {step}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn open_steps_share_a_sequence_while_its_cache_grows() {
+    let model = model(Block::Attention(attention(2, 1, 16)));
+    let run = |device: &Device| {
+        let decoder = Decoder::load(device, &model).unwrap();
+        let begin = |positions| {
+            let mut step = decoder.begin(&Batch { spans: vec![span(0, positions)] }).unwrap();
+            assert_eq!(step.advance().unwrap(), Stop::Head);
+            step
+        };
+        let (first, second) = (begin(0..50), begin(50..700));
+        [second.final_rows().unwrap(), first.final_rows().unwrap()]
+    };
+    let expected = run(&cpu());
+    for device in test_devices() {
+        run(&device).iter().zip(&expected).for_each(|(a, b)| assert_close(a, b, "an open step"));
+    }
+}
+
+#[test]
+fn routes_of_many_experts_agree_with_the_cpu() {
+    let sigmoid = Scoring::Sigmoid { selection_bias: values(12, 300, 0.1) };
+    for (scoring, normalize) in
+        [(Scoring::Softmax, false), (Scoring::Softmax, true), (sigmoid, true)]
+    {
+        // Each score comes twice, so that there are ties to break.
+        let scores = linear(Format::F32, 13, 150, HIDDEN).weight.to_values().unwrap().repeat(2);
+        let scores = Matrix::from_values(Format::F32, 300, HIDDEN, &scores).unwrap().into();
+        let model = model(Block::FeedForward(FeedForward {
+            norm: norm(14, HIDDEN),
+            router: Some(Router { scores, scoring, top_k: 7, normalize, scale: 2.5, shared: 2 }),
+            experts: layer(Format::F32, 302, HIDDEN, 1),
+        }));
+        let run = |device: &Device| {
+            let batch = Batch { spans: vec![span(0, 0..6)] };
+            let mut step = Decoder::load(device, &model).unwrap().begin(&batch).unwrap();
+            assert_eq!(step.advance().unwrap(), Stop::FeedForward(0));
+            let (rows, routes) = step.route().unwrap();
+            step.add(&Rows::new(HIDDEN, values(15, 6 * HIDDEN, 0.1)).unwrap()).unwrap();
+            let mut routes = routes.all().to_vec();
+            routes.chunks_mut(9).for_each(|row| row.sort_by_key(|route| route.expert));
+            let experts: Vec<_> = routes.iter().map(|route| route.expert).collect();
+            let weights = Rows::new(1, routes.iter().map(|route| route.weight).collect()).unwrap();
+            (experts, [rows, weights, step.final_rows().unwrap()])
+        };
+        let (experts, expected) = run(&cpu());
+        for (chosen, found) in test_devices().iter().map(run) {
+            assert_eq!(chosen, experts);
+            found.iter().zip(&expected).for_each(|(a, b)| assert_close(a, b, "routing"));
+        }
+    }
+}
