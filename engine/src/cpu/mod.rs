@@ -15,6 +15,8 @@ mod pool;
 mod router;
 mod simd;
 mod tasks;
+#[cfg(test)]
+mod tests;
 mod trunk;
 
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -55,13 +57,16 @@ impl Device {
     }
 }
 
-/// A device for each instruction set that this machine has, with various numbers of threads.
+/// One for each instruction set that this machine has, with various numbers of threads.
+#[cfg(test)]
+fn test_cpus() -> impl Iterator<Item = Cpu> {
+    let cpu = |(isa, threads)| Cpu::new(isa, &CpuOptions { threads, spin: false }).unwrap();
+    Isa::supported().into_iter().zip([3, 1, 2].into_iter().cycle()).map(cpu)
+}
+
 #[cfg(test)]
 pub(crate) fn test_devices() -> Vec<Device> {
-    let device = |(isa, threads)| {
-        Device(Arc::new(Cpu::new(isa, &CpuOptions { threads, spin: false }).unwrap()))
-    };
-    Isa::supported().into_iter().zip([3, 1, 2].into_iter().cycle()).map(device).collect()
+    test_cpus().map(|cpu| Device(Arc::new(cpu))).collect()
 }
 
 #[derive(Clone)]

@@ -10,8 +10,13 @@ use crate::{
 
 /// A format that stores each weight by itself.
 pub(in crate::cpu) trait Float {
+    /// The bits of one weight.
+    type Value: Pod;
     /// One weight of each row of a strip.
     type Column: Pod;
+
+    /// Whether this is BF16, which some processors multiply in pairs.
+    const PAIRS: bool = false;
 
     /// Where in a column the weight of `row` lies.
     fn slot(row: usize) -> usize {
@@ -40,7 +45,7 @@ pub(in crate::cpu) fn multiply<F: Float>(
     }
 }
 
-fn blocks<F: Float>(strip: Strip<'_>) -> &[Block<F>] {
+pub(super) fn blocks<F: Float>(strip: Strip<'_>) -> &[Block<F>] {
     bytemuck::cast_slice(strip.bytes).as_chunks().0
 }
 
@@ -64,6 +69,9 @@ fn output_stationary<S: Simd, F: Float, const ROWS: usize>(
 }
 
 fn weight_stationary<F: Float>(isa: Isa, strip: Strip<'_>, x: &[Line], sums: &mut [Line]) {
+    if F::PAIRS && super::bf16_pairs::try_multiply(isa, strip, x, sums) {
+        return;
+    }
     let mut widened = [Line::ZERO; LINE];
     for (index, (block, x)) in blocks::<F>(strip).iter().zip(x.chunks(sums.len())).enumerate() {
         vectorized!(isa, |simd| widen::<_, F>(simd, block, &mut widened, strip, index));

@@ -1,4 +1,5 @@
 //! The formats that have tuned kernels. To tune another, describe it here and list it in [`codec`].
+#![allow(non_camel_case_types, clippy::upper_case_acronyms, reason = "GGUF's own names")]
 
 use std::ops::Range;
 
@@ -36,6 +37,10 @@ pub(super) fn codec(format: Format) -> (Packer, Kernel) {
         Format::BF16 => floats::<BF16>(),
         Format::Q8_0 => quantized::<Q8_0>(),
         Format::Q4_0 => quantized::<Q4_0>(),
+        Format::MXFP4 => quantized::<MXFP4>(),
+        Format::Q4_K => quantized::<Q4_K>(),
+        Format::Q5_K => quantized::<Q5_K>(),
+        Format::Q6_K => quantized::<Q6_K>(),
         _ => (generic::pack, Kernel::Generic(format)),
     }
 }
@@ -43,6 +48,7 @@ pub(super) fn codec(format: Format) -> (Packer, Kernel) {
 pub(super) struct F32;
 
 impl Float for F32 {
+    type Value = u32;
     type Column = Line;
 
     #[inline(always)]
@@ -54,6 +60,7 @@ impl Float for F32 {
 pub(in crate::cpu) struct F16;
 
 impl Float for F16 {
+    type Value = u16;
     type Column = HalfLine;
 
     #[inline(always)]
@@ -66,7 +73,10 @@ impl Float for F16 {
 pub(super) struct BF16;
 
 impl Float for BF16 {
+    type Value = u16;
     type Column = [u8; 2 * LINE];
+
+    const PAIRS: bool = true;
 
     fn slot(row: usize) -> usize {
         row % (LINE / 2) * 2 + row / (LINE / 2)
@@ -106,7 +116,7 @@ impl Quantized for Q8_0 {
 
     #[inline(always)]
     fn unpack<S: Simd>(block: Lanes<'_, S>, _: usize) -> Run<S> {
-        let (simd, scale) = (block.simd, block.odd_half());
+        let (simd, scale) = (block.simd, block.odd_half(0));
         if S::SIGNED_BYTES {
             return Run::new(codes!(simd, |i| block.word(i)), scale, None);
         }
@@ -125,8 +135,111 @@ impl Quantized for Q4_0 {
 
     #[inline(always)]
     fn unpack<S: Simd>(block: Lanes<'_, S>, _: usize) -> Run<S> {
-        let (simd, scale) = (block.simd, block.odd_half());
+        let (simd, scale) = (block.simd, block.odd_half(0));
         let codes = codes!(simd, |i| block.bits(i % 4, i / 4 * 4, NIBBLES));
         Run::new(codes, scale, Some(simd.mul(scale, simd.splat(-8.0))))
+    }
+}
+
+/// An exponent, then nibbles as in Q4_0, each of which is a 4-bit float.
+struct MXFP4;
+
+impl Quantized for MXFP4 {
+    const FORMAT: Format = Format::MXFP4;
+    const ODD_BYTES: Range<usize> = 0..1;
+    const MAX_CODE: u8 = 24;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(block: Lanes<'_, S>, _: usize) -> Run<S> {
+        // Twice each float, plus 12.
+        const TABLE: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
+        let simd = block.simd;
+        let power = simd.as_floats(simd.shift_left(block.odd_byte(), 23));
+        let codes = codes!(simd, |i| simd.look_up(TABLE, block.bits(i % 4, i / 4 * 4, NIBBLES)));
+        Run::new(codes, simd.mul(power, simd.splat(0.5)), Some(simd.mul(power, simd.splat(-6.0))))
+    }
+}
+
+/// Two f16, three words of scales, then 32 bytes for each two runs.
+struct Q4_K;
+
+impl Quantized for Q4_K {
+    const FORMAT: Format = Format::Q4_K;
+    const ODD_BYTES: Range<usize> = 0..4;
+    const MAX_CODE: u8 = 15;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(block: Lanes<'_, S>, run: usize) -> Run<S> {
+        let simd = block.simd;
+        with_k_scales(block, run, codes!(simd, |i| k_nibbles(block, 3, run, i)))
+    }
+}
+
+/// Q4_K with 32 bytes of fifth bits before the nibbles.
+struct Q5_K;
+
+impl Quantized for Q5_K {
+    const FORMAT: Format = Format::Q5_K;
+    const ODD_BYTES: Range<usize> = 0..4;
+    const MAX_CODE: u8 = 31;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(block: Lanes<'_, S>, run: usize) -> Run<S> {
+        let simd = block.simd;
+        let codes = codes!(simd, |i| {
+            let high = block.bits(3 + i, run, 0x0101_0101);
+            simd.or(k_nibbles(block, 11, run, i), simd.shift_left(high, 4))
+        });
+        with_k_scales(block, run, codes)
+    }
+}
+
+#[inline(always)]
+fn k_nibbles<S: Simd>(block: Lanes<'_, S>, first: usize, run: usize, word: usize) -> S::Words {
+    block.bits(first + run / 2 * 8 + word, run % 2 * 4, NIBBLES)
+}
+
+/// Each run has a 6-bit scale and minimum. Those of the last four borrow bits from the first four.
+#[inline(always)]
+fn with_k_scales<S: Simd>(block: Lanes<'_, S>, run: usize, codes: [S::Words; 8]) -> Run<S> {
+    let (simd, byte) = (block.simd, run % 4 * 8);
+    let mut factors = [simd.splat(0.0); 2];
+    for (which, factor) in factors.iter_mut().enumerate() {
+        let steps = if run < 4 {
+            block.bits(which, byte, 0x3f)
+        } else {
+            simd.or(block.bits(which, byte + 2, 0x30), block.bits(2, byte + 4 * which, 0x0f))
+        };
+        *factor = simd.mul(simd.to_floats(steps), block.odd_half(which));
+    }
+    Run::new(codes, factors[0], Some(simd.sub(simd.splat(-0.0), factors[1])))
+}
+
+/// 128 bytes of nibbles, 64 of the two bits above them, a signed scale for every 16, and an f16.
+struct Q6_K;
+
+impl Quantized for Q6_K {
+    const FORMAT: Format = Format::Q6_K;
+    const ODD_BYTES: Range<usize> = 208..210;
+    const MAX_CODE: u8 = 63;
+    const HALVES: bool = true;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(block: Lanes<'_, S>, run: usize) -> Run<S> {
+        let (simd, half, quarter) = (block.simd, run / 4, run % 4);
+        let codes = codes!(simd, |i| {
+            let low = block.bits(half * 16 + quarter % 2 * 8 + i, quarter / 2 * 4, NIBBLES);
+            let high = block.bits(32 + half * 8 + i, quarter * 2, 0x0303_0303);
+            simd.or(low, simd.shift_left(high, 4))
+        });
+        let (mut scales, mut offsets) = ([simd.splat(0.0); 2], [simd.splat(0.0); 2]);
+        for i in 0..2 {
+            // At the top of its word a byte keeps its sign, and is 2^24 times too large.
+            let top = simd.shift_left(block.bits(48 + run / 2, run % 2 * 16 + i * 8, 0xff), 24);
+            let step = simd.mul(block.odd_half(0), simd.splat(1.0 / (1 << 24) as f32));
+            scales[i] = simd.mul(simd.to_floats(top), step);
+            offsets[i] = simd.mul(scales[i], simd.splat(-32.0));
+        }
+        Run { codes, scales, offsets: Some(offsets) }
     }
 }

@@ -17,12 +17,17 @@ use crate::{
 /// A format whose weights are `scale * code + offset`.
 pub(super) trait Quantized {
     const FORMAT: Format;
-    /// The two bytes, one or none of a block that are not part of a word.
+    /// The bytes at one end of a block that are not read as words: one byte, or some f16.
     const ODD_BYTES: Range<usize>;
     /// Under 128, or 255: see [`Simd::dot`].
     const MAX_CODE: u8;
     /// Whether each half of a run has a scale and an offset of its own.
     const HALVES: bool = false;
+
+    /// Runs of 32 weights in a block.
+    const RUNS: usize = Self::FORMAT.block_values() / LINE;
+    /// The size of one block of all the rows of a strip.
+    const BYTES: usize = LINE * Self::FORMAT.bytes(Self::FORMAT.block_values());
 
     /// Run `run` of a block.
     fn unpack<S: Simd>(block: Lanes<'_, S>, run: usize) -> Run<S>;
@@ -76,7 +81,12 @@ pub(super) struct Lanes<'a, S> {
     vector: usize,
 }
 
-impl<S: Simd> Lanes<'_, S> {
+impl<'a, S: Simd> Lanes<'a, S> {
+    #[inline(always)]
+    fn new<Q: Quantized>(simd: S, bytes: &'a [u8], vector: usize) -> Self {
+        Self { simd, bytes, odd_bytes: Q::ODD_BYTES.end - Q::ODD_BYTES.start, vector }
+    }
+
     /// Counts from the start of the block, and skips its odd bytes.
     #[inline(always)]
     pub(super) fn word(self, index: usize) -> S::Words {
@@ -91,21 +101,17 @@ impl<S: Simd> Lanes<'_, S> {
         simd.and(simd.shift_right(self.word(index), shift), simd.splat_word(mask))
     }
 
-    /// The two odd bytes, as an f16.
+    /// One f16 of the odd bytes.
     #[inline(always)]
-    pub(super) fn odd_half(self) -> S::Floats {
-        let halves: &[f16] = bytemuck::cast_slice(&self.bytes[..2 * LINE]);
-        self.simd.load_halves(&halves[S::LANES * self.vector..])
+    pub(super) fn odd_half(self, index: usize) -> S::Floats {
+        let halves: &[f16] = bytemuck::cast_slice(&self.bytes[..LINE * self.odd_bytes]);
+        self.simd.load_halves(&halves[index * LINE + S::LANES * self.vector..])
     }
 
-    /// The one odd byte, looked up in `table`.
+    /// The one odd byte.
     #[inline(always)]
-    pub(super) fn odd_byte(self, table: &[f32; 256]) -> S::Floats {
-        let mut values = Line::ZERO;
-        for lane in 0..S::LANES {
-            values[lane] = table[usize::from(self.bytes[S::LANES * self.vector + lane])];
-        }
-        values.get(self.simd, 0)
+    pub(super) fn odd_byte(self) -> S::Words {
+        self.simd.load_bytes(&self.bytes[S::LANES * self.vector..])
     }
 }
 
@@ -117,31 +123,52 @@ pub(super) fn multiply<Q: Quantized>(
     sums: &mut [Line],
 ) {
     match dataflow(sums.len(), 1) {
-        DataflowPolicy::OutputStationary => vectorized!(isa, |simd| {
-            let mut sum = [sums[0]];
-            pass::<_, Q>(simd, strip, x, &mut sum);
-            sums[0] = sum[0];
-        }),
+        DataflowPolicy::OutputStationary => {
+            vectorized!(isa, |simd| output_stationary::<_, Q>(simd, strip, x, &mut sums[0]));
+        }
         DataflowPolicy::WeightStationary => {
-            vectorized!(isa, |simd| pass::<_, Q>(simd, strip, x, sums));
+            vectorized!(isa, |simd| weight_stationary::<_, Q>(simd, strip, x, sums));
+        }
+    }
+}
+
+#[inline(always)]
+fn output_stationary<S: Simd, Q: Quantized>(
+    simd: S,
+    strip: Strip<'_>,
+    x: &[ByteLine],
+    sums: &mut Line,
+) {
+    let blocks = strip.bytes.chunks_exact(Q::BYTES).zip(x.chunks_exact(Q::RUNS));
+    for (index, (bytes, x)) in blocks.enumerate() {
+        for vector in 0..S::VECTORS {
+            let (block, mut sum) = (Lanes::new::<Q>(simd, bytes, vector), sums.get(simd, vector));
+            for run in 0..Q::RUNS {
+                let share = Q::BYTES / (S::VECTORS * Q::RUNS);
+                strip.prefetch((index + 1) * Q::BYTES + (vector * Q::RUNS + run) * share, share);
+                sum = Q::unpack(block, run).add_product::<Q>(simd, &x[run], sum);
+            }
+            sums.set(simd, vector, sum);
         }
     }
 }
 
 /// Unpacks each run into registers once, and passes the rows by it.
 #[inline(always)]
-fn pass<S: Simd, Q: Quantized>(simd: S, strip: Strip<'_>, x: &[ByteLine], sums: &mut [Line]) {
-    let runs = const { Q::FORMAT.block_values() / LINE };
-    let block_bytes = const { LINE * Q::FORMAT.bytes(Q::FORMAT.block_values()) };
-    let odd_bytes = const { Q::ODD_BYTES.end - Q::ODD_BYTES.start };
-    let (rows, run_bytes) = (sums.len(), block_bytes / runs);
-    let blocks = strip.bytes.chunks_exact(block_bytes).zip(x.chunks_exact(runs * rows));
-    for (block, (bytes, x)) in blocks.enumerate() {
-        for run in 0..runs {
-            strip.prefetch(block * block_bytes + run * run_bytes, run_bytes);
+fn weight_stationary<S: Simd, Q: Quantized>(
+    simd: S,
+    strip: Strip<'_>,
+    x: &[ByteLine],
+    sums: &mut [Line],
+) {
+    let (rows, run_bytes) = (sums.len(), Q::BYTES / Q::RUNS);
+    let blocks = strip.bytes.chunks_exact(Q::BYTES).zip(x.chunks_exact(Q::RUNS * rows));
+    for (index, (bytes, x)) in blocks.enumerate() {
+        for run in 0..Q::RUNS {
+            strip.prefetch((index + 1) * Q::BYTES + run * run_bytes, run_bytes);
             let x = &x[run * rows..][..rows];
             for vector in 0..S::VECTORS {
-                let weights = Q::unpack(Lanes { simd, bytes, odd_bytes, vector }, run);
+                let weights = Q::unpack(Lanes::new::<Q>(simd, bytes, vector), run);
                 for (x, sum) in x.iter().zip(sums.iter_mut()) {
                     sum.set(simd, vector, weights.add_product::<Q>(simd, x, sum.get(simd, vector)));
                 }

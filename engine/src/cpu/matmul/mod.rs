@@ -7,6 +7,7 @@
 //! - A kernel multiplies a strip by a slab and adds to one [`Line`] per row. The lines of
 //!   consecutive strips are therefore a slab themselves.
 
+mod bf16_pairs;
 mod float;
 mod formats;
 mod generic;
@@ -34,7 +35,7 @@ use crate::placement::DataflowPolicy;
 pub(super) const SLAB_ROWS: usize = 96;
 
 /// How far ahead of a kernel its weights are fetched, in bytes.
-const PREFETCH_DISTANCE: usize = 2048;
+const PREFETCH_DISTANCE: usize = 1536;
 
 /// With up to `in_registers` rows the sums stay in registers while the weights pass. With more,
 /// each block of weights is unpacked once and stays while the rows pass.

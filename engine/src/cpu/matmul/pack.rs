@@ -6,6 +6,7 @@ use std::{
     thread,
 };
 
+use bytemuck::Zeroable;
 use memmap2::MmapMut;
 
 use super::{Packed, float::Float, formats::codec, integer::Quantized};
@@ -133,21 +134,34 @@ pub(super) fn interleave_floats<F: Float>(
     row_bytes: usize,
     strip: &mut [u8],
 ) {
-    let column_bytes = size_of::<F::Column>();
-    let size = column_bytes / LINE;
-    // One block at a time, so that the scattered writes stay in the cache.
-    for (index, block) in strip.chunks_exact_mut(LINE * column_bytes).enumerate() {
-        for (row, bytes) in rows.chunks_exact(row_bytes).take(LINE).enumerate() {
-            let (values, slot) = (&bytes[index * column_bytes..], F::slot(row) * size);
-            let mut copy = |values: &[u8]| {
-                let columns = block.chunks_exact_mut(column_bytes);
-                for (value, column) in values.chunks_exact(size).zip(columns) {
-                    column[slot..][..size].copy_from_slice(value);
-                }
-            };
-            // A whole block has a length that the compiler knows.
-            if values.len() >= column_bytes { copy(&values[..column_bytes]) } else { copy(values) }
+    let line_bytes = size_of::<F::Column>();
+    let mut square = [[F::Value::zeroed(); LINE]; LINE];
+    let mut spare = square;
+    for (index, block) in strip.chunks_exact_mut(LINE * line_bytes).enumerate() {
+        square.as_flattened_mut().fill(F::Value::zeroed());
+        for (row, bytes) in rows.chunks_exact(row_bytes).enumerate() {
+            let line = bytemuck::cast_slice_mut(&mut square[F::slot(row)]);
+            match &bytes[index * line_bytes..] {
+                more if more.len() >= line_bytes => line.copy_from_slice(&more[..line_bytes]),
+                last => line[..last.len()].copy_from_slice(last),
+            }
         }
+        // Five riffles transpose a square of 32, and compilers vectorise them.
+        let (square, spare) = (square.as_flattened_mut(), spare.as_flattened_mut());
+        for _ in 0..2 {
+            riffle(square, spare);
+            riffle(spare, square);
+        }
+        riffle(square, bytemuck::cast_slice_mut(block));
+    }
+}
+
+/// Alternates the values of the two halves of `from`.
+#[inline(never)]
+fn riffle<T: Copy>(from: &[T], to: &mut [T]) {
+    let (first, second) = from.split_at(from.len() / 2);
+    for (pair, (&first, &second)) in to.as_chunks_mut().0.iter_mut().zip(first.iter().zip(second)) {
+        *pair = [first, second];
     }
 }
 
@@ -157,7 +171,7 @@ pub(super) fn interleave_blocks<Q: Quantized>(
     row_bytes: usize,
     strip: &mut [u8],
 ) {
-    let size = const { Q::FORMAT.bytes(Q::FORMAT.block_values()) };
+    let size = Q::BYTES / LINE;
     let (odd, odd_size) = (Q::ODD_BYTES, Q::ODD_BYTES.len());
     let words = if odd.start == 0 { odd.end..size } else { 0..odd.start };
     for (index, all_rows) in strip.chunks_exact_mut(LINE * size).enumerate() {
@@ -165,7 +179,9 @@ pub(super) fn interleave_blocks<Q: Quantized>(
         let all_words = all_words.as_chunks_mut::<4>().0.as_chunks_mut::<LINE>().0;
         for (row, bytes) in rows.chunks_exact(row_bytes).take(LINE).enumerate() {
             let block = &bytes[index * size..][..size];
-            all_odd[row * odd_size..][..odd_size].copy_from_slice(&block[odd.clone()]);
+            for (field, bytes) in block[odd.clone()].chunks(2).enumerate() {
+                all_odd[(field * LINE + row) * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
+            }
             for (word, column) in block[words.clone()].as_chunks().0.iter().zip(&mut *all_words) {
                 column[row] = *word;
             }

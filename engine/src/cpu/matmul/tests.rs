@@ -1,1 +1,77 @@
+//! Every kernel of every instruction set against the naive product of the decoded weights.
 
+use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
+
+use super::{Input, Product, pack};
+use crate::{
+    cpu::{simd::LINE, test_cpus},
+    grouped::naive,
+    weights::{Format, Linear, Matrix},
+};
+
+/// Integers up to 127, which bf16 holds exactly. Each line reaches 127, so 8 bits do too, and any
+/// error is the kernel's own.
+fn exact_input(rng: &mut ChaCha8Rng, columns: usize) -> Vec<f32> {
+    let value = |column| if column % LINE == 5 { 127 } else { rng.random_range(-127..=127) };
+    (0..columns).map(value).map(|x: i8| f32::from(x) / 64.0).collect()
+}
+
+fn check(linear: &Linear, x: &[f32]) {
+    let (outputs, columns) = (linear.weight.rows(), linear.weight.columns());
+    let wide = |row: &[f32]| row.iter().map(|&x| x.into()).collect::<Vec<f64>>();
+    let expected: Vec<_> = x.chunks(columns).map(|x| naive::linear(linear, &wide(x))).collect();
+    let size = expected.iter().flatten().fold(1.0, |size: f64, y| size.max(y.abs()));
+    for cpu in test_cpus() {
+        let (packed, mut product) = (pack(&[vec![linear]], 1).unwrap(), Product::default());
+        product.compute(&mut cpu.workspace().team, &packed, Input::new(x, columns));
+        for (row, expected) in expected.iter().enumerate() {
+            let mut found = vec![0.0; outputs];
+            product.copy_row(0, row, &mut found);
+            for (found, expected) in found.into_iter().zip(expected) {
+                assert!(
+                    (f64::from(found) - expected).abs() <= 2e-5 * size,
+                    "{:?}, {:?}, row {row}: {found} is not {expected}",
+                    cpu.isa,
+                    linear.weight,
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn kernels_equal_the_naive_product() {
+    let rng = &mut ChaCha8Rng::seed_from_u64(0);
+    for &format in Format::ALL {
+        // Both dataflows, every height of tile, and more than one slab.
+        for rows in [1, 2, 5, 22, 99] {
+            let outputs = if rows == 99 { 3 } else { rng.random_range(33..70) };
+            let block = format.block_values();
+            let columns = if block == 1 { rng.random_range(1..100) } else { 2 * block };
+            let weight = Matrix::random(format, outputs, columns, rng.random(), 0.1).unwrap();
+            let bias = (rows % 2 == 0).then(|| exact_input(rng, outputs));
+            let x: Vec<_> = (0..rows).flat_map(|_| exact_input(rng, columns)).collect();
+            check(&Linear { weight, bias }, &x);
+        }
+    }
+}
+
+#[test]
+fn the_largest_codes_do_not_overflow() {
+    let one = half::f16::ONE.to_le_bytes();
+    let blocks = [
+        (Format::Q8_0, [&one[..], &[0x80; 32]].concat()),
+        (Format::Q8_0, [&one[..], &[0x7f; 32]].concat()),
+        (Format::Q4_0, [&one[..], &[0xff; 16]].concat()),
+        (Format::MXFP4, [&[127][..], &[0x77; 16]].concat()),
+        (Format::Q4_K, [&one[..], &one, &[0xff; 140]].concat()),
+        (Format::Q5_K, [&one[..], &one, &[0xff; 172]].concat()),
+        (Format::Q6_K, [&[0xff; 192][..], &[0x80; 16], &one].concat()),
+    ];
+    for (format, block) in blocks {
+        let columns = format.block_values();
+        let linear = Matrix::from_bytes(format, 1, columns, block).unwrap().into();
+        check(&linear, &vec![1.0; columns]);
+        check(&linear, &vec![-1.0; 2 * columns]);
+    }
+}

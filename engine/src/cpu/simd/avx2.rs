@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{Simd, intrinsics, token};
+use super::{Simd, intrinsics, products_in_16_bits, token};
 
 token!(Avx2, "AVX2", is_x86_feature_detected, ["avx2", "fma", "f16c"]);
 
@@ -39,6 +39,9 @@ unsafe impl Simd for Avx2 {
         fn load_halves(values: &[f16]) -> __m256 {
             _mm256_cvtph_ps(_mm_loadu_si128(values[..8].as_ptr().cast()))
         }
+        fn load_bytes(bytes: &[u8]) -> __m256i {
+            _mm256_cvtepu8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast()))
+        }
 
         fn splat_word(word: u32) -> __m256i { _mm256_set1_epi32(word.cast_signed()) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
@@ -64,7 +67,7 @@ unsafe impl Simd for Avx2 {
                     (code, x) = (_mm256_abs_epi8(code), _mm256_sign_epi8(x, code));
                 }
                 pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(code, x));
-                if (i + 1) % pairs_in_16_bits(max) == 0 || i + 1 == codes.len() {
+                if (i + 1) % (products_in_16_bits(max) / 2) == 0 || i + 1 == codes.len() {
                     sums = _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
                     pairs = _mm256_setzero_si256();
                 }
@@ -72,10 +75,4 @@ unsafe impl Simd for Avx2 {
             sums
         }
     }
-}
-
-/// How many pairs of products of a code and an activation can be summed before widening.
-#[inline(always)]
-pub(super) fn pairs_in_16_bits(max_code: u8) -> usize {
-    (i16::MAX as usize / (2 * 127 * usize::from(max_code))).max(1)
 }

@@ -7,8 +7,12 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod line;
 mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use half::f16;
@@ -57,6 +61,8 @@ pub(super) unsafe trait Simd: Token {
     fn max_lane(self, a: Self::Floats) -> f32;
     /// Widens the first `LANES` values.
     fn load_halves(self, values: &[f16]) -> Self::Floats;
+    /// Widens the first `LANES` bytes, as unsigned.
+    fn load_bytes(self, bytes: &[u8]) -> Self::Words;
 
     fn splat_word(self, word: u32) -> Self::Words;
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
@@ -106,6 +112,22 @@ pub(super) unsafe trait Simd: Token {
         // SAFETY: both are plain data of one size.
         unsafe { std::mem::transmute_copy(&a) }
     }
+}
+
+/// Multiplies bf16 values that lie two to a word, the first in the low half.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused, reason = "only x86-64 has such pairs"))]
+pub(super) trait Bf16Pairs: Simd {
+    fn round_to_pairs(self, line: &Line) -> [u32; LINE / 2];
+
+    /// Adds both products of each lane to `sums`.
+    fn dot_pairs(self, a: Self::Words, b: Self::Words, sums: Self::Floats) -> Self::Floats;
+}
+
+/// How many products of [`Simd::dot`] can be summed before they must be widened.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[inline(always)]
+fn products_in_16_bits(max_code: u8) -> usize {
+    i16::MAX as usize / (127 * usize::from(max_code.min(128)))
 }
 
 /// The bytes that one prefetch brings.
@@ -213,7 +235,15 @@ macro_rules! instruction_sets {
 
 instruction_sets! {$
     #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(avx512::Avx512Vnni),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    NeonDot(neon::NeonDot),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
     Portable(portable::Portable<4>),
     #[cfg(test)]
     PortableWide(portable::Portable<16>),

@@ -50,6 +50,7 @@ unsafe impl<const N: usize> Simd for Portable<N> {
         fn min(a: [f32; N], b: [f32; N]) -> f32 { if a[i] < b[i] { a[i] } else { b[i] } }
         fn max(a: [f32; N], b: [f32; N]) -> f32 { if a[i] > b[i] { a[i] } else { b[i] } }
         fn load_halves(values: &[f16]) -> f32 { values[i].to_f32_const() }
+        fn load_bytes(bytes: &[u8]) -> u32 { bytes[i].into() }
         fn and(a: [u32; N], b: [u32; N]) -> u32 { a[i] & b[i] }
         fn or(a: [u32; N], b: [u32; N]) -> u32 { a[i] | b[i] }
         fn xor(a: [u32; N], b: [u32; N]) -> u32 { a[i] ^ b[i] }
@@ -93,5 +94,17 @@ unsafe impl<const N: usize> Simd for Portable<N> {
             }
         }
         sums.map(i32::cast_unsigned)
+    }
+}
+
+#[cfg(test)]
+impl super::Bf16Pairs for Portable<16> {
+    fn round_to_pairs(self, line: &super::Line) -> [u32; 16] {
+        bytemuck::cast(line.map(half::bf16::from_f32))
+    }
+
+    fn dot_pairs(self, a: [u32; 16], b: [u32; 16], sums: [f32; 16]) -> [f32; 16] {
+        let pair = |word: u32| [word << 16, word & 0xffff_0000].map(f32::from_bits);
+        from_fn(|i| sums[i] + pair(a[i])[0] * pair(b[i])[0] + pair(a[i])[1] * pair(b[i])[1])
     }
 }
