@@ -39,8 +39,9 @@ fn overwrites() -> impl Strategy<Value = Vec<(usize, Vec<u8>)>> {
 
 fn odd_values() -> impl Strategy<Value = Value> {
     let values = json!([
-        "absent", null, true, 0, 1, 2, 3, -1, 0.5, 1e-50, 1e300, 4096, 1 << 20, 1u64 << 32, u64::MAX,
-        "", "yarn", [], [0], ["moe"], {}, {"rope_type": "yarn", "rope_theta": 1}, {"type": "llama3"},
+        "absent", null, true, 0, 1, 2, 3, -1, 0.5, 1e-50, 1e300, 4096, 1 << 20, 1u64 << 32,
+        u64::MAX, "", "yarn", [], [0], ["moe"], {},
+        {"rope_type": "yarn", "rope_theta": 1}, {"type": "llama3"},
     ]);
     select(values.as_array().unwrap().clone())
 }

@@ -45,6 +45,30 @@ fn many_files_are_one_checkpoint() {
 }
 
 #[test]
+fn tensors_may_have_the_names_of_transformers_5() {
+    let granite = [
+        ("input_linear.weight", "experts.gate_up_proj"),
+        ("output_linear.weight", "experts.down_proj"),
+        ("router.layer", "router"),
+    ];
+    for (case, renames) in [
+        ("granitemoe", &granite[..]),
+        ("mixtral", &[("block_sparse_moe", "mlp")]),
+        ("nemotron_h", &[("backbone", "model")]),
+    ] {
+        let folder = edited(case, json!({}));
+        let bytes = fs::read(tiny(case).join("model.safetensors")).unwrap();
+        let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+        for (name, _) in &mut tensors {
+            renames.iter().for_each(|(old, new)| *name = name.replace(old, new));
+        }
+        let path = folder.path().join("model.safetensors");
+        safetensors::serialize_to_file(tensors, None, &path).unwrap();
+        assert_same(folder.path(), &tiny(case));
+    }
+}
+
+#[test]
 fn config_may_come_from_windows_or_python() {
     let folder = edited("nemotron_h", json!({"note": "To Infinity, \"Infinity\" and \\"}));
     let path = folder.path().join("config.json");

@@ -30,9 +30,11 @@ fn build(parts: &Parts) -> Result<Model> {
         let attention = attention.load(layer)?;
         let scale = multiplier(["attention_multiplier", "attention.scale"], attention.scale)?;
         let place = layer.at(["block_sparse_moe", ""]);
-        let router = feed_forward.router(&place, "router.layer", false, Scoring::Softmax)?;
-        let experts = if settings.is_gguf() {
-            feed_forward.gguf_experts(&place, width)?
+        let is_renamed = settings.is_gguf() || place.at(["router", ""]).weight().exists();
+        let router = if is_renamed { "router" } else { "router.layer" };
+        let router = feed_forward.router(&place, router, false, Scoring::Softmax)?;
+        let experts = if is_renamed {
+            feed_forward.experts(&place, PROJECTIONS, width)?
         } else {
             let stack = |name| place.at([name, ""]).weight();
             feed_forward.fused(&stack("input_linear"), &stack("output_linear"), width)?

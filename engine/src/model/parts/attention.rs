@@ -88,7 +88,7 @@ impl<'a> AttentionParts<'a> {
     pub(crate) fn load_at(&self, norm: Norm, place: &Loader) -> Result<Attention> {
         let Self { heads, kv_heads, head_size, biased, .. } = *self;
         let (hidden, queries, keys) = (self.parts.hidden, heads * head_size, kv_heads * head_size);
-        let fused = place.at(["qkv_proj", "attn_qkv"]);
+        let fused = place.at(["", "attn_qkv"]);
         let fused = fused
             .weight()
             .exists()
