@@ -11,7 +11,7 @@ use partita_engine::{
     Matrix, Rows,
 };
 
-const TUNED: [Format; 9] = [F32, F16, BF16, Q8_0, Q4_0, Q4_K, Q5_K, Q6_K, MXFP4];
+const TUNED: [Format; 10] = [F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, MXFP4];
 const COLUMNS: usize = 2048;
 /// Far larger than any cache.
 const STREAMED_BYTES: usize = 512 << 20;

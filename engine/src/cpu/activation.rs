@@ -7,56 +7,51 @@ use super::{
 use crate::grouped::{Activation, Gate, GatedProduct};
 
 /// Writes the activation of each line of `gate` and `up` to `out`, from line `first` on.
+/// Overwrites `up`.
 pub(super) fn activate(
     isa: Isa,
     activation: Activation,
-    [gate, up]: [&[Line]; 2],
+    (gate, up): (&[Line], &mut [Line]),
     out: &mut SlabMut<'_>,
     first: usize,
 ) {
     vectorized!(isa, |simd| {
-        for (row, (gate, up)) in gate.iter().zip(up).enumerate() {
-            out.set(simd, first + row, &line(simd, activation, gate, up));
+        match activation {
+            Activation::GatedProduct(settings) => gated_products(simd, settings, gate, up),
+            Activation::Relu2 => squared_relus(simd, up),
+        }
+        for (row, line) in up.iter().enumerate() {
+            out.set(simd, first + row, line);
         }
     });
 }
 
 #[inline(always)]
-fn line<S: Simd>(simd: S, activation: Activation, gate: &Line, up: &Line) -> Line {
-    let mut out = Line::ZERO;
-    for v in 0..S::VECTORS {
-        let value = match activation {
-            Activation::GatedProduct(settings) => {
-                gated_product(simd, settings, gate.get(simd, v), up.get(simd, v))
-            }
-            Activation::Relu2 => {
-                let positive = simd.max(simd.splat(0.0), up.get(simd, v));
-                simd.mul(positive, positive)
-            }
-        };
-        out.set(simd, v, value);
+fn squared_relus<S: Simd>(simd: S, up: &mut [Line]) {
+    for up in up {
+        for v in 0..S::VECTORS {
+            let positive = simd.max(simd.splat(0.0), up.get(simd, v));
+            up.set(simd, v, simd.mul(positive, positive));
+        }
     }
-    out
 }
 
 #[inline(always)]
-fn gated_product<S: Simd>(
-    simd: S,
-    GatedProduct { gate, limit, offset }: GatedProduct,
-    g: S::Floats,
-    u: S::Floats,
-) -> S::Floats {
-    let limit = limit.unwrap_or(f32::INFINITY);
-    let g = simd.min(simd.splat(limit), g);
-    let u = simd.min(simd.splat(limit), simd.max(simd.splat(-limit), u));
-    let steepness = match gate {
-        Gate::Swish { alpha } => simd.splat(alpha),
-        // (1 + tanh(z)) / 2 is sigmoid(2 * z).
-        Gate::GeluTanh => {
-            let linear = 2.0 * std::f32::consts::FRAC_2_PI.sqrt();
-            simd.mul_add(simd.mul(g, g), simd.splat(0.044715 * linear), simd.splat(linear))
-        }
+fn gated_products<S: Simd>(simd: S, settings: GatedProduct, gate: &[Line], up: &mut [Line]) {
+    let limit = settings.limit.unwrap_or(f32::INFINITY);
+    // Both gates are `g * sigmoid(linear * g + cubic * g^3)`, since tanh is a scaled sigmoid.
+    let gelu = 2.0 * std::f32::consts::FRAC_2_PI.sqrt();
+    let (linear, cubic) = match settings.gate {
+        Gate::Swish { alpha } => (simd.splat(alpha), simd.splat(0.0)),
+        Gate::GeluTanh => (simd.splat(gelu), simd.splat(0.044715 * gelu)),
     };
-    let gated = simd.mul(g, sigmoid(simd, simd.mul(steepness, g)));
-    simd.mul(gated, simd.add(u, simd.splat(offset)))
+    for (gate, up) in gate.iter().zip(up) {
+        for v in 0..S::VECTORS {
+            let g = simd.min(simd.splat(limit), gate.get(simd, v));
+            let u = simd.min(simd.splat(limit), simd.max(simd.splat(-limit), up.get(simd, v)));
+            let steepness = simd.mul_add(simd.mul(cubic, g), g, linear);
+            let product = simd.mul(g, simd.add(u, simd.splat(settings.offset)));
+            up.set(simd, v, simd.mul(product, sigmoid(simd, simd.mul(steepness, g))));
+        }
+    }
 }

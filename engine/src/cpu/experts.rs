@@ -1,8 +1,8 @@
 //! The grouped operations.
 //!
 //! Routes are sorted by expert, so that each expert's weights meet all their rows at once. Threads
-//! first share the strips of the gate and up matrices, then the columns of the output. Each column
-//! is summed in order of expert by one thread, so the bits do not depend on the threads.
+//! share the strips of the gate and up matrices, then those of the down matrices, then the rows.
+//! Each row is summed in order of expert by one thread, so the bits do not depend on the threads.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ use super::{
     Cpu, Workspace,
     activation::activate,
     matmul::{Input, Packed, SLAB_ROWS, Slabs, pack},
-    simd::{LINE, Line, vectorized},
+    simd::{Line, add_lines},
     tasks::{Team, even_parts, reuse, take},
 };
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
     grouped::{Activation, Parcel, Routes, Rows},
 };
 
-/// Lines of intermediate values that are kept at once, so that they stay in the shared cache.
+/// Lines of intermediate values and outputs that are kept at once, so that they stay in the shared cache.
 const WAVE_LINES: usize = 1 << 15;
 
 pub(super) struct Experts {
@@ -47,7 +47,9 @@ struct Group {
     expert: usize,
     visits: Range<usize>,
     /// Where its intermediate values lie among those of its form.
-    lines: Range<usize>,
+    intermediate: Range<usize>,
+    /// Where its outputs start.
+    outputs: usize,
 }
 
 #[derive(Default)]
@@ -55,11 +57,38 @@ pub(super) struct Buffers {
     /// Where each expert's visits end.
     ends: Vec<usize>,
     visits: Vec<Visit>,
-    /// The groups that are computed together.
-    wave: Vec<Group>,
+    wave: Wave,
     intermediate: Slabs,
-    /// The output: the first line of every row, then the second, and so on.
-    sums: Vec<Line>,
+    /// A slab for each group.
+    outputs: Vec<Line>,
+}
+
+/// Groups that are computed together, and the lines that they need.
+#[derive(Default)]
+struct Wave {
+    groups: Vec<Group>,
+    /// Of each form.
+    intermediate: [usize; 2],
+    outputs: usize,
+}
+
+impl Wave {
+    fn push(&mut self, expert: usize, Piece { up, down, .. }: &Piece, visits: Range<usize>) {
+        let (used, rows) = (&mut self.intermediate[down.form() as usize], visits.len());
+        let intermediate = *used..*used + rows * up.strips();
+        *used = intermediate.end;
+        self.groups.push(Group { expert, visits, intermediate, outputs: self.outputs });
+        self.outputs += rows * down.strips();
+    }
+
+    fn is_full(&self) -> bool {
+        self.intermediate.iter().sum::<usize>() + self.outputs >= WAVE_LINES
+    }
+
+    fn clear(&mut self) {
+        self.groups.clear();
+        (self.intermediate, self.outputs) = ([0; 2], 0);
+    }
 }
 
 impl Experts {
@@ -81,17 +110,19 @@ impl Experts {
         self.pieces[group.expert].as_ref().expect("only experts that are here have groups")
     }
 
-    /// Computes the intermediate values of the wave, which has so many `lines` of each form.
-    fn up(&self, team: &mut Team, buffers: &mut Buffers, x: Input<'_>, lines: [usize; 2]) {
+    /// Computes the wave's intermediate values.
+    fn up(&self, team: &mut Team, buffers: &mut Buffers, x: Input<'_>) {
         let Buffers { visits, wave, intermediate, .. } = buffers;
-        let mut writer = intermediate.writer(lines);
-        let strips = wave.iter().map(|group| self.piece(group).up.strips());
+        let mut writer = intermediate.writer(wave.intermediate);
+        let strips = wave.groups.iter().map(|group| self.piece(group).up.strips());
         let tasks = team.cut(strips).map(|(group, strips)| {
-            let (piece, visits) = (self.piece(&wave[group]), &visits[wave[group].visits.clone()]);
+            let group = &wave.groups[group];
+            let (piece, visits) = (self.piece(group), &visits[group.visits.clone()]);
             (piece, visits, writer(piece.down.form(), strips.len() * visits.len()), strips)
         });
         team.for_each(tasks, |(Piece { gate, up, .. }, visits, mut out, strips), worker| {
             let (isa, rows) = (worker.isa, visits.len());
+            gate.as_ref().unwrap_or(up).prefetch(strips.start);
             for matrix in gate.iter().chain([up]) {
                 worker.input.gather(isa, x, visits.iter().map(|visit| visit.row), matrix.form());
             }
@@ -101,31 +132,26 @@ impl Experts {
                     gate.multiply(isa, strip, worker.input.slab(gate.form()), gates);
                 }
                 up.multiply(isa, strip, worker.input.slab(up.form()), ups);
-                activate(isa, self.activation, [gates, ups], &mut out, done * rows);
+                activate(isa, self.activation, (gates, ups), &mut out, done * rows);
                 worker.progress.tick();
             }
         });
     }
 
-    /// Adds the wave's weighted outputs to the sums of `rows` rows of `strips` lines.
-    fn down(&self, team: &mut Team, buffers: &mut Buffers, rows: usize, strips: usize) {
-        let Buffers { visits, wave, intermediate, sums, .. } = buffers;
-        let mut sums = &mut sums[..];
-        let tasks = team.cut([strips].into_iter());
-        let tasks = tasks.map(|(_, strips)| (take(&mut sums, strips.len() * rows), strips));
-        team.for_each(tasks, |(sums, strips), worker| {
-            for group in wave.iter() {
-                let (down, visits) = (&self.piece(group).down, &visits[group.visits.clone()]);
-                let x = intermediate.get(down.form(), group.lines.clone());
-                let out = reuse(&mut worker.lines, visits.len());
-                for (strip, sums) in strips.clone().zip(sums.chunks_mut(rows)) {
-                    down.multiply(worker.isa, strip, x, out);
-                    vectorized!(worker.isa, |simd| for (visit, out) in visits.iter().zip(&*out) {
-                        sums[visit.row].add_scaled(simd, visit.weight, out);
-                    });
-                    worker.progress.tick();
-                }
-            }
+    /// Computes the wave's outputs.
+    fn down(&self, team: &mut Team, buffers: &mut Buffers) {
+        let Buffers { wave, intermediate, outputs, .. } = buffers;
+        let mut outputs = reuse(outputs, wave.outputs);
+        let strips = wave.groups.iter().map(|group| self.piece(group).down.strips());
+        let tasks = team.cut(strips).map(|(group, strips)| {
+            let group = &wave.groups[group];
+            (group, take(&mut outputs, strips.len() * group.visits.len()), strips)
+        });
+        team.for_each(tasks, |(group, out, strips), worker| {
+            let down = &self.piece(group).down;
+            down.prefetch(strips.start);
+            let x = intermediate.get(down.form(), group.intermediate.clone());
+            down.multiply_strips(worker.isa, strips, x, out, &worker.progress);
         });
     }
 }
@@ -133,40 +159,27 @@ impl Experts {
 impl ResidentParcel for Experts {
     fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Rows> {
         let Workspace { team, experts: buffers, .. } = &mut *self.cpu.workspace();
-        let (count, width, strips) = (rows.count(), rows.width(), rows.width().div_ceil(LINE));
-        let x = Input::new(rows.values(), width);
-        buffers.sort(routes, self.pieces.len());
-        buffers.wave.clear();
-        reuse(&mut buffers.sums, count * strips).fill(Line::ZERO);
-
-        let mut run_wave = |buffers: &mut Buffers, lines| {
-            self.up(team, buffers, x, lines);
-            self.down(team, buffers, count, strips);
+        let x = Input::new(rows.values(), rows.width());
+        let mut sums = Rows::zeros(rows.count(), rows.width());
+        let mut run_wave = |buffers: &mut Buffers| {
+            self.up(team, buffers, x);
+            self.down(team, buffers);
+            buffers.add_outputs(team, &mut sums);
             buffers.wave.clear();
         };
-        let mut lines = [0; 2];
+        buffers.sort(routes, self.pieces.len());
+        buffers.wave.clear();
         for (expert, piece) in self.pieces.iter().enumerate() {
-            let Some(Piece { up, down, .. }) = piece else { continue };
+            let Some(piece) = piece else { continue };
             for visits in even_parts(buffers.visits_to(expert), SLAB_ROWS) {
-                let used = &mut lines[down.form() as usize];
-                let start = std::mem::replace(used, *used + visits.len() * up.strips());
-                buffers.wave.push(Group { expert, visits, lines: start..*used });
-                if *used >= WAVE_LINES {
-                    run_wave(buffers, std::mem::take(&mut lines));
+                if buffers.wave.is_full() {
+                    run_wave(buffers);
                 }
+                buffers.wave.push(expert, piece, visits);
             }
         }
-        if !buffers.wave.is_empty() {
-            run_wave(buffers, lines);
-        }
-
-        let mut out = Rows::zeros(count, width);
-        team.for_each_row(out.values_mut(), width, |row, out, _| {
-            for (strip, out) in out.chunks_mut(LINE).enumerate() {
-                buffers.sums[strip * count + row].copy_to(out);
-            }
-        });
-        Ok(out)
+        run_wave(buffers);
+        Ok(sums)
     }
 }
 
@@ -185,6 +198,21 @@ impl Buffers {
                 *end += 1;
             }
         }
+    }
+
+    /// Adds the wave's outputs, weighted, to the rows that they came from.
+    fn add_outputs(&self, team: &mut Team, sums: &mut Rows) {
+        let width = sums.width();
+        team.for_each_row(sums.values_mut(), width, |row, sums, worker| {
+            for group in &self.wave.groups {
+                let visits = &self.visits[group.visits.clone()];
+                let first = visits.partition_point(|visit| visit.row < row);
+                for place in (first..visits.len()).take_while(|&place| visits[place].row == row) {
+                    let lines = self.outputs[group.outputs + place..].iter().step_by(visits.len());
+                    add_lines(worker.isa, sums, visits[place].weight, lines);
+                }
+            }
+        });
     }
 
     fn visits_to(&self, expert: usize) -> Range<usize> {

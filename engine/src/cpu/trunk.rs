@@ -9,7 +9,7 @@ use super::{
     norm::normalize,
     pool::lock,
     router,
-    simd::LINE,
+    simd::add_lines,
     tasks::{Team, reuse},
 };
 use crate::{
@@ -121,10 +121,8 @@ impl Activations for Stream {
             _ => unreachable!("the decoder mixes only attention and Mamba blocks"),
         };
         product.compute(team, output, Input::new(mixed, mixed.len() / count));
-        team.for_each_row(self.residual.values_mut(), hidden, |row, residual, _| {
-            for (residual, line) in residual.chunks_mut(LINE).zip(product.row(0, row)) {
-                add_scaled(residual, trunk.model.residual_scale, &line.0);
-            }
+        team.for_each_row(self.residual.values_mut(), hidden, |row, residual, worker| {
+            add_lines(worker.isa, residual, trunk.model.residual_scale, product.row(0, row));
         });
         Ok(())
     }
@@ -160,7 +158,8 @@ impl Activations for Stream {
         let (team, width) = (&mut self.trunk.cpu.workspace().team, output.width());
         let scale = self.trunk.model.residual_scale;
         team.for_each_row(self.residual.values_mut(), width, |row, residual, _| {
-            add_scaled(residual, scale, &output.values()[row * width..]);
+            let output = &output.values()[row * width..];
+            residual.iter_mut().zip(output).for_each(|(sum, output)| *sum += scale * output);
         });
         Ok(())
     }
@@ -168,8 +167,4 @@ impl Activations for Stream {
     fn final_rows(&mut self) -> Result<Rows> {
         Ok(self.normalized(&mut self.trunk.cpu.workspace().team, &self.trunk.model.final_norm))
     }
-}
-
-fn add_scaled(sums: &mut [f32], scale: f32, values: &[f32]) {
-    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += scale * value);
 }

@@ -1,5 +1,5 @@
-//! A slab of queries against the pages of one KV head, with a running softmax, so that only a few
-//! pages of scores exist at once.
+//! A slab of queries against the pages of one KV head, with a running softmax, so that only one
+//! page of scores exists at once.
 
 use std::ops::Range;
 
@@ -10,21 +10,23 @@ use crate::cpu::{
     tasks::Progress,
 };
 
-/// Pages scored between two updates of the running softmax.
-pub(super) const PAGES_AT_ONCE: usize = 8;
+/// How far a score may exceed its query's reference before the sums are rescaled. Its exponential
+/// is far from overflow, and it makes rescaling rare.
+const HEADROOM: f32 = 2.0;
 
 /// One query's softmax so far.
 #[derive(Clone, Copy)]
 pub(super) struct Softmax {
-    pub largest: f32,
-    /// Of `exp(score - largest)`.
+    /// A score that is near the largest.
+    pub reference: f32,
+    /// Of `exp(score - reference)`.
     pub sum: f32,
 }
 
 impl Default for Softmax {
     /// Finite, so that a query that has seen nothing yet makes no NaN.
     fn default() -> Self {
-        Self { largest: f32::MIN, sum: 0.0 }
+        Self { reference: f32::MIN, sum: 0.0 }
     }
 }
 
@@ -40,7 +42,7 @@ pub(super) struct Queries<'a> {
 }
 
 impl Queries<'_> {
-    /// Sets the slab `out` to the values in `pages`, weighted by `exp(score - largest)`.
+    /// Sets the slab `out` to the values in `pages`, weighted by `exp(score - reference)`.
     pub(super) fn attend(
         &self,
         isa: Isa,
@@ -49,29 +51,20 @@ impl Queries<'_> {
         (out, softmax): (&mut [Line], &mut [Softmax]),
         progress: &Progress,
     ) {
-        let rows = softmax.len();
         out.fill(Line::ZERO);
         softmax.fill(Softmax::default());
-        let page = |index: usize| self.cache.page(self.table[index.min(pages.end - 1)]);
-        for first in pages.clone().step_by(PAGES_AT_ONCE) {
-            let end = pages.end.min(first + PAGES_AT_ONCE);
-            let scores = &mut scores[..(end - first) * rows];
-            for (index, scores) in (first..).zip(scores.chunks_mut(rows)) {
-                let next = if index + 1 < end { page(index + 1).0 } else { page(first).1 };
-                let keys = Strip { bytes: page(index).0, ahead: next.as_ptr() };
-                scores.fill(Line::ZERO);
-                multiply_floats::<F16>(isa, keys, self.lines, scores);
-                self.mask(index * LINE, scores);
-            }
+        for index in pages.clone() {
+            let (keys, values) = self.cache.page(self.table[index]);
+            let (next_keys, _) = self.cache.page(self.table[(pages.end - 1).min(index + 1)]);
+            scores.fill(Line::ZERO);
+            let keys = Strip { bytes: keys, ahead: values.as_ptr() };
+            multiply_floats::<F16>(isa, keys, self.lines, scores);
+            self.mask(index * LINE, scores);
             vectorized!(isa, |simd| update(simd, scores, out, softmax));
-            for (index, weights) in (first..).zip(scores.chunks(rows)) {
-                let next = if index + 1 < end { page(index + 1).1 } else { page(end).0 };
-                let strip_bytes = size_of::<[HalfLine; LINE]>();
-                let strips = page(index).1.chunks(strip_bytes).zip(next.chunks(strip_bytes));
-                for ((bytes, next), out) in strips.zip(out.chunks_mut(rows)) {
-                    let values = Strip { bytes, ahead: next.as_ptr() };
-                    multiply_floats::<F16>(isa, values, weights, out);
-                }
+            let strip_bytes = size_of::<[HalfLine; LINE]>();
+            let strips = values.chunks(strip_bytes).zip(next_keys.chunks(strip_bytes));
+            for ((bytes, next), out) in strips.zip(out.chunks_mut(softmax.len())) {
+                multiply_floats::<F16>(isa, Strip { bytes, ahead: next.as_ptr() }, scores, out);
             }
             progress.tick();
         }
@@ -93,33 +86,26 @@ impl Queries<'_> {
     }
 }
 
-/// Turns `scores` into weights, and rescales `out` where a query has a new largest score.
+/// Turns `scores` into weights, and rescales `out` where a query has a new reference.
 #[inline(always)]
 fn update<S: Simd>(simd: S, scores: &mut [Line], out: &mut [Line], softmax: &mut [Softmax]) {
-    let rows = softmax.len();
-    for (row, softmax) in softmax.iter_mut().enumerate() {
-        let mut largest = simd.splat(softmax.largest);
-        for line in scores[row..].iter().step_by(rows) {
-            let mut in_line = line.get(simd, 0);
-            for v in 1..S::VECTORS {
-                in_line = simd.max(in_line, line.get(simd, v));
-            }
-            largest = simd.max(largest, in_line);
+    for (row, (line, softmax)) in scores.iter().zip(softmax.iter_mut()).enumerate() {
+        let mut largest = line.get(simd, 0);
+        for v in 1..S::VECTORS {
+            largest = simd.max(largest, line.get(simd, v));
         }
         let largest = simd.max_lane(largest);
-        if largest > softmax.largest && softmax.sum > 0.0 {
-            let factor = (softmax.largest - largest).exp();
-            softmax.sum *= factor;
-            for line in out[row..].iter_mut().step_by(rows) {
+        if largest > softmax.reference + HEADROOM {
+            let factor = (softmax.reference - largest).exp();
+            *softmax = Softmax { reference: largest, sum: softmax.sum * factor };
+            for line in out[row..].iter_mut().step_by(scores.len()) {
                 for value in line.iter_mut() {
                     *value *= factor;
                 }
             }
         }
-        let mut sum = simd.splat(0.0);
-        for line in scores[row..].iter_mut().step_by(rows) {
-            sum = simd.add(sum, line.exponentiate(simd, largest));
-        }
-        *softmax = Softmax { largest, sum: softmax.sum + simd.sum_lanes(sum) };
+    }
+    for (line, softmax) in scores.iter_mut().zip(softmax) {
+        softmax.sum += simd.sum_lanes(line.exponentiate(simd, softmax.reference));
     }
 }

@@ -7,7 +7,7 @@ mod rope;
 use std::ops::Range;
 
 use cache::HeadCache;
-use flash::{PAGES_AT_ONCE, Queries, Softmax};
+use flash::{Queries, Softmax};
 pub(super) use rope::Rotations;
 
 use super::{
@@ -20,6 +20,9 @@ use crate::{
     decoder::{Batch, Span},
     model::Attention,
 };
+
+/// A query's pages are not cut into parts much shorter than this.
+const PART_PAGES: usize = 8;
 
 /// One block's keys and values, for each KV head.
 pub(super) struct Cache(Vec<HeadCache>);
@@ -139,7 +142,7 @@ impl Pass<'_> {
                 let (first_position, rows) = (positions.start, row..row + positions.len());
                 let first_key = (first_position + 1).saturating_sub(window);
                 let pages = first_key / LINE..positions.end.div_ceil(LINE);
-                let most_pages = pages.len().div_ceil(parts).max(PAGES_AT_ONCE);
+                let most_pages = pages.len().div_ceil(parts).max(PART_PAGES);
                 for pages in even_parts(pages, most_pages) {
                     let rows = rows.clone();
                     self.buffers.tiles.push(Tile { span, rows, first_position, pages, earlier });
@@ -165,7 +168,7 @@ impl Pass<'_> {
         });
         self.team.for_each(tasks, |(tile, head, out), worker| {
             let rows = tile.rows.len() * group;
-            let lines = reuse(&mut worker.lines, (strips + PAGES_AT_ONCE) * rows);
+            let lines = reuse(&mut worker.lines, (strips + 1) * rows);
             let (lines, scores) = lines.split_at_mut(strips * rows);
             for row in 0..rows {
                 let (token, head) = (tile.rows.start + row / group, head * group + row % group);
@@ -194,10 +197,10 @@ impl Pass<'_> {
             for (head, out) in out.chunks_mut(head_size).enumerate() {
                 let place = (row - tiles[0].rows.start) * group + head % group;
                 let tasks = tiles.iter().map(|tile| tile.earlier * heads + head / group * rows);
-                let sink = sinks.as_ref().map(|sinks| Softmax { largest: sinks[head], sum: 1.0 });
+                let sink = sinks.as_ref().map(|sinks| Softmax { reference: sinks[head], sum: 1.0 });
                 let parts = tasks.clone().map(|task| softmax[task + place]).chain(sink);
-                let largest = parts.clone().map(|part| part.largest).fold(f32::MIN, f32::max);
-                let share = |part: Softmax| (part.largest - largest).exp();
+                let largest = parts.clone().map(|part| part.reference).fold(f32::MIN, f32::max);
+                let share = |part: Softmax| (part.reference - largest).exp();
                 let total: f32 = parts.map(|part| part.sum * share(part)).sum();
                 for task in tasks {
                     let factor = share(softmax[task + place]) / total;

@@ -8,6 +8,9 @@ use crate::{
     placement::DataflowPolicy,
 };
 
+/// From this many rows on, widening a block of weights once is cheaper than in every tile.
+const ROWS_TO_WIDEN: usize = 24;
+
 /// A format that stores each weight by itself.
 pub(in crate::cpu) trait Float {
     /// The bits of one weight.
@@ -41,7 +44,10 @@ pub(in crate::cpu) fn multiply<F: Float>(
             [_] => output_stationary::<_, F, 1>(simd, strip, x, sums),
             _ => output_stationary::<_, F, 2>(simd, strip, x, sums),
         }),
-        DataflowPolicy::WeightStationary => weight_stationary::<F>(isa, strip, x, sums),
+        DataflowPolicy::WeightStationary if sums.len() < ROWS_TO_WIDEN => {
+            vectorized!(isa, |simd| weight_stationary::<_, F>(simd, strip, x, sums));
+        }
+        DataflowPolicy::WeightStationary => widened_weight_stationary::<F>(isa, strip, x, sums),
     }
 }
 
@@ -68,7 +74,20 @@ fn output_stationary<S: Simd, F: Float, const ROWS: usize>(
     tile.store(simd, sums);
 }
 
-fn weight_stationary<F: Float>(isa: Isa, strip: Strip<'_>, x: &[Line], sums: &mut [Line]) {
+/// Passes a few rows at a time by each block as it is stored.
+#[inline(always)]
+fn weight_stationary<S: Simd, F: Float>(simd: S, strip: Strip<'_>, x: &[Line], sums: &mut [Line]) {
+    let size = size_of::<Block<F>>();
+    for (index, (block, x)) in blocks::<F>(strip).iter().zip(x.chunks(sums.len())).enumerate() {
+        strip.prefetch(index * size, size);
+        let rest = tiles::<_, F, 4>(simd, block, (x, &mut *sums));
+        let rest = tiles::<_, F, 2>(simd, block, rest);
+        tiles::<_, F, 1>(simd, block, rest);
+    }
+}
+
+/// Widens each block once, which frees registers for taller tiles.
+fn widened_weight_stationary<F: Float>(isa: Isa, strip: Strip<'_>, x: &[Line], sums: &mut [Line]) {
     if F::PAIRS && super::bf16_pairs::try_multiply(isa, strip, x, sums) {
         return;
     }
@@ -98,19 +117,19 @@ fn widen<S: Simd, F: Float>(
 /// Passes one line of each row by a block of weights.
 pub(super) fn multiply_block(isa: Isa, block: &Block<F32>, x: &[Line], sums: &mut [Line]) {
     vectorized!(isa, |simd| {
-        let rest = tiles::<_, 12>(simd, block, (x, &mut *sums));
-        let rest = tiles::<_, 6>(simd, block, rest);
-        let rest = tiles::<_, 3>(simd, block, rest);
-        let rest = tiles::<_, 2>(simd, block, rest);
-        tiles::<_, 1>(simd, block, rest);
+        let rest = tiles::<_, F32, 12>(simd, block, (x, &mut *sums));
+        let rest = tiles::<_, F32, 6>(simd, block, rest);
+        let rest = tiles::<_, F32, 3>(simd, block, rest);
+        let rest = tiles::<_, F32, 2>(simd, block, rest);
+        tiles::<_, F32, 1>(simd, block, rest);
     });
 }
 
 /// Multiplies `ROWS` rows at a time, if they fit in registers, and returns those left over.
 #[inline(always)]
-fn tiles<'a, S: Simd, const ROWS: usize>(
+fn tiles<'a, S: Simd, F: Float, const ROWS: usize>(
     simd: S,
-    block: &Block<F32>,
+    block: &Block<F>,
     (x, sums): (&'a [Line], &'a mut [Line]),
 ) -> (&'a [Line], &'a mut [Line]) {
     if const { ROWS > S::TILE_ROWS } {
@@ -120,7 +139,7 @@ fn tiles<'a, S: Simd, const ROWS: usize>(
     for (x, sums) in x.iter().zip(sums) {
         let mut tile = Tile::<S, ROWS>::load(simd, sums);
         for (k, column) in block.iter().enumerate() {
-            tile.add_column::<F32>(simd, column, x, k);
+            tile.add_column::<F>(simd, column, x, k);
         }
         tile.store(simd, sums);
     }

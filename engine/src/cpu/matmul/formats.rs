@@ -37,6 +37,7 @@ pub(super) fn codec(format: Format) -> (Packer, Kernel) {
         Format::BF16 => floats::<BF16>(),
         Format::Q8_0 => quantized::<Q8_0>(),
         Format::Q4_0 => quantized::<Q4_0>(),
+        Format::Q5_0 => quantized::<Q5_0>(),
         Format::MXFP4 => quantized::<MXFP4>(),
         Format::Q4_K => quantized::<Q4_K>(),
         Format::Q5_K => quantized::<Q5_K>(),
@@ -138,6 +139,30 @@ impl Quantized for Q4_0 {
         let (simd, scale) = (block.simd, block.odd_half(0));
         let codes = codes!(simd, |i| block.bits(i % 4, i / 4 * 4, NIBBLES));
         Run::new(codes, scale, Some(simd.mul(scale, simd.splat(-8.0))))
+    }
+}
+
+/// Q4_0 with a word of fifth bits before the nibbles. Files hold it in place of Q4_K where rows
+/// are not multiples of 256.
+struct Q5_0;
+
+impl Quantized for Q5_0 {
+    const FORMAT: Format = Format::Q5_0;
+    const ODD_BYTES: Range<usize> = 0..2;
+    const MAX_CODE: u8 = 31;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(block: Lanes<'_, S>, _: usize) -> Run<S> {
+        let (simd, scale) = (block.simd, block.odd_half(0));
+        let codes = codes!(simd, |i| {
+            // Four copies of four bits, seven apart, put each at the bottom of its own byte.
+            let bits = block.bits(0, 4 * i, 0xf);
+            let bits = simd.or(bits, simd.shift_left(bits, 14));
+            let bits = simd.or(simd.shift_left(bits, 4), simd.shift_left(bits, 11));
+            let high = simd.and(bits, simd.splat_word(0x1010_1010));
+            simd.or(block.bits(1 + i % 4, i / 4 * 4, NIBBLES), high)
+        });
+        Run::new(codes, scale, Some(simd.mul(scale, simd.splat(-16.0))))
     }
 }
 

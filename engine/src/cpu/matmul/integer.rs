@@ -9,7 +9,7 @@ use half::f16;
 
 use super::{Strip, dataflow, operand::ByteLine};
 use crate::{
-    cpu::simd::{Isa, LINE, Line, Simd, vectorized},
+    cpu::simd::{Isa, LINE, Line, MAX_VECTORS, Simd, vectorized},
     placement::DataflowPolicy,
     weights::Format,
 };
@@ -34,6 +34,7 @@ pub(super) trait Quantized {
 }
 
 /// 32 consecutive weights in each lane.
+#[derive(Clone, Copy)]
 pub(super) struct Run<S: Simd> {
     /// Four to a word.
     pub codes: [S::Words; 8],
@@ -145,7 +146,7 @@ fn output_stationary<S: Simd, Q: Quantized>(
             let (block, mut sum) = (Lanes::new::<Q>(simd, bytes, vector), sums.get(simd, vector));
             for run in 0..Q::RUNS {
                 let share = Q::BYTES / (S::VECTORS * Q::RUNS);
-                strip.prefetch((index + 1) * Q::BYTES + (vector * Q::RUNS + run) * share, share);
+                strip.prefetch(index * Q::BYTES + (vector * Q::RUNS + run) * share, share);
                 sum = Q::unpack(block, run).add_product::<Q>(simd, &x[run], sum);
             }
             sums.set(simd, vector, sum);
@@ -153,7 +154,7 @@ fn output_stationary<S: Simd, Q: Quantized>(
     }
 }
 
-/// Unpacks each run into registers once, and passes the rows by it.
+/// Unpacks each run once, and passes the rows by it.
 #[inline(always)]
 fn weight_stationary<S: Simd, Q: Quantized>(
     simd: S,
@@ -165,12 +166,19 @@ fn weight_stationary<S: Simd, Q: Quantized>(
     let blocks = strip.bytes.chunks_exact(Q::BYTES).zip(x.chunks_exact(Q::RUNS * rows));
     for (index, (bytes, x)) in blocks.enumerate() {
         for run in 0..Q::RUNS {
-            strip.prefetch((index + 1) * Q::BYTES + run * run_bytes, run_bytes);
+            strip.prefetch(index * Q::BYTES + run * run_bytes, run_bytes);
             let x = &x[run * rows..][..rows];
-            for vector in 0..S::VECTORS {
-                let weights = Q::unpack(Lanes::new::<Q>(simd, bytes, vector), run);
-                for (x, sum) in x.iter().zip(sums.iter_mut()) {
-                    sum.set(simd, vector, weights.add_product::<Q>(simd, x, sum.get(simd, vector)));
+            for first in (0..S::VECTORS).step_by(S::RUNS_AT_ONCE) {
+                let zero = Run::new([simd.splat_word(0); 8], simd.splat(0.0), None);
+                let mut runs = [zero; MAX_VECTORS];
+                for v in 0..S::RUNS_AT_ONCE {
+                    runs[v] = Q::unpack(Lanes::new::<Q>(simd, bytes, first + v), run);
+                }
+                for (x, sums) in x.iter().zip(sums.iter_mut()) {
+                    for v in 0..S::RUNS_AT_ONCE {
+                        let sum = runs[v].add_product::<Q>(simd, x, sums.get(simd, first + v));
+                        sums.set(simd, first + v, sum);
+                    }
                 }
             }
         }

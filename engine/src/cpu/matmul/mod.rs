@@ -18,7 +18,7 @@ mod product;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 pub(super) use float::multiply as multiply_floats;
 pub(super) use formats::F16;
@@ -28,13 +28,16 @@ pub(super) use operand::{Form, Input, Slab, SlabInput, SlabMut, Slabs};
 pub(super) use pack::pack;
 pub(super) use product::Product;
 
-use super::simd::{CACHE_LINE, Isa, LINE, Line, prefetch};
+use super::{
+    simd::{CACHE_LINE, Isa, LINE, Line, prefetch},
+    tasks::Progress,
+};
 use crate::placement::DataflowPolicy;
 
 /// Enough rows to repay unpacking the weights, and few enough to stay in a core's own cache.
 pub(super) const SLAB_ROWS: usize = 96;
 
-/// How far ahead of a kernel its weights are fetched, in bytes.
+/// How many bytes are on their way from memory, beyond the blocks that a kernel is reading.
 const PREFETCH_DISTANCE: usize = 1536;
 
 /// With up to `in_registers` rows the sums stay in registers while the weights pass. With more,
@@ -54,6 +57,8 @@ pub(super) struct Packed {
     /// From one strip to the next. The strips of other matrices may lie between.
     stride: usize,
     strip_bytes: usize,
+    /// How far ahead of a kernel the weights are fetched.
+    lead: usize,
     outputs: usize,
     kernel: Kernel,
     /// One line per strip, or none.
@@ -77,11 +82,37 @@ impl Packed {
         }
     }
 
+    fn bytes(&self, strip: usize) -> &[u8] {
+        &self.memory[self.start + strip * self.stride..][..self.strip_bytes]
+    }
+
+    /// Fetches the start of a strip, which kernels take to be on its way.
+    pub(super) fn prefetch(&self, strip: usize) {
+        let bytes = self.bytes(strip);
+        Strip { bytes, ahead: bytes.as_ptr() }.prefetch(0, self.lead);
+    }
+
+    /// Sets the slab `out` to some strips' outputs for each row of `x`.
+    pub(super) fn multiply_strips(
+        &self,
+        isa: Isa,
+        strips: Range<usize>,
+        x: Slab<'_>,
+        out: &mut [Line],
+        progress: &Progress,
+    ) {
+        let rows = out.len() / strips.len();
+        for (strip, out) in strips.zip(out.chunks_mut(rows)) {
+            self.multiply(isa, strip, x, out);
+            progress.tick();
+        }
+    }
+
     /// Sets `out` to one strip's outputs for each row of `x`.
     pub(super) fn multiply(&self, isa: Isa, strip: usize, x: Slab<'_>, out: &mut [Line]) {
         out.fill(self.bias.get(strip).copied().unwrap_or(Line::ZERO));
-        let bytes = &self.memory[self.start + strip * self.stride..][..self.strip_bytes];
-        let strip = Strip { bytes, ahead: bytes.as_ptr().wrapping_add(PREFETCH_DISTANCE) };
+        let bytes = self.bytes(strip);
+        let strip = Strip { bytes, ahead: bytes.as_ptr().wrapping_add(self.lead) };
         match (self.kernel, x) {
             (Kernel::Float(kernel), Slab::Floats(x)) => kernel(isa, strip, x, out),
             (Kernel::Integer(kernel), Slab::Bytes(x)) => kernel(isa, strip, x, out),

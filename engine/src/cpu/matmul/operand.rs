@@ -35,20 +35,16 @@ impl ByteLine {
             let size = simd.and(simd.as_words(line.get(simd, v)), simd.splat_word(u32::MAX >> 1));
             largest = simd.max(largest, simd.as_floats(size));
         }
-        let scale = (simd.max_lane(largest) / 127.0).max(f32::MIN_POSITIVE);
-        let (inverse, round) = (simd.splat(1.0 / scale), simd.splat(ROUND));
-        let (mut shifted, mut sums) = (Line::ZERO, [simd.splat(0.0); 2]);
+        let largest = simd.max_lane(largest).max(128.0 * f32::MIN_POSITIVE);
+        let (scale, round) = (largest * (1.0 / 127.0), simd.splat(ROUND));
+        let (mut codes, mut sums) = ([0; LINE], [simd.splat(-0.0); 2]);
         for v in 0..S::VECTORS {
-            let code = simd.mul_add(line.get(simd, v), inverse, round);
-            shifted.set(simd, v, code);
+            let code = simd.mul_add(line.get(simd, v), simd.splat(127.0 / largest), round);
+            simd.store_bytes(simd.as_words(code), &mut codes[v * S::LANES..]);
             let half = 2 * v / S::VECTORS;
             sums[half] = simd.add(sums[half], simd.sub(code, round));
         }
         let half_sums = [scale * simd.sum_lanes(sums[0]), scale * simd.sum_lanes(sums[1])];
-        let mut codes = [0; LINE];
-        for (code, shifted) in codes.iter_mut().zip(shifted.iter()) {
-            *code = shifted.to_bits() as i8;
-        }
         Self { codes, scale, sum: half_sums[0] + half_sums[1], half_sums }
     }
 }

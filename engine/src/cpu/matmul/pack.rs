@@ -9,7 +9,7 @@ use std::{
 use bytemuck::Zeroable;
 use memmap2::MmapMut;
 
-use super::{Packed, float::Float, formats::codec, integer::Quantized};
+use super::{PREFETCH_DISTANCE, Packed, float::Float, formats::codec, integer::Quantized};
 use crate::{
     cpu::{
         pool::lock,
@@ -111,14 +111,16 @@ fn describe(groups: &[Vec<&Linear>], memory: &Arc<MmapMut>) -> Vec<Packed> {
     for group in groups {
         let mut start = group_start;
         for linear in group {
+            let format = linear.weight.format();
             let bias = linear.bias.iter().flat_map(|bias| bias.chunks(LINE));
             packed.push(Packed {
                 memory: memory.clone(),
                 start,
                 stride: stride(group),
                 strip_bytes: strip_bytes(linear),
+                lead: LINE * format.bytes(format.block_values()) + PREFETCH_DISTANCE,
                 outputs: linear.weight.rows(),
-                kernel: codec(linear.weight.format()).1,
+                kernel: codec(format).1,
                 bias: bias.map(Line::padded).collect(),
             });
             start += strip_room(linear);

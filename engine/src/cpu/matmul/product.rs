@@ -36,11 +36,10 @@ impl Product {
             (&matrices[job % matrices.len()], rows, strips, out)
         });
         team.for_each(tasks, |(matrix, rows, strips, out), worker| {
-            worker.input.gather(worker.isa, x, rows.clone(), matrix.form());
-            for (strip, out) in strips.zip(out.chunks_mut(rows.len())) {
-                matrix.multiply(worker.isa, strip, worker.input.slab(matrix.form()), out);
-                worker.progress.tick();
-            }
+            matrix.prefetch(strips.start);
+            worker.input.gather(worker.isa, x, rows, matrix.form());
+            let x = worker.input.slab(matrix.form());
+            matrix.multiply_strips(worker.isa, strips, x, out, &worker.progress);
         });
     }
 

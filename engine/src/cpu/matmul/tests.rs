@@ -44,12 +44,12 @@ fn kernels_equal_the_naive_product() {
     let rng = &mut ChaCha8Rng::seed_from_u64(0);
     for &format in Format::ALL {
         // Both dataflows, every height of tile, and more than one slab.
-        for rows in [1, 2, 5, 22, 99] {
+        for rows in [1, 2, 7, 35, 99] {
             let outputs = if rows == 99 { 3 } else { rng.random_range(33..70) };
             let block = format.block_values();
             let columns = if block == 1 { rng.random_range(1..100) } else { 2 * block };
             let weight = Matrix::random(format, outputs, columns, rng.random(), 0.1).unwrap();
-            let bias = (rows % 2 == 0).then(|| exact_input(rng, outputs));
+            let bias = (rows % 7 != 0).then(|| exact_input(rng, outputs));
             let x: Vec<_> = (0..rows).flat_map(|_| exact_input(rng, columns)).collect();
             check(&Linear { weight, bias }, &x);
         }
@@ -63,6 +63,7 @@ fn the_largest_codes_do_not_overflow() {
         (Format::Q8_0, [&one[..], &[0x80; 32]].concat()),
         (Format::Q8_0, [&one[..], &[0x7f; 32]].concat()),
         (Format::Q4_0, [&one[..], &[0xff; 16]].concat()),
+        (Format::Q5_0, [&one[..], &[0xff; 20]].concat()),
         (Format::MXFP4, [&[127][..], &[0x77; 16]].concat()),
         (Format::Q4_K, [&one[..], &one, &[0xff; 140]].concat()),
         (Format::Q5_K, [&one[..], &one, &[0xff; 172]].concat()),

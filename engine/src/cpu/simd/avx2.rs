@@ -12,6 +12,7 @@ token!(Avx2, "AVX2", is_x86_feature_detected, ["avx2", "fma", "f16c"]);
 unsafe impl Simd for Avx2 {
     const LANES: usize = 8;
     const TILE_ROWS: usize = 3;
+    const RUNS_AT_ONCE: usize = 4;
     const SIGNED_BYTES: bool = true;
 
     type Floats = __m256;
@@ -41,6 +42,12 @@ unsafe impl Simd for Avx2 {
         }
         fn load_bytes(bytes: &[u8]) -> __m256i {
             _mm256_cvtepu8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast()))
+        }
+        fn store_bytes(words: __m256i, bytes: &mut [i8]) {
+            let halves = _mm256_shuffle_epi8(words, _mm256_set1_epi32(0x0c08_0400));
+            let high = _mm256_extracti128_si256::<1>(halves);
+            let joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), high);
+            _mm_storel_epi64(bytes[..8].as_mut_ptr().cast(), joined);
         }
 
         fn splat_word(word: u32) -> __m256i { _mm256_set1_epi32(word.cast_signed()) }

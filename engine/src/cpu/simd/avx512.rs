@@ -47,6 +47,7 @@ unsafe impl Level for Avx512Bf16 {
 unsafe impl<L: Level> Simd for L {
     const LANES: usize = 16;
     const TILE_ROWS: usize = 12;
+    const RUNS_AT_ONCE: usize = 2;
     const SIGNED_BYTES: bool = !L::VNNI;
 
     type Floats = __m512;
@@ -68,6 +69,9 @@ unsafe impl<L: Level> Simd for L {
         }
         fn load_bytes(bytes: &[u8]) -> __m512i {
             _mm512_cvtepu8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()))
+        }
+        fn store_bytes(words: __m512i, bytes: &mut [i8]) {
+            _mm_storeu_si128(bytes[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(words));
         }
 
         fn splat_word(word: u32) -> __m512i { _mm512_set1_epi32(word.cast_signed()) }

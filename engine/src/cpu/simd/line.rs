@@ -1,11 +1,14 @@
 //! The run of values that every kernel works on, whatever the width of its vectors.
 
-use std::ops::{Deref, DerefMut};
+use std::{
+    f32::consts::LOG2_E,
+    ops::{Deref, DerefMut},
+};
 
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
-use super::{Simd, math::exp};
+use super::{Isa, Simd, math::exp2, vectorized};
 
 /// Values in a line: whole vectors on every processor, and one block of most quantised formats.
 pub(in crate::cpu) const LINE: usize = 32;
@@ -27,11 +30,12 @@ impl Line {
     /// Up to a line of `values`, then zeros.
     #[inline(always)]
     pub(in crate::cpu) fn padded(values: &[f32]) -> Self {
-        values.first_chunk().map(|whole| Self(*whole)).unwrap_or_else(|| {
-            let mut line = Self::ZERO;
-            line[..values.len()].copy_from_slice(values);
-            line
-        })
+        if let Some(whole) = values.first_chunk() {
+            return Self(*whole);
+        }
+        let mut line = Self::ZERO;
+        copy_part(values, &mut line[..values.len()]);
+        line
     }
 
     /// Copies as much of the line as fits.
@@ -39,7 +43,7 @@ impl Line {
     pub(in crate::cpu) fn copy_to(&self, values: &mut [f32]) {
         match values.first_chunk_mut() {
             Some(whole) => *whole = self.0,
-            None => values.copy_from_slice(&self[..values.len()]),
+            None => copy_part(&self[..values.len()], values),
         }
     }
 
@@ -67,12 +71,34 @@ impl Line {
     pub(in crate::cpu) fn exponentiate<S: Simd>(&mut self, simd: S, largest: f32) -> S::Floats {
         let mut sum = simd.splat(-0.0);
         for v in 0..S::VECTORS {
-            let power = exp(simd, simd.sub(self.get(simd, v), simd.splat(largest)));
+            let excess = simd.sub(self.get(simd, v), simd.splat(largest));
+            let power = exp2(simd, simd.mul(excess, simd.splat(LOG2_E)));
             self.set(simd, v, power);
             sum = simd.add(sum, power);
         }
         sum
     }
+}
+
+/// Out of line, or the compiler would make every copy of a whole line a call too.
+#[cold]
+#[inline(never)]
+fn copy_part(from: &[f32], to: &mut [f32]) {
+    to.copy_from_slice(from);
+}
+
+/// Adds `factor` times consecutive `lines` to `sums`.
+pub(in crate::cpu) fn add_lines<'a>(
+    isa: Isa,
+    sums: &mut [f32],
+    factor: f32,
+    lines: impl Iterator<Item = &'a Line>,
+) {
+    vectorized!(isa, |simd| for (sums, line) in sums.chunks_mut(LINE).zip(lines) {
+        let mut sum = Line::padded(sums);
+        sum.add_scaled(simd, factor, line);
+        sum.copy_to(sums);
+    });
 }
 
 impl Deref for Line {

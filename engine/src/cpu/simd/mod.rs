@@ -16,7 +16,7 @@ mod neon;
 mod portable;
 
 use half::f16;
-pub(super) use line::{HalfLine, LINE, Line, MAX_VECTORS};
+pub(super) use line::{HalfLine, LINE, Line, MAX_VECTORS, add_lines};
 pub(super) use math::sigmoid;
 
 /// Proof that the processor has some instructions.
@@ -40,6 +40,8 @@ pub(super) unsafe trait Simd: Token {
     const VECTORS: usize = LINE / Self::LANES;
     /// Lines of sums that fit in registers beside their operands.
     const TILE_ROWS: usize;
+    /// How many vectors of quantised weights share each load of their input. Divides `VECTORS`.
+    const RUNS_AT_ONCE: usize;
     /// Whether [`Simd::dot`] takes codes that fill a byte as signed.
     const SIGNED_BYTES: bool;
 
@@ -63,6 +65,8 @@ pub(super) unsafe trait Simd: Token {
     fn load_halves(self, values: &[f16]) -> Self::Floats;
     /// Widens the first `LANES` bytes, as unsigned.
     fn load_bytes(self, bytes: &[u8]) -> Self::Words;
+    /// Overwrites the first `LANES` bytes with the low byte of each word.
+    fn store_bytes(self, words: Self::Words, bytes: &mut [i8]);
 
     fn splat_word(self, word: u32) -> Self::Words;
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
@@ -179,11 +183,11 @@ macro_rules! token {
 /// Defines methods of a token whose bodies are its intrinsics.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty $body:block)+) => {$(
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)? $body:block)+) => {$(
         #[inline(always)]
-        fn $name(self, $($argument: $type),*) -> $output {
+        fn $name(self, $($argument: $type),*) $(-> $output)? {
             // SAFETY: the token proves that the instructions exist, and each pointer comes from a
-            // slice that is cut to the length read.
+            // slice that is cut to the length used.
             unsafe { $body }
         }
     )+};

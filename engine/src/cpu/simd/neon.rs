@@ -72,6 +72,7 @@ fn sdot<const WORD: usize>(mut sums: int32x4_t, codes: uint32x4_t, x: int8x16_t)
 unsafe impl<L: Level> Simd for L {
     const LANES: usize = 4;
     const TILE_ROWS: usize = 3;
+    const RUNS_AT_ONCE: usize = 2;
     const SIGNED_BYTES: bool = true;
 
     type Floats = float32x4_t;
@@ -103,6 +104,11 @@ unsafe impl<L: Level> Simd for L {
         fn load_bytes(bytes: &[u8]) -> uint32x4_t {
             let word: u32 = bytemuck::pod_read_unaligned(&bytes[..4]);
             vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word.into()))))
+        }
+        fn store_bytes(words: uint32x4_t, bytes: &mut [i8]) {
+            let narrow = vmovn_u16(vcombine_u16(vmovn_u32(words), vdup_n_u16(0)));
+            let word = vget_lane_u32::<0>(vreinterpret_u32_u8(narrow));
+            bytes[..4].copy_from_slice(&bytemuck::cast::<u32, [i8; 4]>(word));
         }
 
         fn splat_word(word: u32) -> uint32x4_t { vdupq_n_u32(word) }

@@ -36,6 +36,7 @@ macro_rules! lanewise {
 unsafe impl<const N: usize> Simd for Portable<N> {
     const LANES: usize = N;
     const TILE_ROWS: usize = if N == 4 { 1 } else { 12 };
+    const RUNS_AT_ONCE: usize = if N == 4 { 1 } else { 2 };
     const SIGNED_BYTES: bool = N == 4;
 
     type Floats = [f32; N];
@@ -70,6 +71,11 @@ unsafe impl<const N: usize> Simd for Portable<N> {
     #[inline]
     fn splat_word(self, word: u32) -> [u32; N] {
         [word; N]
+    }
+
+    #[inline]
+    fn store_bytes(self, words: [u32; N], bytes: &mut [i8]) {
+        bytes[..N].copy_from_slice(&words.map(|word| word as i8));
     }
 
     #[inline]
