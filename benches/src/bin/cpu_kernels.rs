@@ -1,20 +1,15 @@
 //! Prints a line of JSON for each weight format: how fast one row reads its weights from memory,
 //! and how fast many rows are multiplied.
 //!
-//! Usage: `cpu_kernels [THREADS [FORMAT...]]`. By default all cores, and the tuned formats.
+//! Usage: `cpu_kernels [THREADS [FORMAT...]]`. By default all cores, and all formats.
 
 use std::{error::Error, time::Instant};
 
-use partita_engine::{
-    CpuOptions, Device,
-    Format::{self, *},
-    Matrix, Rows,
-};
+use partita_engine::{CpuOptions, Device, Format, Matrix, Rows};
 
-const TUNED: [Format; 10] = [F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, MXFP4];
 const COLUMNS: usize = 2048;
 /// Far larger than any cache.
-const STREAMED_BYTES: usize = 512 << 20;
+const STREAMED_BYTES: usize = 256 << 20;
 const MANY_ROWS: usize = 480;
 const TRIES: usize = 5;
 
@@ -26,7 +21,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let named: Vec<Format> = arguments.map(|name| name.parse()).collect::<Result<_, _>>()?;
     let device = Device::cpu(options)?;
-    for &format in if named.is_empty() { &TUNED[..] } else { &named } {
+    for &format in if named.is_empty() { Format::ALL } else { &named } {
         let outputs = STREAMED_BYTES / format.bytes(COLUMNS);
         let read = STREAMED_BYTES as f64 / seconds(&device, format, outputs, 1)?;
         let operations = (2 * MANY_ROWS * COLUMNS * COLUMNS) as f64;
@@ -48,7 +43,8 @@ fn seconds(
     rows: usize,
 ) -> partita_engine::Result<f64> {
     let matrix = device.load_head(&Matrix::random(format, outputs, COLUMNS, 1, 0.02)?)?;
-    let rows = Rows::new(COLUMNS, Matrix::random(F32, rows, COLUMNS, 2, 1.0)?.to_values()?)?;
+    let rows =
+        Rows::new(COLUMNS, Matrix::random(Format::F32, rows, COLUMNS, 2, 1.0)?.to_values()?)?;
     (0..TRIES).try_fold(f64::INFINITY, |best, _| {
         let start = Instant::now();
         matrix.logits(&rows)?;

@@ -5,7 +5,7 @@
 use super::{
     Strip,
     float::{Block, Tile, blocks},
-    formats::BF16,
+    float_formats::BF16,
 };
 use crate::cpu::simd::{Bf16Pairs, Isa, LINE, Line};
 

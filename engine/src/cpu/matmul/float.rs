@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::{Strip, dataflow, formats::F32};
+use super::{Strip, dataflow, float_formats::F32};
 use crate::{
     cpu::simd::{Isa, LINE, Line, MAX_VECTORS, Simd, vectorized},
     placement::DataflowPolicy,
@@ -115,7 +115,7 @@ fn widen<S: Simd, F: Float>(
 }
 
 /// Passes one line of each row by a block of weights.
-pub(super) fn multiply_block(isa: Isa, block: &Block<F32>, x: &[Line], sums: &mut [Line]) {
+fn multiply_block(isa: Isa, block: &Block<F32>, x: &[Line], sums: &mut [Line]) {
     vectorized!(isa, |simd| {
         let rest = tiles::<_, F32, 12>(simd, block, (x, &mut *sums));
         let rest = tiles::<_, F32, 6>(simd, block, rest);
@@ -173,11 +173,24 @@ impl<S: Simd, const ROWS: usize> Tile<S, ROWS> {
     /// Adds `column` times value `k` of each row.
     #[inline(always)]
     fn add_column<F: Float>(&mut self, simd: S, column: &F::Column, x: &[Line; ROWS], k: usize) {
-        for v in 0..S::VECTORS {
-            let weights = F::widen(simd, column, v);
+        // The operands of the inner loop all need registers, so it must be the shorter one.
+        if ROWS > S::VECTORS {
             for row in 0..ROWS {
-                self.0[row][v] = simd.mul_add(weights, simd.splat(x[row][k]), self.0[row][v]);
+                for v in 0..S::VECTORS {
+                    self.add(simd, [row, v], F::widen(simd, column, v), x[row][k]);
+                }
+            }
+        } else {
+            for v in 0..S::VECTORS {
+                for row in 0..ROWS {
+                    self.add(simd, [row, v], F::widen(simd, column, v), x[row][k]);
+                }
             }
         }
+    }
+
+    #[inline(always)]
+    fn add(&mut self, simd: S, [row, v]: [usize; 2], weights: S::Floats, x: f32) {
+        self.0[row][v] = simd.mul_add(weights, simd.splat(x), self.0[row][v]);
     }
 }

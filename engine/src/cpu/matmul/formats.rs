@@ -1,4 +1,4 @@
-//! The formats that have tuned kernels. To tune another, describe it here and list it in [`codec`].
+//! How the kernels read each format. To add one, describe it here and list it in [`codec`].
 #![allow(non_camel_case_types, clippy::upper_case_acronyms, reason = "GGUF's own names")]
 
 use std::ops::Range;
@@ -6,13 +6,13 @@ use std::ops::Range;
 use super::{
     Strip,
     float::{self, Float},
-    generic,
+    float_formats::{BF16, F16, F32},
     integer::{self, Lanes, Quantized, Run},
     operand::ByteLine,
     pack::{Packer, interleave_blocks, interleave_floats},
 };
 use crate::{
-    cpu::simd::{HalfLine, Isa, LINE, Line, Simd},
+    cpu::simd::{Isa, Line, Simd},
     weights::Format,
 };
 
@@ -20,7 +20,6 @@ use crate::{
 pub(super) enum Kernel {
     Float(fn(Isa, Strip<'_>, &[Line], &mut [Line])),
     Integer(fn(Isa, Strip<'_>, &[ByteLine], &mut [Line])),
-    Generic(Format),
 }
 
 /// How `format` is laid out in strips, and what multiplies them.
@@ -37,60 +36,17 @@ pub(super) fn codec(format: Format) -> (Packer, Kernel) {
         Format::BF16 => floats::<BF16>(),
         Format::Q8_0 => quantized::<Q8_0>(),
         Format::Q4_0 => quantized::<Q4_0>(),
+        Format::Q4_1 => quantized::<Q4_1>(),
         Format::Q5_0 => quantized::<Q5_0>(),
+        Format::Q5_1 => quantized::<Q5_1>(),
+        Format::IQ4_NL => quantized::<IQ4_NL>(),
         Format::MXFP4 => quantized::<MXFP4>(),
+        Format::Q2_K => quantized::<Q2_K>(),
+        Format::Q3_K => quantized::<Q3_K>(),
         Format::Q4_K => quantized::<Q4_K>(),
         Format::Q5_K => quantized::<Q5_K>(),
         Format::Q6_K => quantized::<Q6_K>(),
-        _ => (generic::pack, Kernel::Generic(format)),
-    }
-}
-
-pub(super) struct F32;
-
-impl Float for F32 {
-    type Value = u32;
-    type Column = Line;
-
-    #[inline(always)]
-    fn widen<S: Simd>(simd: S, column: &Line, vector: usize) -> S::Floats {
-        column.get(simd, vector)
-    }
-}
-
-pub(in crate::cpu) struct F16;
-
-impl Float for F16 {
-    type Value = u16;
-    type Column = HalfLine;
-
-    #[inline(always)]
-    fn widen<S: Simd>(simd: S, column: &HalfLine, vector: usize) -> S::Floats {
-        simd.load_halves(&column.0[vector * S::LANES..])
-    }
-}
-
-/// Rows `i` and `i + 16` share a word, so that a shift widens one and a mask the other.
-pub(super) struct BF16;
-
-impl Float for BF16 {
-    type Value = u16;
-    type Column = [u8; 2 * LINE];
-
-    const PAIRS: bool = true;
-
-    fn slot(row: usize) -> usize {
-        row % (LINE / 2) * 2 + row / (LINE / 2)
-    }
-
-    #[inline(always)]
-    fn widen<S: Simd>(simd: S, column: &Self::Column, vector: usize) -> S::Floats {
-        let words = simd.load_words(&column[vector % (S::VECTORS / 2) * 4 * S::LANES..]);
-        simd.as_floats(if vector < S::VECTORS / 2 {
-            simd.shift_left(words, 16)
-        } else {
-            simd.and(words, simd.splat_word(0xffff_0000))
-        })
+        Format::IQ4_XS => quantized::<IQ4_XS>(),
     }
 }
 
@@ -107,6 +63,10 @@ macro_rules! codes {
 
 const NIBBLES: u32 = 0x0f0f_0f0f;
 
+/// The values of the IQ4 formats.
+const NON_LINEAR: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
 /// An f16 scale, then 32 signed bytes.
 struct Q8_0;
 
@@ -116,17 +76,18 @@ impl Quantized for Q8_0 {
     const MAX_CODE: u8 = 255;
 
     #[inline(always)]
-    fn unpack<S: Simd>(block: Lanes<'_, S>, _: usize) -> Run<S> {
-        let (simd, scale) = (block.simd, block.odd_half(0));
-        if S::SIGNED_BYTES {
-            return Run::new(codes!(simd, |i| block.word(i)), scale, None);
-        }
-        let codes = codes!(simd, |i| simd.xor(block.word(i), simd.splat_word(0x8080_8080)));
-        Run::new(codes, scale, Some(simd.mul(scale, simd.splat(-128.0))))
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, _: usize) -> Run<S> {
+        Run::signed(simd, codes!(simd, |i| block.word(i)), block.odd_half(0))
     }
 }
 
-/// An f16 scale, then 16 bytes: the first weights in their low nibbles, the last in their high.
+/// From four words: the first 16 weights in their low nibbles, the last in their high.
+#[inline(always)]
+fn nibbles<S: Simd>(block: Lanes<'_, S>, first: usize, word: usize) -> S::Words {
+    block.bits(first + word % 4, word / 4 * 4, NIBBLES)
+}
+
+/// An f16 scale, then nibbles.
 struct Q4_0;
 
 impl Quantized for Q4_0 {
@@ -135,15 +96,38 @@ impl Quantized for Q4_0 {
     const MAX_CODE: u8 = 15;
 
     #[inline(always)]
-    fn unpack<S: Simd>(block: Lanes<'_, S>, _: usize) -> Run<S> {
-        let (simd, scale) = (block.simd, block.odd_half(0));
-        let codes = codes!(simd, |i| block.bits(i % 4, i / 4 * 4, NIBBLES));
-        Run::new(codes, scale, Some(simd.mul(scale, simd.splat(-8.0))))
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, _: usize) -> Run<S> {
+        Run::centered(simd, codes!(simd, |i| nibbles(block, 0, i)), block.odd_half(0), 8.0)
     }
 }
 
-/// Q4_0 with a word of fifth bits before the nibbles. Files hold it in place of Q4_K where rows
-/// are not multiples of 256.
+/// An f16 scale and offset, then nibbles.
+struct Q4_1;
+
+impl Quantized for Q4_1 {
+    const FORMAT: Format = Format::Q4_1;
+    const ODD_BYTES: Range<usize> = 0..4;
+    const MAX_CODE: u8 = 15;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, _: usize) -> Run<S> {
+        Run::new(codes!(simd, |i| nibbles(block, 0, i)), block.odd_half(0), Some(block.odd_half(1)))
+    }
+}
+
+/// From a word of fifth bits, then nibbles.
+#[inline(always)]
+fn five_bits<S: Simd>(simd: S, block: Lanes<'_, S>) -> [S::Words; 8] {
+    codes!(simd, |i| {
+        // Four copies of four bits, seven apart, put each bit at the same place in its own byte.
+        let bits = block.bits(0, 4 * i, 0xf);
+        let bits = simd.or(bits, simd.shift_left(bits, 14));
+        let bits = simd.or(simd.shift_left(bits, 4), simd.shift_left(bits, 11));
+        simd.or(nibbles(block, 1, i), simd.and(bits, simd.splat_word(0x1010_1010)))
+    })
+}
+
+/// Q4_0 with a fifth bit.
 struct Q5_0;
 
 impl Quantized for Q5_0 {
@@ -152,21 +136,26 @@ impl Quantized for Q5_0 {
     const MAX_CODE: u8 = 31;
 
     #[inline(always)]
-    fn unpack<S: Simd>(block: Lanes<'_, S>, _: usize) -> Run<S> {
-        let (simd, scale) = (block.simd, block.odd_half(0));
-        let codes = codes!(simd, |i| {
-            // Four copies of four bits, seven apart, put each at the bottom of its own byte.
-            let bits = block.bits(0, 4 * i, 0xf);
-            let bits = simd.or(bits, simd.shift_left(bits, 14));
-            let bits = simd.or(simd.shift_left(bits, 4), simd.shift_left(bits, 11));
-            let high = simd.and(bits, simd.splat_word(0x1010_1010));
-            simd.or(block.bits(1 + i % 4, i / 4 * 4, NIBBLES), high)
-        });
-        Run::new(codes, scale, Some(simd.mul(scale, simd.splat(-16.0))))
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, _: usize) -> Run<S> {
+        Run::centered(simd, five_bits(simd, block), block.odd_half(0), 16.0)
     }
 }
 
-/// An exponent, then nibbles as in Q4_0, each of which is a 4-bit float.
+/// Q4_1 with a fifth bit.
+struct Q5_1;
+
+impl Quantized for Q5_1 {
+    const FORMAT: Format = Format::Q5_1;
+    const ODD_BYTES: Range<usize> = 0..4;
+    const MAX_CODE: u8 = 31;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, _: usize) -> Run<S> {
+        Run::new(five_bits(simd, block), block.odd_half(0), Some(block.odd_half(1)))
+    }
+}
+
+/// An exponent, then nibbles that are 4-bit floats.
 struct MXFP4;
 
 impl Quantized for MXFP4 {
@@ -175,17 +164,129 @@ impl Quantized for MXFP4 {
     const MAX_CODE: u8 = 24;
 
     #[inline(always)]
-    fn unpack<S: Simd>(block: Lanes<'_, S>, _: usize) -> Run<S> {
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, _: usize) -> Run<S> {
         // Twice each float, plus 12.
         const TABLE: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
-        let simd = block.simd;
-        let power = simd.as_floats(simd.shift_left(block.odd_byte(), 23));
-        let codes = codes!(simd, |i| simd.look_up(TABLE, block.bits(i % 4, i / 4 * 4, NIBBLES)));
-        Run::new(codes, simd.mul(power, simd.splat(0.5)), Some(simd.mul(power, simd.splat(-6.0))))
+        let power = simd.as_floats(simd.shift_left(block.odd_byte(0), 23));
+        let codes = codes!(simd, |i| simd.look_up(TABLE, nibbles(block, 0, i)));
+        Run::centered(simd, codes, simd.mul(power, simd.splat(0.5)), 12.0)
     }
 }
 
-/// Two f16, three words of scales, then 32 bytes for each two runs.
+#[inline(always)]
+fn non_linear<S: Simd>(simd: S, block: Lanes<'_, S>, first: usize) -> [S::Words; 8] {
+    codes!(simd, |i| simd.look_up(bytemuck::cast(NON_LINEAR), nibbles(block, first, i)))
+}
+
+/// An f16 scale, then nibbles that index a table.
+struct IQ4_NL;
+
+impl Quantized for IQ4_NL {
+    const FORMAT: Format = Format::IQ4_NL;
+    const ODD_BYTES: Range<usize> = 0..2;
+    const MAX_CODE: u8 = 255;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, _: usize) -> Run<S> {
+        Run::signed(simd, non_linear(simd, block, 0), block.odd_half(0))
+    }
+}
+
+/// An f16, the high and the low bits of eight 6-bit scales, then eight runs as in IQ4_NL.
+struct IQ4_XS;
+
+impl Quantized for IQ4_XS {
+    const FORMAT: Format = Format::IQ4_XS;
+    const ODD_BYTES: Range<usize> = 0..4;
+    const MAX_CODE: u8 = 255;
+    const ODD_HALVES: usize = 1;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
+        let high = simd.shift_right(block.odd_byte(2 + run / 4), run % 4 * 2);
+        let steps = join(simd, simd.and(high, simd.splat_word(3)), 4, block.bits(0, 4 * run, 0xf));
+        Run::signed(simd, non_linear(simd, block, 1 + 4 * run), centered_scale(simd, block, steps))
+    }
+}
+
+/// `high` above `bits` bits of `low`.
+#[inline(always)]
+fn join<S: Simd>(simd: S, high: S::Words, bits: usize, low: S::Words) -> S::Words {
+    simd.or(simd.shift_left(high, bits), low)
+}
+
+/// The block's f16 times a 6-bit scale whose zero is 32.
+#[inline(always)]
+fn centered_scale<S: Simd>(simd: S, block: Lanes<'_, S>, steps: S::Words) -> S::Floats {
+    simd.mul(simd.sub(simd.to_floats(steps), simd.splat(32.0)), block.odd_half(0))
+}
+
+/// In the K formats, runs share eight words, each taking `width` bits of every byte.
+#[inline(always)]
+fn plane<S: Simd>(
+    block: Lanes<'_, S>,
+    first: usize,
+    width: usize,
+    run: usize,
+    word: usize,
+) -> S::Words {
+    let sharing = 8 / width;
+    block.bits(
+        first + run / sharing * 8 + word,
+        run % sharing * width,
+        ((1 << width) - 1) * 0x0101_0101,
+    )
+}
+
+/// A byte of scale and minimum for every 16, two bits of each weight, then two f16.
+struct Q2_K;
+
+impl Quantized for Q2_K {
+    const FORMAT: Format = Format::Q2_K;
+    const ODD_BYTES: Range<usize> = 80..84;
+    const MAX_CODE: u8 = 3;
+    const HALVES: bool = true;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
+        let (mut scales, mut offsets) = ([simd.splat(0.0); 2], [simd.splat(0.0); 2]);
+        for half in 0..2 {
+            let (word, shift) = (run / 2, run % 2 * 16 + half * 8);
+            scales[half] =
+                simd.mul(simd.to_floats(block.bits(word, shift, 0xf)), block.odd_half(0));
+            let minimum =
+                simd.mul(simd.to_floats(block.bits(word, shift + 4, 0xf)), block.odd_half(1));
+            offsets[half] = simd.sub(simd.splat(-0.0), minimum);
+        }
+        Run { codes: codes!(simd, |i| plane(block, 4, 2, run, i)), scales, offsets: Some(offsets) }
+    }
+}
+
+/// The third bit of each weight, the two below, a 6-bit scale for every 16, and an f16.
+struct Q3_K;
+
+impl Quantized for Q3_K {
+    const FORMAT: Format = Format::Q3_K;
+    const ODD_BYTES: Range<usize> = 108..110;
+    const MAX_CODE: u8 = 7;
+    const HALVES: bool = true;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
+        let codes =
+            codes!(simd, |i| join(simd, plane(block, 0, 1, run, i), 2, plane(block, 8, 2, run, i)));
+        let mut scales = [simd.splat(0.0); 2];
+        for half in 0..2 {
+            let byte = run % 2 * 16 + half * 8;
+            let low = block.bits(24 + run / 2 % 2, byte + run / 4 * 4, 0xf);
+            let steps = join(simd, block.bits(26, byte + run / 2 * 2, 3), 4, low);
+            scales[half] = centered_scale(simd, block, steps);
+        }
+        Run::halves(simd, codes, scales, 4.0)
+    }
+}
+
+/// Two f16, three words of scales, then four bits of each weight.
 struct Q4_K;
 
 impl Quantized for Q4_K {
@@ -194,13 +295,12 @@ impl Quantized for Q4_K {
     const MAX_CODE: u8 = 15;
 
     #[inline(always)]
-    fn unpack<S: Simd>(block: Lanes<'_, S>, run: usize) -> Run<S> {
-        let simd = block.simd;
-        with_k_scales(block, run, codes!(simd, |i| k_nibbles(block, 3, run, i)))
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
+        with_k_scales(simd, block, run, codes!(simd, |i| plane(block, 3, 4, run, i)))
     }
 }
 
-/// Q4_K with 32 bytes of fifth bits before the nibbles.
+/// Q4_K with the fifth bits before the others.
 struct Q5_K;
 
 impl Quantized for Q5_K {
@@ -209,38 +309,38 @@ impl Quantized for Q5_K {
     const MAX_CODE: u8 = 31;
 
     #[inline(always)]
-    fn unpack<S: Simd>(block: Lanes<'_, S>, run: usize) -> Run<S> {
-        let simd = block.simd;
-        let codes = codes!(simd, |i| {
-            let high = block.bits(3 + i, run, 0x0101_0101);
-            simd.or(k_nibbles(block, 11, run, i), simd.shift_left(high, 4))
-        });
-        with_k_scales(block, run, codes)
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
+        let codes = codes!(simd, |i| join(
+            simd,
+            plane(block, 3, 1, run, i),
+            4,
+            plane(block, 11, 4, run, i)
+        ));
+        with_k_scales(simd, block, run, codes)
     }
-}
-
-#[inline(always)]
-fn k_nibbles<S: Simd>(block: Lanes<'_, S>, first: usize, run: usize, word: usize) -> S::Words {
-    block.bits(first + run / 2 * 8 + word, run % 2 * 4, NIBBLES)
 }
 
 /// Each run has a 6-bit scale and minimum. Those of the last four borrow bits from the first four.
 #[inline(always)]
-fn with_k_scales<S: Simd>(block: Lanes<'_, S>, run: usize, codes: [S::Words; 8]) -> Run<S> {
-    let (simd, byte) = (block.simd, run % 4 * 8);
-    let mut factors = [simd.splat(0.0); 2];
-    for (which, factor) in factors.iter_mut().enumerate() {
+fn with_k_scales<S: Simd>(
+    simd: S,
+    block: Lanes<'_, S>,
+    run: usize,
+    codes: [S::Words; 8],
+) -> Run<S> {
+    let (byte, mut factors) = (run % 4 * 8, [simd.splat(0.0); 2]);
+    for which in 0..2 {
         let steps = if run < 4 {
             block.bits(which, byte, 0x3f)
         } else {
             simd.or(block.bits(which, byte + 2, 0x30), block.bits(2, byte + 4 * which, 0x0f))
         };
-        *factor = simd.mul(simd.to_floats(steps), block.odd_half(which));
+        factors[which] = simd.mul(simd.to_floats(steps), block.odd_half(which));
     }
     Run::new(codes, factors[0], Some(simd.sub(simd.splat(-0.0), factors[1])))
 }
 
-/// 128 bytes of nibbles, 64 of the two bits above them, a signed scale for every 16, and an f16.
+/// Four bits of each weight, the two above, a signed scale for every 16, and an f16.
 struct Q6_K;
 
 impl Quantized for Q6_K {
@@ -250,21 +350,17 @@ impl Quantized for Q6_K {
     const HALVES: bool = true;
 
     #[inline(always)]
-    fn unpack<S: Simd>(block: Lanes<'_, S>, run: usize) -> Run<S> {
-        let (simd, half, quarter) = (block.simd, run / 4, run % 4);
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
         let codes = codes!(simd, |i| {
-            let low = block.bits(half * 16 + quarter % 2 * 8 + i, quarter / 2 * 4, NIBBLES);
-            let high = block.bits(32 + half * 8 + i, quarter * 2, 0x0303_0303);
-            simd.or(low, simd.shift_left(high, 4))
+            let low = block.bits(run / 4 * 16 + run % 2 * 8 + i, run % 4 / 2 * 4, NIBBLES);
+            join(simd, plane(block, 32, 2, run, i), 4, low)
         });
-        let (mut scales, mut offsets) = ([simd.splat(0.0); 2], [simd.splat(0.0); 2]);
-        for i in 0..2 {
-            // At the top of its word a byte keeps its sign, and is 2^24 times too large.
-            let top = simd.shift_left(block.bits(48 + run / 2, run % 2 * 16 + i * 8, 0xff), 24);
-            let step = simd.mul(block.odd_half(0), simd.splat(1.0 / (1 << 24) as f32));
-            scales[i] = simd.mul(simd.to_floats(top), step);
-            offsets[i] = simd.mul(scales[i], simd.splat(-32.0));
+        // At the top of its word a byte keeps its sign, and is 2^24 times too large.
+        let mut scales = [simd.mul(block.odd_half(0), simd.splat(1.0 / (1 << 24) as f32)); 2];
+        for half in 0..2 {
+            let top = simd.shift_left(block.bits(48 + run / 2, run % 2 * 16 + half * 8, 0xff), 24);
+            scales[half] = simd.mul(simd.to_floats(top), scales[half]);
         }
-        Run { codes, scales, offsets: Some(offsets) }
+        Run::halves(simd, codes, scales, 32.0)
     }
 }

@@ -17,8 +17,9 @@ use crate::{
 /// A format whose weights are `scale * code + offset`.
 pub(super) trait Quantized {
     const FORMAT: Format;
-    /// The bytes at one end of a block that are not read as words: one byte, or some f16.
+    /// The bytes at one end of a block that are not read as words: some f16, then single bytes.
     const ODD_BYTES: Range<usize>;
+    const ODD_HALVES: usize = (Self::ODD_BYTES.end - Self::ODD_BYTES.start) / 2;
     /// Under 128, or 255: see [`Simd::dot`].
     const MAX_CODE: u8;
     /// Whether each half of a run has a scale and an offset of its own.
@@ -30,7 +31,7 @@ pub(super) trait Quantized {
     const BYTES: usize = LINE * Self::FORMAT.bytes(Self::FORMAT.block_values());
 
     /// Run `run` of a block.
-    fn unpack<S: Simd>(block: Lanes<'_, S>, run: usize) -> Run<S>;
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S>;
 }
 
 /// 32 consecutive weights in each lane.
@@ -47,6 +48,32 @@ impl<S: Simd> Run<S> {
     #[inline(always)]
     pub(super) fn new(codes: [S::Words; 8], scale: S::Floats, offset: Option<S::Floats>) -> Self {
         Self { codes, scales: [scale; 2], offsets: offset.map(|offset| [offset; 2]) }
+    }
+
+    /// Codes that stand for `scale * (code - zero)`, with a scale for each half.
+    #[inline(always)]
+    pub(super) fn halves(simd: S, codes: [S::Words; 8], scales: [S::Floats; 2], zero: f32) -> Self {
+        let offsets =
+            [simd.mul(scales[0], simd.splat(-zero)), simd.mul(scales[1], simd.splat(-zero))];
+        Self { codes, scales, offsets: Some(offsets) }
+    }
+
+    /// Codes that stand for `scale * (code - zero)`.
+    #[inline(always)]
+    pub(super) fn centered(simd: S, codes: [S::Words; 8], scale: S::Floats, zero: f32) -> Self {
+        Self::halves(simd, codes, [scale; 2], zero)
+    }
+
+    /// Codes that are signed bytes.
+    #[inline(always)]
+    pub(super) fn signed(simd: S, mut codes: [S::Words; 8], scale: S::Floats) -> Self {
+        if S::SIGNED_BYTES {
+            return Self::new(codes, scale, None);
+        }
+        for code in &mut codes {
+            *code = simd.xor(*code, simd.splat_word(0x8080_8080));
+        }
+        Self::centered(simd, codes, scale, 128.0)
     }
 
     /// `sum` plus these weights times `x`.
@@ -75,7 +102,7 @@ impl<S: Simd> Run<S> {
 /// One block of as many rows as a vector has lanes.
 #[derive(Clone, Copy)]
 pub(super) struct Lanes<'a, S> {
-    pub simd: S,
+    simd: S,
     /// The odd bytes of all 32 rows, then their words.
     bytes: &'a [u8],
     odd_bytes: usize,
@@ -109,10 +136,10 @@ impl<'a, S: Simd> Lanes<'a, S> {
         self.simd.load_halves(&halves[index * LINE + S::LANES * self.vector..])
     }
 
-    /// The one odd byte.
+    /// A single one of the odd bytes.
     #[inline(always)]
-    pub(super) fn odd_byte(self) -> S::Words {
-        self.simd.load_bytes(&self.bytes[S::LANES * self.vector..])
+    pub(super) fn odd_byte(self, index: usize) -> S::Words {
+        self.simd.load_bytes(&self.bytes[index * LINE + S::LANES * self.vector..])
     }
 }
 
@@ -147,7 +174,7 @@ fn output_stationary<S: Simd, Q: Quantized>(
             for run in 0..Q::RUNS {
                 let share = Q::BYTES / (S::VECTORS * Q::RUNS);
                 strip.prefetch(index * Q::BYTES + (vector * Q::RUNS + run) * share, share);
-                sum = Q::unpack(block, run).add_product::<Q>(simd, &x[run], sum);
+                sum = Q::unpack(simd, block, run).add_product::<Q>(simd, &x[run], sum);
             }
             sums.set(simd, vector, sum);
         }
@@ -172,12 +199,16 @@ fn weight_stationary<S: Simd, Q: Quantized>(
                 let zero = Run::new([simd.splat_word(0); 8], simd.splat(0.0), None);
                 let mut runs = [zero; MAX_VECTORS];
                 for v in 0..S::RUNS_AT_ONCE {
-                    runs[v] = Q::unpack(Lanes::new::<Q>(simd, bytes, first + v), run);
+                    runs[v] = Q::unpack(simd, Lanes::new::<Q>(simd, bytes, first + v), run);
                 }
                 for (x, sums) in x.iter().zip(sums.iter_mut()) {
+                    // A store between two products would make the second load its input again.
+                    let mut new = [simd.splat(0.0); MAX_VECTORS];
                     for v in 0..S::RUNS_AT_ONCE {
-                        let sum = runs[v].add_product::<Q>(simd, x, sums.get(simd, first + v));
-                        sums.set(simd, first + v, sum);
+                        new[v] = runs[v].add_product::<Q>(simd, x, sums.get(simd, first + v));
+                    }
+                    for v in 0..S::RUNS_AT_ONCE {
+                        sums.set(simd, first + v, new[v]);
                     }
                 }
             }

@@ -9,8 +9,8 @@
 
 mod bf16_pairs;
 mod float;
+mod float_formats;
 mod formats;
-mod generic;
 mod integer;
 mod operand;
 mod pack;
@@ -21,7 +21,7 @@ mod tests;
 use std::{ops::Range, sync::Arc};
 
 pub(super) use float::multiply as multiply_floats;
-pub(super) use formats::F16;
+pub(super) use float_formats::F16;
 use formats::Kernel;
 use memmap2::MmapMut;
 pub(super) use operand::{Form, Input, Slab, SlabInput, SlabMut, Slabs};
@@ -77,7 +77,7 @@ impl Packed {
     /// The form in which it takes its input.
     pub(super) fn form(&self) -> Form {
         match self.kernel {
-            Kernel::Float(_) | Kernel::Generic(_) => Form::Floats,
+            Kernel::Float(_) => Form::Floats,
             Kernel::Integer(_) => Form::Bytes,
         }
     }
@@ -116,9 +116,6 @@ impl Packed {
         match (self.kernel, x) {
             (Kernel::Float(kernel), Slab::Floats(x)) => kernel(isa, strip, x, out),
             (Kernel::Integer(kernel), Slab::Bytes(x)) => kernel(isa, strip, x, out),
-            (Kernel::Generic(format), Slab::Floats(x)) => {
-                generic::multiply(isa, format, bytes, x, out);
-            }
             _ => unreachable!("a slab is made in its matrix's form"),
         }
     }

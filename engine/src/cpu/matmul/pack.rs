@@ -17,7 +17,7 @@ use crate::{
         tasks::{even_parts, take},
     },
     error::{Error, Result},
-    weights::{Format, Linear},
+    weights::Linear,
 };
 
 /// Read at once: enough to repay a system call, and little enough to be packed from the cache.
@@ -27,7 +27,7 @@ const READ_BYTES: usize = 256 << 10;
 const THREAD_BYTES: usize = 2 << 20;
 
 /// Writes up to 32 rows of the given length in bytes into a strip of zeros.
-pub(super) type Packer = fn(Format, &[u8], usize, &mut [u8]);
+pub(super) type Packer = fn(&[u8], usize, &mut [u8]);
 
 /// Packs all the matrices, in order, into one mapping. Those of one group have equally many rows
 /// and are used together, so their strips alternate.
@@ -98,7 +98,7 @@ fn fill(group: &[&Linear], strips: Range<usize>, memory: &mut [u8]) -> Result<()
         let rows = strips.start * LINE..weight.rows().min(strips.end * LINE);
         let (bytes, row_bytes) = (weight.slice_rows(rows).read()?, format.bytes(weight.columns()));
         for (rows, room) in bytes.chunks(LINE * row_bytes).zip(memory.chunks_mut(stride(group))) {
-            codec(format).0(format, rows, row_bytes, &mut room[start..][..strip_bytes(linear)]);
+            codec(format).0(rows, row_bytes, &mut room[start..][..strip_bytes(linear)]);
         }
         start += strip_room(linear);
     }
@@ -130,12 +130,7 @@ fn describe(groups: &[Vec<&Linear>], memory: &Arc<MmapMut>) -> Vec<Packed> {
     packed
 }
 
-pub(super) fn interleave_floats<F: Float>(
-    _: Format,
-    rows: &[u8],
-    row_bytes: usize,
-    strip: &mut [u8],
-) {
+pub(super) fn interleave_floats<F: Float>(rows: &[u8], row_bytes: usize, strip: &mut [u8]) {
     let line_bytes = size_of::<F::Column>();
     let mut square = [[F::Value::zeroed(); LINE]; LINE];
     let mut spare = square;
@@ -167,12 +162,7 @@ fn riffle<T: Copy>(from: &[T], to: &mut [T]) {
     }
 }
 
-pub(super) fn interleave_blocks<Q: Quantized>(
-    _: Format,
-    rows: &[u8],
-    row_bytes: usize,
-    strip: &mut [u8],
-) {
+pub(super) fn interleave_blocks<Q: Quantized>(rows: &[u8], row_bytes: usize, strip: &mut [u8]) {
     let size = Q::BYTES / LINE;
     let (odd, odd_size) = (Q::ODD_BYTES, Q::ODD_BYTES.len());
     let words = if odd.start == 0 { odd.end..size } else { 0..odd.start };
@@ -181,8 +171,12 @@ pub(super) fn interleave_blocks<Q: Quantized>(
         let all_words = all_words.as_chunks_mut::<4>().0.as_chunks_mut::<LINE>().0;
         for (row, bytes) in rows.chunks_exact(row_bytes).take(LINE).enumerate() {
             let block = &bytes[index * size..][..size];
-            for (field, bytes) in block[odd.clone()].chunks(2).enumerate() {
-                all_odd[(field * LINE + row) * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
+            let (halves, singles) = block[odd.clone()].split_at(2 * Q::ODD_HALVES);
+            for (field, half) in halves.as_chunks::<2>().0.iter().enumerate() {
+                all_odd[2 * (field * LINE + row)..][..2].copy_from_slice(half);
+            }
+            for (field, &byte) in (halves.len()..).zip(singles) {
+                all_odd[field * LINE + row] = byte;
             }
             for (word, column) in block[words.clone()].as_chunks().0.iter().zip(&mut *all_words) {
                 column[row] = *word;

@@ -64,6 +64,8 @@ fn the_largest_codes_do_not_overflow() {
         (Format::Q8_0, [&one[..], &[0x7f; 32]].concat()),
         (Format::Q4_0, [&one[..], &[0xff; 16]].concat()),
         (Format::Q5_0, [&one[..], &[0xff; 20]].concat()),
+        (Format::IQ4_NL, [&one[..], &[0; 16]].concat()),
+        (Format::Q3_K, [&[0xff; 108][..], &one].concat()),
         (Format::MXFP4, [&[127][..], &[0x77; 16]].concat()),
         (Format::Q4_K, [&one[..], &one, &[0xff; 140]].concat()),
         (Format::Q5_K, [&one[..], &one, &[0xff; 172]].concat()),

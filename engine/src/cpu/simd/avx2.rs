@@ -12,7 +12,7 @@ token!(Avx2, "AVX2", is_x86_feature_detected, ["avx2", "fma", "f16c"]);
 unsafe impl Simd for Avx2 {
     const LANES: usize = 8;
     const TILE_ROWS: usize = 3;
-    const RUNS_AT_ONCE: usize = 4;
+    const RUNS_AT_ONCE: usize = 1;
     const SIGNED_BYTES: bool = true;
 
     type Floats = __m256;
