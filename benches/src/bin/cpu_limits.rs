@@ -3,7 +3,13 @@
 //! Usage: `cpu_limits [THREADS]`. Each figure is the best of several tries and methods.
 #![allow(unsafe_code)]
 
-use std::{error::Error, hint::black_box, sync::Barrier, thread, time::Instant};
+use std::{
+    error::Error,
+    hint::black_box,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    thread,
+    time::Instant,
+};
 
 use memmap2::MmapMut;
 
@@ -45,13 +51,19 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 /// Billions per second of whatever `work` counts.
 fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
-    let (together, work) = (&Barrier::new(threads), &work);
-    // The same threads make every try, since the system takes a while to spread them over cores.
-    let tries = move |thread| {
+    // The same threads make every try and never sleep, or the system may put two on one core.
+    let arrivals = AtomicUsize::new(0);
+    let together = || {
+        let all = (arrivals.fetch_add(1, SeqCst) / threads + 1) * threads;
+        while arrivals.load(SeqCst) < all {
+            thread::yield_now();
+        }
+    };
+    let tries = |thread| {
         let timed = |_| {
-            together.wait();
+            together();
             let (start, count) = (Instant::now(), work(thread));
-            together.wait();
+            together();
             (threads * count) as f64 / start.elapsed().as_secs_f64() / 1e9
         };
         (0..TRIES).map(timed).collect::<Vec<_>>()
@@ -67,7 +79,8 @@ fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
 /// Reads a word of every cache line, in some streams side by side, and counts the bytes fetched.
 fn read<const STREAMS: usize>(bytes: &[u8]) -> usize {
     let lines = bytes.as_chunks::<64>().0;
-    let length = lines.len() / STREAMS;
+    // Odd, so that the streams do not meet in the same sets of a cache or banks of memory.
+    let length = (lines.len() / STREAMS - 64) | 33;
     let mut sum = 0;
     for index in 0..length {
         for stream in 0..STREAMS {
@@ -76,7 +89,7 @@ fn read<const STREAMS: usize>(bytes: &[u8]) -> usize {
             // SAFETY: every x86-64 has the instruction, and it never faults.
             unsafe {
                 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-                _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_add(2048).cast());
+                _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_add(2048 / STREAMS).cast());
             }
             sum ^= u64::from_le_bytes(line.as_chunks().0[0]);
         }

@@ -11,7 +11,7 @@ use super::{
     activation::activate,
     matmul::{Input, Packed, SLAB_ROWS, Slabs, pack},
     simd::{Line, add_lines},
-    tasks::{Team, even_parts, reuse, take},
+    tasks::{Team, Worker, even_parts, reuse, take},
 };
 use crate::{
     device::ResidentParcel,
@@ -93,10 +93,9 @@ impl Wave {
 
 impl Experts {
     pub(super) fn load(cpu: &Cpu, parcel: &Parcel) -> Result<Self> {
-        let groups = parcel.pieces().iter().flat_map(|(_, piece)| {
-            [piece.gate.iter().chain([&piece.up]).collect(), vec![&piece.down]]
-        });
-        let mut packed = pack(&groups.collect::<Vec<_>>(), cpu.threads())?.into_iter();
+        let linears: Vec<_> =
+            parcel.pieces().iter().flat_map(|(_, piece)| piece.linears()).collect();
+        let mut packed = pack(linears.into_iter(), cpu.threads())?.into_iter();
         let mut next = || packed.next().expect("every matrix was packed");
         let mut pieces: Vec<_> = (0..parcel.layer_experts()).map(|_| None).collect();
         for (expert, piece) in parcel.pieces() {
@@ -121,19 +120,19 @@ impl Experts {
             (piece, visits, writer(piece.down.form(), strips.len() * visits.len()), strips)
         });
         team.for_each(tasks, |(Piece { gate, up, .. }, visits, mut out, strips), worker| {
-            let (isa, rows) = (worker.isa, visits.len());
-            gate.as_ref().unwrap_or(up).prefetch(strips.start);
+            let (Worker { core, input, lines }, rows) = (worker, visits.len());
             for matrix in gate.iter().chain([up]) {
-                worker.input.gather(isa, x, visits.iter().map(|visit| visit.row), matrix.form());
+                input.gather(core.isa, x, visits.iter().map(|visit| visit.row), matrix.form());
             }
-            let (gates, ups) = reuse(&mut worker.lines, 2 * rows).split_at_mut(rows);
-            for (done, strip) in strips.enumerate() {
+            for part in even_parts(strips.clone(), SLAB_ROWS / rows) {
+                let length = part.len() * rows;
+                let (gates, ups) = reuse(lines, 2 * length).split_at_mut(length);
                 if let Some(gate) = gate {
-                    gate.multiply(isa, strip, worker.input.slab(gate.form()), gates);
+                    gate.multiply(core, part.clone(), input.slab(gate.form()), gates);
                 }
-                up.multiply(isa, strip, worker.input.slab(up.form()), ups);
-                activate(isa, self.activation, (gates, ups), &mut out, done * rows);
-                worker.progress.tick();
+                up.multiply(core, part.clone(), input.slab(up.form()), ups);
+                let first = (part.start - strips.start) * rows;
+                activate(core.isa, self.activation, (gates, ups), &mut out, first);
             }
         });
     }
@@ -149,9 +148,8 @@ impl Experts {
         });
         team.for_each(tasks, |(group, out, strips), worker| {
             let down = &self.piece(group).down;
-            down.prefetch(strips.start);
             let x = intermediate.get(down.form(), group.intermediate.clone());
-            down.multiply_strips(worker.isa, strips, x, out, &worker.progress);
+            down.multiply(&worker.core, strips, x, out);
         });
     }
 }
@@ -209,7 +207,7 @@ impl Buffers {
                 let first = visits.partition_point(|visit| visit.row < row);
                 for place in (first..visits.len()).take_while(|&place| visits[place].row == row) {
                     let lines = self.outputs[group.outputs + place..].iter().step_by(visits.len());
-                    add_lines(worker.isa, sums, visits[place].weight, lines);
+                    add_lines(worker.core.isa, sums, visits[place].weight, lines);
                 }
             }
         });

@@ -13,7 +13,10 @@ pub(super) struct Head {
 
 impl Head {
     pub(super) fn load(cpu: &Cpu, head: &Matrix) -> Result<Self> {
-        Ok(Self { cpu: cpu.clone(), matrix: pack(&[vec![&head.clone().into()]], cpu.threads())? })
+        Ok(Self {
+            cpu: cpu.clone(),
+            matrix: pack([&head.clone().into()].into_iter(), cpu.threads())?,
+        })
     }
 }
 

@@ -106,7 +106,7 @@ impl Pass<'_> {
                     if time < earlier { &past[time * channels..] } else { input(time - earlier) };
                 out.iter_mut().zip(taps).zip(x).for_each(|((out, tap), x)| *out += tap * x);
             }
-            silu(worker.isa, out);
+            silu(worker.core.isa, out);
         });
         for (place, time) in (self.rows()..self.rows() + earlier).enumerate() {
             match time.checked_sub(earlier) {
@@ -131,12 +131,12 @@ impl Pass<'_> {
                 let x = Line::padded(&row[head * head_size..][start..head_size]);
                 let [b, c] = [0, groups * state_size].map(|c| &row[b_start + c..][..state_size]);
                 let decay = (step * self.block.decay[head]).exp();
-                vectorized!(worker.isa, |simd| {
+                vectorized!(worker.core.isa, |simd| {
                     *y = advance(simd, state, [decay, step], &x, [b, c]);
                     y.add_scaled(simd, self.block.skip[head], &x);
                 });
             }
-            worker.progress.tick();
+            worker.core.progress.tick();
         });
     }
 
@@ -144,14 +144,14 @@ impl Pass<'_> {
         let Mamba { head_size, groups, ref gated_norm, .. } = *self.block;
         team.for_each_row(out, self.inner, |row, out, worker| {
             out.copy_from_slice(&self.projected[row * self.width..][..self.inner]);
-            silu(worker.isa, out);
+            silu(worker.core.isa, out);
             let runs = out.chunks_mut(head_size).flat_map(|head| head.chunks_mut(LINE));
             for (run, y) in runs.zip(scanned[row..].iter().step_by(self.rows())) {
                 run.iter_mut().zip(y.iter()).for_each(|(out, y)| *out *= y);
             }
             let size = self.inner / groups;
             for (group, gain) in out.chunks_mut(size).zip(gated_norm.gain.chunks(size)) {
-                normalize(worker.isa, group, gain, gated_norm.epsilon);
+                normalize(worker.core.isa, group, gain, gated_norm.epsilon);
             }
         });
     }

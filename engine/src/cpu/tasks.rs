@@ -22,15 +22,20 @@ pub(super) type Team = Pool<Worker>;
 
 /// What one thread computes with. Its buffers keep their size from task to task.
 pub(super) struct Worker {
-    pub isa: Isa,
-    pub progress: Arc<Progress>,
+    pub core: Core,
     pub input: SlabInput,
     pub lines: Vec<Line>,
 }
 
+/// A thread's instructions, and its count of the work done with them.
+pub(super) struct Core {
+    pub isa: Isa,
+    pub progress: Arc<Progress>,
+}
+
 impl Worker {
     pub(super) fn new(isa: Isa, progress: Arc<Progress>) -> Self {
-        Self { isa, progress, input: SlabInput::default(), lines: Vec::new() }
+        Self { core: Core { isa, progress }, input: SlabInput::default(), lines: Vec::new() }
     }
 }
 
@@ -63,7 +68,7 @@ impl Team {
                 for (row, values) in (task * ROWS_PER_TASK..).zip(rows.chunks_mut(width)) {
                     run(row, values, worker);
                 }
-                worker.progress.tick();
+                worker.core.progress.tick();
             },
         );
     }
@@ -83,7 +88,9 @@ impl Team {
                 current = jobs.next()?;
             }
             let (job, rest) = &mut current;
-            let range = rest.start..rest.end.min(rest.start + left.div_ceil(shares));
+            // Even, because one row takes strips in pairs.
+            let length = left.div_ceil(shares).next_multiple_of(2);
+            let range = rest.start..rest.end.min(rest.start + length);
             (rest.start, left) = (range.end, left - range.len());
             Some((*job, range))
         })

@@ -41,8 +41,7 @@ enum Memory {
 impl CpuTrunk {
     pub(super) fn load(cpu: &Cpu, model: &Arc<Model>) -> Result<Self> {
         let linears = model.blocks.iter().flat_map(Block::trunk_linears);
-        let groups: Vec<_> = linears.map(|linear| vec![linear]).collect();
-        let mut packed = pack(&groups, cpu.threads())?.into_iter();
+        let mut packed = pack(linears, cpu.threads())?.into_iter();
         let matrices = |block: &Block| packed.by_ref().take(block.trunk_linears().len()).collect();
         let memory = |block: &Block| match block {
             Block::Attention(block) => Ok(Memory::Attention(attention::Cache::new(block))),
@@ -81,7 +80,7 @@ impl Stream {
         let width = self.residual.width();
         team.for_each_row(out, width, |row, out, worker| {
             out.copy_from_slice(&self.residual.values()[row * width..][..width]);
-            normalize(worker.isa, out, &norm.gain, norm.epsilon);
+            normalize(worker.core.isa, out, &norm.gain, norm.epsilon);
         });
     }
 
@@ -122,7 +121,7 @@ impl Activations for Stream {
         };
         product.compute(team, output, Input::new(mixed, mixed.len() / count));
         team.for_each_row(self.residual.values_mut(), hidden, |row, residual, worker| {
-            add_lines(worker.isa, residual, trunk.model.residual_scale, product.row(0, row));
+            add_lines(worker.core.isa, residual, trunk.model.residual_scale, product.row(0, row));
         });
         Ok(())
     }
@@ -149,7 +148,7 @@ impl Activations for Stream {
         team.for_each_row(&mut routes, per_row, |row, routes, worker| {
             let logits = reuse(&mut worker.lines, scores[0].strips());
             logits.iter_mut().zip(product.row(0, row)).for_each(|(to, line)| *to = *line);
-            router::choose(worker.isa, router, logits, routes);
+            router::choose(worker.core.isa, router, logits, routes);
         });
         Ok((rows, Routes::new(per_row, routes)?))
     }

@@ -6,8 +6,8 @@ use std::ops::Range;
 use super::cache::HeadCache;
 use crate::cpu::{
     matmul::{F16, Strip, multiply_floats},
-    simd::{HalfLine, Isa, LINE, Line, Simd, vectorized},
-    tasks::Progress,
+    simd::{HalfLine, LINE, Line, Simd, vectorized},
+    tasks::Core,
 };
 
 /// How far a score may exceed its query's reference before the sums are rescaled. Its exponential
@@ -45,11 +45,10 @@ impl Queries<'_> {
     /// Sets the slab `out` to the values in `pages`, weighted by `exp(score - reference)`.
     pub(super) fn attend(
         &self,
-        isa: Isa,
+        &Core { isa, ref progress }: &Core,
         pages: Range<usize>,
         scores: &mut [Line],
         (out, softmax): (&mut [Line], &mut [Softmax]),
-        progress: &Progress,
     ) {
         out.fill(Line::ZERO);
         softmax.fill(Softmax::default());

@@ -103,7 +103,7 @@ impl Pass<'_> {
                 product.copy_row(matrix, row, heads);
                 if let Some(norm) = block.query_key_norms.as_ref().map(|norms| &norms[matrix]) {
                     for run in heads.chunks_mut(norm.gain.len()) {
-                        normalize(worker.isa, run, &norm.gain, norm.epsilon);
+                        normalize(worker.core.isa, run, &norm.gain, norm.epsilon);
                     }
                 }
                 if block.rope.is_some() {
@@ -180,7 +180,7 @@ impl Pass<'_> {
             let (cache, table) = (&cache.0[head], &batch.spans[tile.span].pages);
             let first_position = tile.first_position;
             let queries = Queries { lines, group, first_position, window, cache, table };
-            queries.attend(worker.isa, tile.pages.clone(), scores, out, &worker.progress);
+            queries.attend(&worker.core, tile.pages.clone(), scores, out);
         });
     }
 

@@ -2,11 +2,8 @@
 
 use bytemuck::Pod;
 
-use super::{Strip, dataflow, float_formats::F32};
-use crate::{
-    cpu::simd::{Isa, LINE, Line, MAX_VECTORS, Simd, vectorized},
-    placement::DataflowPolicy,
-};
+use super::{Strip, float_formats::F32};
+use crate::cpu::simd::{Isa, LINE, Line, MAX_VECTORS, Simd, vectorized};
 
 /// From this many rows on, widening a block of weights once is cheaper than in every tile.
 const ROWS_TO_WIDEN: usize = 24;
@@ -32,51 +29,60 @@ pub(in crate::cpu) trait Float {
 /// The columns that one line of input multiplies.
 pub(super) type Block<F> = [<F as Float>::Column; LINE];
 
+pub(super) fn blocks<F: Float>(strip: Strip<'_>) -> &[Block<F>] {
+    bytemuck::cast_slice(strip.bytes).as_chunks().0
+}
+
+pub(super) fn output_stationary<F: Float>(
+    isa: Isa,
+    strips: [Strip<'_>; 2],
+    x: &[Line],
+    sums: [&mut Line; 2],
+) {
+    vectorized!(isa, |simd| pass_two_strips::<_, F>(simd, strips, x, sums));
+}
+
 /// Adds `strip * x` to `sums`.
-pub(in crate::cpu) fn multiply<F: Float>(
+pub(in crate::cpu) fn weight_stationary<F: Float>(
     isa: Isa,
     strip: Strip<'_>,
     x: &[Line],
     sums: &mut [Line],
 ) {
-    match dataflow(sums.len(), 2) {
-        DataflowPolicy::OutputStationary => vectorized!(isa, |simd| match sums {
-            [_] => output_stationary::<_, F, 1>(simd, strip, x, sums),
-            _ => output_stationary::<_, F, 2>(simd, strip, x, sums),
-        }),
-        DataflowPolicy::WeightStationary if sums.len() < ROWS_TO_WIDEN => {
-            vectorized!(isa, |simd| weight_stationary::<_, F>(simd, strip, x, sums));
-        }
-        DataflowPolicy::WeightStationary => widened_weight_stationary::<F>(isa, strip, x, sums),
+    if sums.len() < ROWS_TO_WIDEN {
+        vectorized!(isa, |simd| pass_few_rows::<_, F>(simd, strip, x, sums));
+    } else if !(F::PAIRS && super::bf16_pairs::try_multiply(isa, strip, x, sums)) {
+        pass_many_rows::<F>(isa, strip, x, sums);
     }
-}
-
-pub(super) fn blocks<F: Float>(strip: Strip<'_>) -> &[Block<F>] {
-    bytemuck::cast_slice(strip.bytes).as_chunks().0
 }
 
 #[inline(always)]
-fn output_stationary<S: Simd, F: Float, const ROWS: usize>(
+fn pass_two_strips<S: Simd, F: Float>(
     simd: S,
-    strip: Strip<'_>,
+    strips: [Strip<'_>; 2],
     x: &[Line],
-    sums: &mut [Line],
+    sums: [&mut Line; 2],
 ) {
-    let mut tile = Tile::<S, ROWS>::load(simd, sums);
-    let mut offset = 0;
-    for (block, x) in blocks::<F>(strip).iter().zip(x.as_chunks().0) {
-        for (k, column) in block.iter().enumerate() {
-            strip.prefetch(offset, size_of_val(column));
-            offset += size_of_val(column);
-            tile.add_column::<F>(simd, column, x, k);
+    let [low, high] = sums.map(std::slice::from_mut);
+    let mut tiles = [Tile::<S, 1>::load(simd, low), Tile::load(simd, high)];
+    let (size, mut offset) = (size_of::<F::Column>(), 0);
+    let blocks = blocks::<F>(strips[0]).iter().zip(blocks::<F>(strips[1]));
+    for (blocks, x) in blocks.zip(x.as_chunks().0) {
+        for k in 0..LINE {
+            for (stream, block) in [blocks.0, blocks.1].into_iter().enumerate() {
+                strips[stream].prefetch(offset, size);
+                tiles[stream].add_column::<F>(simd, &block[k], x, k);
+            }
+            offset += size;
         }
     }
-    tile.store(simd, sums);
+    tiles[0].store(simd, low);
+    tiles[1].store(simd, high);
 }
 
 /// Passes a few rows at a time by each block as it is stored.
 #[inline(always)]
-fn weight_stationary<S: Simd, F: Float>(simd: S, strip: Strip<'_>, x: &[Line], sums: &mut [Line]) {
+fn pass_few_rows<S: Simd, F: Float>(simd: S, strip: Strip<'_>, x: &[Line], sums: &mut [Line]) {
     let size = size_of::<Block<F>>();
     for (index, (block, x)) in blocks::<F>(strip).iter().zip(x.chunks(sums.len())).enumerate() {
         strip.prefetch(index * size, size);
@@ -87,10 +93,7 @@ fn weight_stationary<S: Simd, F: Float>(simd: S, strip: Strip<'_>, x: &[Line], s
 }
 
 /// Widens each block once, which frees registers for taller tiles.
-fn widened_weight_stationary<F: Float>(isa: Isa, strip: Strip<'_>, x: &[Line], sums: &mut [Line]) {
-    if F::PAIRS && super::bf16_pairs::try_multiply(isa, strip, x, sums) {
-        return;
-    }
+fn pass_many_rows<F: Float>(isa: Isa, strip: Strip<'_>, x: &[Line], sums: &mut [Line]) {
     let mut widened = [Line::ZERO; LINE];
     for (index, (block, x)) in blocks::<F>(strip).iter().zip(x.chunks(sums.len())).enumerate() {
         vectorized!(isa, |simd| widen::<_, F>(simd, block, &mut widened, strip, index));

@@ -1,7 +1,7 @@
 //! The formats that store each weight by itself.
 
 use super::float::Float;
-use crate::cpu::simd::{HalfLine, LINE, Line, Simd};
+use crate::cpu::simd::{LINE, Line, Simd};
 
 pub(super) struct F32;
 
@@ -19,11 +19,11 @@ pub(in crate::cpu) struct F16;
 
 impl Float for F16 {
     type Value = u16;
-    type Column = HalfLine;
+    type Column = [u8; 2 * LINE];
 
     #[inline(always)]
-    fn widen<S: Simd>(simd: S, column: &HalfLine, vector: usize) -> S::Floats {
-        simd.load_halves(&column.0[vector * S::LANES..])
+    fn widen<S: Simd>(simd: S, column: &Self::Column, vector: usize) -> S::Floats {
+        simd.load_halves(&column[2 * S::LANES * vector..])
     }
 }
 

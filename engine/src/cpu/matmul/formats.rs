@@ -4,31 +4,32 @@
 use std::ops::Range;
 
 use super::{
-    Strip,
+    Kernel, Kernels,
     float::{self, Float},
     float_formats::{BF16, F16, F32},
-    integer::{self, Lanes, Quantized, Run},
-    operand::ByteLine,
+    integer::{self, Column, Lanes, Quantized, Run},
     pack::{Packer, interleave_blocks, interleave_floats},
 };
 use crate::{
-    cpu::simd::{Isa, Line, Simd},
+    cpu::simd::{LINE, Simd},
     weights::Format,
 };
-
-#[derive(Clone, Copy)]
-pub(super) enum Kernel {
-    Float(fn(Isa, Strip<'_>, &[Line], &mut [Line])),
-    Integer(fn(Isa, Strip<'_>, &[ByteLine], &mut [Line])),
-}
 
 /// How `format` is laid out in strips, and what multiplies them.
 pub(super) fn codec(format: Format) -> (Packer, Kernel) {
     fn floats<F: Float>() -> (Packer, Kernel) {
-        (interleave_floats::<F>, Kernel::Float(float::multiply::<F>))
+        let kernels = Kernels {
+            output_stationary: float::output_stationary::<F>,
+            weight_stationary: float::weight_stationary::<F>,
+        };
+        (interleave_floats::<F>, Kernel::Float(kernels))
     }
     fn quantized<Q: Quantized>() -> (Packer, Kernel) {
-        (interleave_blocks::<Q>, Kernel::Integer(integer::multiply::<Q>))
+        let kernels = Kernels {
+            output_stationary: integer::output_stationary::<Q>,
+            weight_stationary: integer::weight_stationary::<Q>,
+        };
+        (interleave_blocks::<Q>, Kernel::Integer(kernels))
     }
     match format {
         Format::F32 => floats::<F32>(),
@@ -221,7 +222,23 @@ fn centered_scale<S: Simd>(simd: S, block: Lanes<'_, S>, steps: S::Words) -> S::
     simd.mul(simd.sub(simd.to_floats(steps), simd.splat(32.0)), block.odd_half(0))
 }
 
-/// In the K formats, runs share eight words, each taking `width` bits of every byte.
+/// In the K formats several runs share eight words, each taking `WIDTH` bits of every byte. This
+/// gives each run `WIDTH` words of its own, so that all runs unpack with the same shifts.
+fn separate_runs<const WIDTH: usize>(words: &mut [Column]) {
+    let mask = ((1 << WIDTH) - 1) * 0x0101_0101;
+    for words in words.as_chunks_mut::<8>().0 {
+        let shared = std::mem::take(words);
+        for (run, own) in words.chunks_exact_mut(WIDTH).enumerate() {
+            for (word, from) in shared.iter().enumerate() {
+                for (to, from) in own[word % WIDTH].iter_mut().zip(from) {
+                    *to |= (from >> (run * WIDTH) & mask) << (word / WIDTH * WIDTH);
+                }
+            }
+        }
+    }
+}
+
+/// `width` bits of four weights of a run that [`separate_runs`] has given its own words.
 #[inline(always)]
 fn plane<S: Simd>(
     block: Lanes<'_, S>,
@@ -230,12 +247,8 @@ fn plane<S: Simd>(
     run: usize,
     word: usize,
 ) -> S::Words {
-    let sharing = 8 / width;
-    block.bits(
-        first + run / sharing * 8 + word,
-        run % sharing * width,
-        ((1 << width) - 1) * 0x0101_0101,
-    )
+    let mask = ((1 << width) - 1) * 0x0101_0101;
+    block.bits(first + run * width + word % width, word / width * width, mask)
 }
 
 /// A byte of scale and minimum for every 16, two bits of each weight, then two f16.
@@ -246,6 +259,10 @@ impl Quantized for Q2_K {
     const ODD_BYTES: Range<usize> = 80..84;
     const MAX_CODE: u8 = 3;
     const HALVES: bool = true;
+
+    fn arrange(words: &mut [Column]) {
+        separate_runs::<2>(&mut words[4..]);
+    }
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
@@ -271,6 +288,11 @@ impl Quantized for Q3_K {
     const MAX_CODE: u8 = 7;
     const HALVES: bool = true;
 
+    fn arrange(words: &mut [Column]) {
+        separate_runs::<1>(&mut words[..8]);
+        separate_runs::<2>(&mut words[8..24]);
+    }
+
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
         let codes =
@@ -294,6 +316,11 @@ impl Quantized for Q4_K {
     const ODD_BYTES: Range<usize> = 0..4;
     const MAX_CODE: u8 = 15;
 
+    fn arrange(words: &mut [Column]) {
+        arrange_k_scales(words);
+        separate_runs::<4>(&mut words[3..]);
+    }
+
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
         with_k_scales(simd, block, run, codes!(simd, |i| plane(block, 3, 4, run, i)))
@@ -308,6 +335,12 @@ impl Quantized for Q5_K {
     const ODD_BYTES: Range<usize> = 0..4;
     const MAX_CODE: u8 = 31;
 
+    fn arrange(words: &mut [Column]) {
+        arrange_k_scales(words);
+        separate_runs::<1>(&mut words[3..11]);
+        separate_runs::<4>(&mut words[11..]);
+    }
+
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
         let codes = codes!(simd, |i| join(
@@ -320,7 +353,18 @@ impl Quantized for Q5_K {
     }
 }
 
-/// Each run has a 6-bit scale and minimum. Those of the last four borrow bits from the first four.
+/// Each run has a 6-bit scale and minimum, stored one way for the first four runs and another for
+/// the last. This gives every run a byte, with its scale under the top of its minimum, and a nibble
+/// of the third word.
+fn arrange_k_scales(words: &mut [Column]) {
+    for row in 0..LINE {
+        let [scales, minimums, rest] = [0, 1, 2].map(|word| words[word][row]);
+        words[0][row] = scales & 0x3f3f_3f3f | (minimums & 0x3030_3030) << 2;
+        words[1][row] = rest & NIBBLES | scales >> 2 & 0x3030_3030 | minimums & 0xc0c0_c0c0;
+        words[2][row] = minimums & NIBBLES | rest & !NIBBLES;
+    }
+}
+
 #[inline(always)]
 fn with_k_scales<S: Simd>(
     simd: S,
@@ -328,16 +372,12 @@ fn with_k_scales<S: Simd>(
     run: usize,
     codes: [S::Words; 8],
 ) -> Run<S> {
-    let (byte, mut factors) = (run % 4 * 8, [simd.splat(0.0); 2]);
-    for which in 0..2 {
-        let steps = if run < 4 {
-            block.bits(which, byte, 0x3f)
-        } else {
-            simd.or(block.bits(which, byte + 2, 0x30), block.bits(2, byte + 4 * which, 0x0f))
-        };
-        factors[which] = simd.mul(simd.to_floats(steps), block.odd_half(which));
-    }
-    Run::new(codes, factors[0], Some(simd.sub(simd.splat(-0.0), factors[1])))
+    let byte = simd.shift_right(block.word(run / 4), run % 4 * 8);
+    let scale = simd.to_floats(simd.and(byte, simd.splat_word(0x3f)));
+    let top = simd.and(simd.shift_right(byte, 2), simd.splat_word(0x30));
+    let minimum = simd.to_floats(simd.or(top, block.bits(2, run % 4 * 8 + run / 4 * 4, 0xf)));
+    let offset = simd.sub(simd.splat(-0.0), simd.mul(minimum, block.odd_half(1)));
+    Run::new(codes, simd.mul(scale, block.odd_half(0)), Some(offset))
 }
 
 /// Four bits of each weight, the two above, a signed scale for every 16, and an f16.
@@ -349,12 +389,23 @@ impl Quantized for Q6_K {
     const MAX_CODE: u8 = 63;
     const HALVES: bool = true;
 
+    fn arrange(words: &mut [Column]) {
+        separate_runs::<4>(&mut words[..32]);
+        // The nibbles come as those of runs 0, 2, 1 and 3.
+        for word in (4..8).chain(20..24) {
+            words.swap(word, word + 4);
+        }
+        separate_runs::<2>(&mut words[32..48]);
+    }
+
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
-        let codes = codes!(simd, |i| {
-            let low = block.bits(run / 4 * 16 + run % 2 * 8 + i, run % 4 / 2 * 4, NIBBLES);
-            join(simd, plane(block, 32, 2, run, i), 4, low)
-        });
+        let codes = codes!(simd, |i| join(
+            simd,
+            plane(block, 32, 2, run, i),
+            4,
+            plane(block, 0, 4, run, i)
+        ));
         // At the top of its word a byte keeps its sign, and is 2^24 times too large.
         let mut scales = [simd.mul(block.odd_half(0), simd.splat(1.0 / (1 << 24) as f32)); 2];
         for half in 0..2 {

@@ -5,14 +5,14 @@
 
 use std::ops::Range;
 
-use half::f16;
-
-use super::{Strip, dataflow, operand::ByteLine};
+use super::{Strip, operand::ByteLine};
 use crate::{
     cpu::simd::{Isa, LINE, Line, MAX_VECTORS, Simd, vectorized},
-    placement::DataflowPolicy,
     weights::Format,
 };
+
+/// One word of a block of each row of a strip.
+pub(super) type Column = [u32; LINE];
 
 /// A format whose weights are `scale * code + offset`.
 pub(super) trait Quantized {
@@ -29,6 +29,9 @@ pub(super) trait Quantized {
     const RUNS: usize = Self::FORMAT.block_values() / LINE;
     /// The size of one block of all the rows of a strip.
     const BYTES: usize = LINE * Self::FORMAT.bytes(Self::FORMAT.block_values());
+
+    /// Moves bits about at load, to make unpacking cheaper.
+    fn arrange(_words: &mut [Column]) {}
 
     /// Run `run` of a block.
     fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S>;
@@ -132,8 +135,7 @@ impl<'a, S: Simd> Lanes<'a, S> {
     /// One f16 of the odd bytes.
     #[inline(always)]
     pub(super) fn odd_half(self, index: usize) -> S::Floats {
-        let halves: &[f16] = bytemuck::cast_slice(&self.bytes[..LINE * self.odd_bytes]);
-        self.simd.load_halves(&halves[index * LINE + S::LANES * self.vector..])
+        self.simd.load_halves(&self.bytes[2 * (index * LINE + S::LANES * self.vector)..])
     }
 
     /// A single one of the odd bytes.
@@ -143,52 +145,54 @@ impl<'a, S: Simd> Lanes<'a, S> {
     }
 }
 
-/// Adds `strip * x` to `sums`.
-pub(super) fn multiply<Q: Quantized>(
+pub(super) fn output_stationary<Q: Quantized>(
+    isa: Isa,
+    strips: [Strip<'_>; 2],
+    x: &[ByteLine],
+    sums: [&mut Line; 2],
+) {
+    vectorized!(isa, |simd| pass_two_strips::<_, Q>(simd, strips, x, sums));
+}
+
+pub(super) fn weight_stationary<Q: Quantized>(
     isa: Isa,
     strip: Strip<'_>,
     x: &[ByteLine],
     sums: &mut [Line],
 ) {
-    match dataflow(sums.len(), 1) {
-        DataflowPolicy::OutputStationary => {
-            vectorized!(isa, |simd| output_stationary::<_, Q>(simd, strip, x, &mut sums[0]));
-        }
-        DataflowPolicy::WeightStationary => {
-            vectorized!(isa, |simd| weight_stationary::<_, Q>(simd, strip, x, sums));
-        }
-    }
+    vectorized!(isa, |simd| pass_rows::<_, Q>(simd, strip, x, sums));
 }
 
 #[inline(always)]
-fn output_stationary<S: Simd, Q: Quantized>(
+fn pass_two_strips<S: Simd, Q: Quantized>(
     simd: S,
-    strip: Strip<'_>,
+    strips: [Strip<'_>; 2],
     x: &[ByteLine],
-    sums: &mut Line,
+    [low, high]: [&mut Line; 2],
 ) {
-    let blocks = strip.bytes.chunks_exact(Q::BYTES).zip(x.chunks_exact(Q::RUNS));
-    for (index, (bytes, x)) in blocks.enumerate() {
+    let share = Q::BYTES / (S::VECTORS * Q::RUNS);
+    let blocks = strips[0].bytes.chunks_exact(Q::BYTES).zip(strips[1].bytes.chunks_exact(Q::BYTES));
+    for (index, (blocks, x)) in blocks.zip(x.chunks_exact(Q::RUNS)).enumerate() {
         for vector in 0..S::VECTORS {
-            let (block, mut sum) = (Lanes::new::<Q>(simd, bytes, vector), sums.get(simd, vector));
+            let (mut low_sum, mut high_sum) = (low.get(simd, vector), high.get(simd, vector));
             for run in 0..Q::RUNS {
-                let share = Q::BYTES / (S::VECTORS * Q::RUNS);
-                strip.prefetch(index * Q::BYTES + (vector * Q::RUNS + run) * share, share);
-                sum = Q::unpack(simd, block, run).add_product::<Q>(simd, &x[run], sum);
+                let offset = index * Q::BYTES + (vector * Q::RUNS + run) * share;
+                strips[0].prefetch(offset, share);
+                let weights = Q::unpack(simd, Lanes::new::<Q>(simd, blocks.0, vector), run);
+                low_sum = weights.add_product::<Q>(simd, &x[run], low_sum);
+                strips[1].prefetch(offset, share);
+                let weights = Q::unpack(simd, Lanes::new::<Q>(simd, blocks.1, vector), run);
+                high_sum = weights.add_product::<Q>(simd, &x[run], high_sum);
             }
-            sums.set(simd, vector, sum);
+            low.set(simd, vector, low_sum);
+            high.set(simd, vector, high_sum);
         }
     }
 }
 
 /// Unpacks each run once, and passes the rows by it.
 #[inline(always)]
-fn weight_stationary<S: Simd, Q: Quantized>(
-    simd: S,
-    strip: Strip<'_>,
-    x: &[ByteLine],
-    sums: &mut [Line],
-) {
+fn pass_rows<S: Simd, Q: Quantized>(simd: S, strip: Strip<'_>, x: &[ByteLine], sums: &mut [Line]) {
     let (rows, run_bytes) = (sums.len(), Q::BYTES / Q::RUNS);
     let blocks = strip.bytes.chunks_exact(Q::BYTES).zip(x.chunks_exact(Q::RUNS * rows));
     for (index, (bytes, x)) in blocks.enumerate() {

@@ -4,7 +4,7 @@
 //!   output and memory is read in order. The layout is the same on every processor.
 //! - A **slab** is up to [`SLAB_ROWS`] rows of input: the first 32 values of every row, then the
 //!   next 32, and so on.
-//! - A kernel multiplies a strip by a slab and adds to one [`Line`] per row. The lines of
+//! - A kernel multiplies strips by a slab, into one [`Line`] per strip and row. The lines of
 //!   consecutive strips are therefore a slab themselves.
 
 mod bf16_pairs;
@@ -20,17 +20,17 @@ mod tests;
 
 use std::{ops::Range, sync::Arc};
 
-pub(super) use float::multiply as multiply_floats;
+pub(super) use float::weight_stationary as multiply_floats;
 pub(super) use float_formats::F16;
-use formats::Kernel;
 use memmap2::MmapMut;
+use operand::ByteLine;
 pub(super) use operand::{Form, Input, Slab, SlabInput, SlabMut, Slabs};
 pub(super) use pack::pack;
 pub(super) use product::Product;
 
 use super::{
     simd::{CACHE_LINE, Isa, LINE, Line, prefetch},
-    tasks::Progress,
+    tasks::Core,
 };
 use crate::placement::DataflowPolicy;
 
@@ -40,25 +40,31 @@ pub(super) const SLAB_ROWS: usize = 96;
 /// How many bytes are on their way from memory, beyond the blocks that a kernel is reading.
 const PREFETCH_DISTANCE: usize = 1536;
 
-/// With up to `in_registers` rows the sums stay in registers while the weights pass. With more,
-/// each block of weights is unpacked once and stays while the rows pass.
-fn dataflow(rows: usize, in_registers: usize) -> DataflowPolicy {
-    if rows <= in_registers {
-        DataflowPolicy::OutputStationary
-    } else {
-        DataflowPolicy::WeightStationary
-    }
+/// The two ways to add strips times a slab of `X` to lines of sums.
+struct Kernels<X> {
+    /// One row by two strips. A core reads two distant streams much faster than one.
+    output_stationary: fn(Isa, [Strip<'_>; 2], &[X], [&mut Line; 2]),
+    /// Any number of rows by one strip.
+    weight_stationary: fn(Isa, Strip<'_>, &[X], &mut [Line]),
+}
+
+enum Kernel {
+    Float(Kernels<Line>),
+    Integer(Kernels<ByteLine>),
+}
+
+/// One row's sums stay in registers while the weights pass. More rows pass each block of weights.
+fn dataflow(rows: usize) -> DataflowPolicy {
+    if rows == 1 { DataflowPolicy::OutputStationary } else { DataflowPolicy::WeightStationary }
 }
 
 /// A matrix in strips, with its bias.
 pub(super) struct Packed {
     memory: Arc<MmapMut>,
     start: usize,
-    /// From one strip to the next. The strips of other matrices may lie between.
-    stride: usize,
     strip_bytes: usize,
-    /// How far ahead of a kernel the weights are fetched.
-    lead: usize,
+    /// The size of one block of each row of a strip.
+    block_bytes: usize,
     outputs: usize,
     kernel: Kernel,
     /// One line per strip, or none.
@@ -82,42 +88,67 @@ impl Packed {
         }
     }
 
-    fn bytes(&self, strip: usize) -> &[u8] {
-        &self.memory[self.start + strip * self.stride..][..self.strip_bytes]
-    }
-
-    /// Fetches the start of a strip, which kernels take to be on its way.
-    pub(super) fn prefetch(&self, strip: usize) {
-        let bytes = self.bytes(strip);
-        Strip { bytes, ahead: bytes.as_ptr() }.prefetch(0, self.lead);
-    }
-
     /// Sets the slab `out` to some strips' outputs for each row of `x`.
-    pub(super) fn multiply_strips(
+    pub(super) fn multiply(
         &self,
-        isa: Isa,
+        core: &Core,
         strips: Range<usize>,
         x: Slab<'_>,
         out: &mut [Line],
-        progress: &Progress,
     ) {
-        let rows = out.len() / strips.len();
-        for (strip, out) in strips.zip(out.chunks_mut(rows)) {
-            self.multiply(isa, strip, x, out);
-            progress.tick();
+        match (&self.kernel, x) {
+            (Kernel::Float(kernels), Slab::Floats(x)) => self.run(core, kernels, strips, x, out),
+            (Kernel::Integer(kernels), Slab::Bytes(x)) => self.run(core, kernels, strips, x, out),
+            _ => unreachable!("a slab is made in its matrix's form"),
         }
     }
 
-    /// Sets `out` to one strip's outputs for each row of `x`.
-    pub(super) fn multiply(&self, isa: Isa, strip: usize, x: Slab<'_>, out: &mut [Line]) {
-        out.fill(self.bias.get(strip).copied().unwrap_or(Line::ZERO));
-        let bytes = self.bytes(strip);
-        let strip = Strip { bytes, ahead: bytes.as_ptr().wrapping_add(self.lead) };
-        match (self.kernel, x) {
-            (Kernel::Float(kernel), Slab::Floats(x)) => kernel(isa, strip, x, out),
-            (Kernel::Integer(kernel), Slab::Bytes(x)) => kernel(isa, strip, x, out),
-            _ => unreachable!("a slab is made in its matrix's form"),
+    fn run<X>(
+        &self,
+        core: &Core,
+        kernels: &Kernels<X>,
+        strips: Range<usize>,
+        x: &[X],
+        out: &mut [Line],
+    ) {
+        let rows = out.len() / strips.len();
+        let pairs = match dataflow(rows) {
+            DataflowPolicy::OutputStationary => strips.len() / 2,
+            DataflowPolicy::WeightStationary => 0,
+        };
+        let (low, rest) = out.split_at_mut(pairs);
+        let (high, rest) = rest.split_at_mut(pairs);
+        let first = strips.start;
+        let [low, high] = [(first, low), (first + pairs, high)]
+            .map(|(first, out)| self.stream(first, PREFETCH_DISTANCE / 2, out, 1));
+        for ((low, low_sums), (high, high_sums)) in low.zip(high) {
+            let sums = [&mut low_sums[0], &mut high_sums[0]];
+            (kernels.output_stationary)(core.isa, [low, high], x, sums);
+            core.progress.tick();
         }
+        for (strip, sums) in self.stream(first + 2 * pairs, PREFETCH_DISTANCE, rest, rows) {
+            (kernels.weight_stationary)(core.isa, strip, x, sums);
+            core.progress.tick();
+        }
+    }
+
+    /// Strips from `first` on, each with its `rows` lines of `out`, which start as the bias.
+    fn stream<'a>(
+        &'a self,
+        first: usize,
+        distance: usize,
+        out: &'a mut [Line],
+        rows: usize,
+    ) -> impl Iterator<Item = (Strip<'a>, &'a mut [Line])> {
+        let lead = self.block_bytes + distance;
+        (first..).zip(out.chunks_mut(rows)).map(move |(index, sums)| {
+            let bytes = &self.memory[self.start + index * self.strip_bytes..][..self.strip_bytes];
+            if index == first {
+                Strip { bytes, ahead: bytes.as_ptr() }.prefetch(0, lead);
+            }
+            sums.fill(self.bias.get(index).copied().unwrap_or(Line::ZERO));
+            (Strip { bytes, ahead: bytes.as_ptr().wrapping_add(lead) }, sums)
+        })
     }
 }
 

@@ -1,7 +1,6 @@
 //! Reading matrices into strips, a few at a time, so that a model is in memory once.
 
 use std::{
-    ops::Range,
     sync::{Arc, Mutex},
     thread,
 };
@@ -9,7 +8,12 @@ use std::{
 use bytemuck::Zeroable;
 use memmap2::MmapMut;
 
-use super::{PREFETCH_DISTANCE, Packed, float::Float, formats::codec, integer::Quantized};
+use super::{
+    Packed,
+    float::Float,
+    formats::codec,
+    integer::{Column, Quantized},
+};
 use crate::{
     cpu::{
         pool::lock,
@@ -17,7 +21,7 @@ use crate::{
         tasks::{even_parts, take},
     },
     error::{Error, Result},
-    weights::Linear,
+    weights::{Linear, Matrix},
 };
 
 /// Read at once: enough to repay a system call, and little enough to be packed from the cache.
@@ -29,19 +33,23 @@ const THREAD_BYTES: usize = 2 << 20;
 /// Writes up to 32 rows of the given length in bytes into a strip of zeros.
 pub(super) type Packer = fn(&[u8], usize, &mut [u8]);
 
-/// Packs all the matrices, in order, into one mapping. Those of one group have equally many rows
-/// and are used together, so their strips alternate.
+/// Packs all the matrices, in order, into one mapping.
 ///
 /// It starts threads of its own, because the device's may be computing.
-pub(in crate::cpu) fn pack(groups: &[Vec<&Linear>], threads: usize) -> Result<Vec<Packed>> {
-    let bytes = groups.iter().map(|group| strips(group) * stride(group)).sum();
+pub(in crate::cpu) fn pack<'a>(
+    linears: impl Iterator<Item = &'a Linear> + Clone,
+    threads: usize,
+) -> Result<Vec<Packed>> {
+    let bytes = linears.clone().map(|linear| room(&linear.weight)).sum();
     let mut memory = map(bytes)?;
 
     let mut rest = &mut memory[..];
     let mut tasks = Vec::new();
-    for group in groups {
-        for part in even_parts(0..strips(group), READ_BYTES.div_ceil(stride(group).max(1))) {
-            tasks.push((group, take(&mut rest, part.len() * stride(group)), part));
+    for Linear { weight, .. } in linears.clone() {
+        let (mut memory, size) = (take(&mut rest, room(weight)), strip_bytes(weight));
+        for strips in even_parts(0..weight.rows().div_ceil(LINE), READ_BYTES.div_ceil(size)) {
+            let rows = weight.slice_rows(strips.start * LINE..weight.rows().min(strips.end * LINE));
+            tasks.push((rows, take(&mut memory, strips.len() * size)));
         }
     }
     // Threads that write side by side would wait for each other's huge pages to be cleared.
@@ -50,7 +58,7 @@ pub(in crate::cpu) fn pack(groups: &[Vec<&Linear>], threads: usize) -> Result<Ve
     let runs = Mutex::new(tasks.chunks_mut(run_length));
     let work = || {
         let mut tasks = std::iter::from_fn(|| lock(&runs).next()).flatten();
-        tasks.try_for_each(|(group, memory, strips)| fill(group, strips.clone(), memory))
+        tasks.try_for_each(|(rows, memory)| fill(rows, memory))
     };
     thread::scope(|scope| {
         // A thread that cannot start leaves its share to the others.
@@ -59,24 +67,16 @@ pub(in crate::cpu) fn pack(groups: &[Vec<&Linear>], threads: usize) -> Result<Ve
         work()?;
         helpers.into_iter().try_for_each(|helper| helper.join().expect("packing does not panic"))
     })?;
-    Ok(describe(groups, &Arc::new(memory)))
+    Ok(describe(linears, &Arc::new(memory)))
 }
 
-fn strips(group: &[&Linear]) -> usize {
-    group[0].weight.rows().div_ceil(LINE)
+fn strip_bytes(weight: &Matrix) -> usize {
+    LINE * weight.format().bytes(weight.columns().next_multiple_of(LINE))
 }
 
-fn strip_bytes(linear: &Linear) -> usize {
-    LINE * linear.weight.format().bytes(linear.weight.columns().next_multiple_of(LINE))
-}
-
-/// The room for a strip, after which the next is aligned.
-fn strip_room(linear: &Linear) -> usize {
-    strip_bytes(linear).next_multiple_of(CACHE_LINE)
-}
-
-fn stride(group: &[&Linear]) -> usize {
-    group.iter().copied().map(strip_room).sum()
+/// The room for a matrix, after which the next is aligned.
+fn room(weight: &Matrix) -> usize {
+    (weight.rows().div_ceil(LINE) * strip_bytes(weight)).next_multiple_of(CACHE_LINE)
 }
 
 /// Zeroed memory. Only huge pages that lie wholly inside it are used, so none is wasted.
@@ -91,43 +91,32 @@ fn map(bytes: usize) -> Result<MmapMut> {
     Ok(memory)
 }
 
-fn fill(group: &[&Linear], strips: Range<usize>, memory: &mut [u8]) -> Result<()> {
-    let mut start = 0;
-    for linear in group {
-        let (weight, format) = (&linear.weight, linear.weight.format());
-        let rows = strips.start * LINE..weight.rows().min(strips.end * LINE);
-        let (bytes, row_bytes) = (weight.slice_rows(rows).read()?, format.bytes(weight.columns()));
-        for (rows, room) in bytes.chunks(LINE * row_bytes).zip(memory.chunks_mut(stride(group))) {
-            codec(format).0(rows, row_bytes, &mut room[start..][..strip_bytes(linear)]);
-        }
-        start += strip_room(linear);
+fn fill(weight: &Matrix, memory: &mut [u8]) -> Result<()> {
+    let (bytes, row_bytes) = (weight.read()?, weight.format().bytes(weight.columns()));
+    let (interleave, _) = codec(weight.format());
+    for (rows, strip) in bytes.chunks(LINE * row_bytes).zip(memory.chunks_mut(strip_bytes(weight)))
+    {
+        interleave(rows, row_bytes, strip);
     }
     Ok(())
 }
 
-fn describe(groups: &[Vec<&Linear>], memory: &Arc<MmapMut>) -> Vec<Packed> {
-    let mut packed = Vec::new();
-    let mut group_start = 0;
-    for group in groups {
-        let mut start = group_start;
-        for linear in group {
-            let format = linear.weight.format();
-            let bias = linear.bias.iter().flat_map(|bias| bias.chunks(LINE));
-            packed.push(Packed {
-                memory: memory.clone(),
-                start,
-                stride: stride(group),
-                strip_bytes: strip_bytes(linear),
-                lead: LINE * format.bytes(format.block_values()) + PREFETCH_DISTANCE,
-                outputs: linear.weight.rows(),
-                kernel: codec(format).1,
-                bias: bias.map(Line::padded).collect(),
-            });
-            start += strip_room(linear);
+fn describe<'a>(linears: impl Iterator<Item = &'a Linear>, memory: &Arc<MmapMut>) -> Vec<Packed> {
+    let mut end = 0;
+    let packed = |Linear { weight, bias }: &Linear| {
+        let (format, start) = (weight.format(), end);
+        end += room(weight);
+        Packed {
+            memory: memory.clone(),
+            start,
+            strip_bytes: strip_bytes(weight),
+            block_bytes: LINE * format.bytes(format.block_values()),
+            outputs: weight.rows(),
+            kernel: codec(format).1,
+            bias: bias.iter().flat_map(|bias| bias.chunks(LINE)).map(Line::padded).collect(),
         }
-        group_start += strips(group) * stride(group);
-    }
-    packed
+    };
+    linears.map(packed).collect()
 }
 
 pub(super) fn interleave_floats<F: Float>(rows: &[u8], row_bytes: usize, strip: &mut [u8]) {
@@ -168,7 +157,7 @@ pub(super) fn interleave_blocks<Q: Quantized>(rows: &[u8], row_bytes: usize, str
     let words = if odd.start == 0 { odd.end..size } else { 0..odd.start };
     for (index, all_rows) in strip.chunks_exact_mut(LINE * size).enumerate() {
         let (all_odd, all_words) = all_rows.split_at_mut(LINE * odd_size);
-        let all_words = all_words.as_chunks_mut::<4>().0.as_chunks_mut::<LINE>().0;
+        let all_words = bytemuck::cast_slice_mut::<u8, Column>(all_words);
         for (row, bytes) in rows.chunks_exact(row_bytes).take(LINE).enumerate() {
             let block = &bytes[index * size..][..size];
             let (halves, singles) = block[odd.clone()].split_at(2 * Q::ODD_HALVES);
@@ -179,8 +168,9 @@ pub(super) fn interleave_blocks<Q: Quantized>(rows: &[u8], row_bytes: usize, str
                 all_odd[field * LINE + row] = byte;
             }
             for (word, column) in block[words.clone()].as_chunks().0.iter().zip(&mut *all_words) {
-                column[row] = *word;
+                column[row] = u32::from_le_bytes(*word);
             }
         }
+        Q::arrange(all_words);
     }
 }

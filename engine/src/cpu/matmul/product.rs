@@ -36,10 +36,9 @@ impl Product {
             (&matrices[job % matrices.len()], rows, strips, out)
         });
         team.for_each(tasks, |(matrix, rows, strips, out), worker| {
-            matrix.prefetch(strips.start);
-            worker.input.gather(worker.isa, x, rows, matrix.form());
+            worker.input.gather(worker.core.isa, x, rows, matrix.form());
             let x = worker.input.slab(matrix.form());
-            matrix.multiply_strips(worker.isa, strips, x, out, &worker.progress);
+            matrix.multiply(&worker.core, strips, x, out);
         });
     }
 

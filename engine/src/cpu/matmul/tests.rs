@@ -22,7 +22,7 @@ fn check(linear: &Linear, x: &[f32]) {
     let expected: Vec<_> = x.chunks(columns).map(|x| naive::linear(linear, &wide(x))).collect();
     let size = expected.iter().flatten().fold(1.0, |size: f64, y| size.max(y.abs()));
     for cpu in test_cpus() {
-        let (packed, mut product) = (pack(&[vec![linear]], 1).unwrap(), Product::default());
+        let (packed, mut product) = (pack([linear].into_iter(), 1).unwrap(), Product::default());
         product.compute(&mut cpu.workspace().team, &packed, Input::new(x, columns));
         for (row, expected) in expected.iter().enumerate() {
             let mut found = vec![0.0; outputs];
@@ -45,7 +45,13 @@ fn kernels_equal_the_naive_product() {
     for &format in Format::ALL {
         // Both dataflows, every height of tile, and more than one slab.
         for rows in [1, 2, 7, 35, 99] {
-            let outputs = if rows == 99 { 3 } else { rng.random_range(33..70) };
+            let outputs = if rows == 99 {
+                3
+            } else if rows == 1 {
+                400
+            } else {
+                rng.random_range(33..70)
+            };
             let block = format.block_values();
             let columns = if block == 1 { rng.random_range(1..100) } else { 2 * block };
             let weight = Matrix::random(format, outputs, columns, rng.random(), 0.1).unwrap();

@@ -2,8 +2,6 @@
 
 use std::arch::x86_64::*;
 
-use half::f16;
-
 use super::{Simd, intrinsics, products_in_16_bits, token};
 
 token!(Avx2, "AVX2", is_x86_feature_detected, ["avx2", "fma", "f16c"]);
@@ -37,8 +35,8 @@ unsafe impl Simd for Avx2 {
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
-        fn load_halves(values: &[f16]) -> __m256 {
-            _mm256_cvtph_ps(_mm_loadu_si128(values[..8].as_ptr().cast()))
+        fn load_halves(bytes: &[u8]) -> __m256 {
+            _mm256_cvtph_ps(_mm_loadu_si128(bytes[..16].as_ptr().cast()))
         }
         fn load_bytes(bytes: &[u8]) -> __m256i {
             _mm256_cvtepu8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast()))

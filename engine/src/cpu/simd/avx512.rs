@@ -2,8 +2,6 @@
 
 use std::arch::x86_64::*;
 
-use half::f16;
-
 use super::{Bf16Pairs, LINE, Line, Simd, Token, intrinsics, products_in_16_bits, token};
 
 token!(Avx512, "AVX-512", is_x86_feature_detected, ["avx512f", "avx512bw"]);
@@ -64,8 +62,8 @@ unsafe impl<L: Level> Simd for L {
         fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
         fn sum_lanes(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
         fn max_lane(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
-        fn load_halves(values: &[f16]) -> __m512 {
-            _mm512_cvtph_ps(_mm256_loadu_si256(values[..16].as_ptr().cast()))
+        fn load_halves(bytes: &[u8]) -> __m512 {
+            _mm512_cvtph_ps(_mm256_loadu_si256(bytes[..32].as_ptr().cast()))
         }
         fn load_bytes(bytes: &[u8]) -> __m512i {
             _mm512_cvtepu8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()))

@@ -15,7 +15,6 @@ mod math;
 mod neon;
 mod portable;
 
-use half::f16;
 pub(super) use line::{HalfLine, LINE, Line, MAX_VECTORS, add_lines};
 pub(super) use math::sigmoid;
 
@@ -61,8 +60,8 @@ pub(super) unsafe trait Simd: Token {
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sum_lanes(self, a: Self::Floats) -> f32;
     fn max_lane(self, a: Self::Floats) -> f32;
-    /// Widens the first `LANES` values.
-    fn load_halves(self, values: &[f16]) -> Self::Floats;
+    /// Widens the first `LANES` f16.
+    fn load_halves(self, bytes: &[u8]) -> Self::Floats;
     /// Widens the first `LANES` bytes, as unsigned.
     fn load_bytes(self, bytes: &[u8]) -> Self::Words;
     /// Overwrites the first `LANES` bytes with the low byte of each word.

@@ -2,8 +2,6 @@
 
 use std::arch::{aarch64::*, asm};
 
-use half::f16;
-
 use super::{Simd, Token, intrinsics, products_in_16_bits, token};
 
 token!(Neon, "NEON", is_aarch64_feature_detected, ["neon"]);
@@ -91,8 +89,8 @@ unsafe impl<L: Level> Simd for L {
         fn max(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmaxq_f32(a, b) }
         fn sum_lanes(a: float32x4_t) -> f32 { vaddvq_f32(a) }
         fn max_lane(a: float32x4_t) -> f32 { vmaxvq_f32(a) }
-        fn load_halves(values: &[f16]) -> float32x4_t {
-            let halves = vld1_u16(values[..4].as_ptr().cast());
+        fn load_halves(bytes: &[u8]) -> float32x4_t {
+            let halves = vld1_u8(bytes[..8].as_ptr());
             let floats;
             asm!(
                 "fcvtl {0:v}.4s, {1:v}.4h",

@@ -50,7 +50,9 @@ unsafe impl<const N: usize> Simd for Portable<N> {
         fn mul_add(a: [f32; N], b: [f32; N], c: [f32; N]) -> f32 { a[i] * b[i] + c[i] }
         fn min(a: [f32; N], b: [f32; N]) -> f32 { if a[i] < b[i] { a[i] } else { b[i] } }
         fn max(a: [f32; N], b: [f32; N]) -> f32 { if a[i] > b[i] { a[i] } else { b[i] } }
-        fn load_halves(values: &[f16]) -> f32 { values[i].to_f32_const() }
+        fn load_halves(bytes: &[u8]) -> f32 {
+            f16::from_le_bytes(bytes.as_chunks().0[i]).to_f32_const()
+        }
         fn load_bytes(bytes: &[u8]) -> u32 { bytes[i].into() }
         fn and(a: [u32; N], b: [u32; N]) -> u32 { a[i] & b[i] }
         fn or(a: [u32; N], b: [u32; N]) -> u32 { a[i] | b[i] }
