@@ -1,1 +1,68 @@
-//! Partita.
+//! Partita runs large language models, above all mixtures of experts, across the machines that you
+//! already have. Each *rank* holds a shard of the feed-forward weights and computes partials on its
+//! CPU or GPU; the [`Coordinator`] reduces them over QUIC.
+//!
+//! ```no_run
+//! use futures::StreamExt;
+//! use partita::{Chat, Coordinator, Message, Request};
+//!
+//! # async fn ask() -> partita::Result<()> {
+//! let coordinator = Coordinator::builder().ranks(3).start().await?;
+//! let chat = Chat::new([Message::user("Why is the sky blue?")]);
+//! let mut answer = coordinator.generate(Request::new(chat)).await?;
+//! while let Some(delta) = answer.next().await {
+//!     print!("{}", delta?.text);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! The coordinator runs on a thread of its own, so its handle works from any tokio runtime and
+//! never blocks it. The library installs nothing global and prints nothing; it logs through
+//! `tracing`. For the grouped operations without a language model, see [`grouped`].
+
+mod api;
+mod cluster;
+mod coordinator;
+mod error;
+mod hub;
+mod limits;
+mod member;
+mod planner;
+mod protocol;
+mod rank;
+mod runtime;
+mod scheduler;
+#[cfg(feature = "simulation")]
+pub mod simulation;
+#[cfg(feature = "testing")]
+pub mod testing;
+
+pub use api::*;
+pub use cluster::*;
+pub use error::{Error, Result};
+#[cfg(feature = "gpu")]
+pub use partita_engine::{Adapter, adapters};
+pub use partita_engine::{
+    Chat, DataflowPolicy, DecisionReason, Error as EngineError, Format,
+    GroupedOperationRequirement, Message, OpComplexity, ProviderOperationFamily, Sampling,
+    TextStream, Tokenizer,
+};
+pub use partita_transport::Error as TransportError;
+pub use rank::DeviceChoice;
+
+/// The four grouped operations on plain weights: the gated product and ReLU squared, each whole or
+/// as a tensor-parallel partial.
+///
+/// On one device, use [`WholeOperation`](grouped::WholeOperation), or
+/// [`ShardOperation`](grouped::ShardOperation) and [`reduce`](grouped::reduce). Over ranks, give
+/// layers to [`Builder::layers`] and call [`Coordinator::apply`].
+pub mod grouped {
+    #[cfg(feature = "gpu")]
+    pub use partita_engine::GpuOptions;
+    pub use partita_engine::{
+        Activation, CpuOptions, Device, Expert, ExpertLayer, Format, Gate, GatedProduct, Linear,
+        Matrix, Partial, Piece, PostReduce, Route, Routes, Rows, ShardOperation, WholeOperation,
+        reduce,
+    };
+}

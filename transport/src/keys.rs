@@ -50,6 +50,10 @@ impl Keys {
         let mut roots = RootCertStore::empty();
         roots.add(certificate.clone()).map_err(unusable)?;
         let roots = Arc::new(roots);
+        #[allow(
+            deprecated,
+            reason = "the post-quantum provider is a long C build on a Raspberry Pi"
+        )]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
 
         let client = rustls::ClientConfig::builder_with_provider(provider.clone())

@@ -34,6 +34,25 @@ impl Batch {
         self.spans.iter().map(|span| span.tokens.len()).sum()
     }
 
+    /// The same rows as two steps of equal size. The first must pass each block before the second.
+    pub fn halves(self) -> [Self; 2] {
+        let (mut first, mut second) = (Self::default(), Self::default());
+        let mut room = self.rows() / 2;
+        for mut span in self.spans {
+            let later = span.tokens.split_off(room.min(span.tokens.len()));
+            room -= span.tokens.len();
+            let outputs = span.outputs.min(later.len());
+            span.outputs -= outputs;
+            let start = span.start + span.tokens.len();
+            second.spans.push(Span { tokens: later, start, outputs, ..span.clone() });
+            first.spans.push(span);
+        }
+        [first, second].map(|mut half| {
+            half.spans.retain(|span| !span.tokens.is_empty());
+            half
+        })
+    }
+
     /// The rows that need logits.
     pub(super) fn output_rows(&self) -> Vec<usize> {
         let mut end = 0;

@@ -31,6 +31,11 @@ impl Decoder {
         Ok(Self { model: model.clone(), trunk: device.0.load_trunk(model)? })
     }
 
+    /// The model.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
     /// Starts a step. Several may be open at once.
     pub fn begin(&self, batch: &Batch) -> Result<Step> {
         batch.check(self.model.vocabulary())?;

@@ -63,9 +63,7 @@ pub struct LoadedParcel {
 impl LoadedParcel {
     /// What the parcel's pieces contribute to each row.
     pub fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Partial> {
-        expect_size("the width of the rows", rows.width(), self.hidden)?;
-        expect_size("the number of rows with routes", routes.count(), rows.count())?;
-        routes.check(self.layer_experts)?;
+        routes.check_with(rows, self.hidden, self.layer_experts)?;
         if rows.count() == 0 {
             return Ok(Partial(rows.clone()));
         }

@@ -106,6 +106,11 @@ impl ExpertLayer {
         self.experts.iter().enumerate().map(whole).filter(|p| !p.columns.is_empty()).collect()
     }
 
+    /// Fails unless `rows` and `routes` suit the layer and each other.
+    pub fn check(&self, rows: &Rows, routes: &Routes) -> Result<()> {
+        routes.check_with(rows, self.hidden, self.experts.len())
+    }
+
     /// The term that [`reduce`](super::reduce) adds to the partials of these routes.
     pub fn post_reduce(&self, routes: &Routes) -> Result<PostReduce> {
         routes.check(self.experts.len())?;

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, expect_size};
 
 /// Rows of equal width, one after another.
 #[derive(Clone, Debug, PartialEq)]
@@ -118,6 +118,13 @@ impl Routes {
     /// A copy of some rows' routes. Panics if one is out of range.
     pub fn select(&self, rows: &[usize]) -> Self {
         Self { per_row: self.per_row, routes: select(&self.routes, self.per_row, rows) }
+    }
+
+    /// Fails unless these are the routes of `rows`, which are `hidden` wide, among `experts`.
+    pub(crate) fn check_with(&self, rows: &Rows, hidden: usize, experts: usize) -> Result<()> {
+        expect_size("the width of the rows", rows.width(), hidden)?;
+        expect_size("the number of rows with routes", self.count(), rows.count())?;
+        self.check(experts)
     }
 
     /// Fails unless every route names one of `experts` experts.

@@ -1,0 +1,176 @@
+//! What a model says.
+
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use futures::{Stream, StreamExt};
+use partita_engine::TextStream;
+use serde::Serialize;
+use tokio::{sync::mpsc, time::Instant};
+
+use super::{Coordinator, stops::Stops};
+use crate::{Error, Result, scheduler::Sampled};
+
+/// A token of an answer.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Token {
+    /// Its id.
+    pub id: u32,
+    /// Its log-probability under the model, if the request asked for that.
+    pub logprob: Option<f32>,
+    /// The likeliest tokens at its position with their log-probabilities, as many as were asked for.
+    pub alternatives: Vec<(u32, f32)>,
+}
+
+/// Why an answer ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// At a stop token or a stop string.
+    Stop,
+    /// At the request's limit or the end of the context.
+    Length,
+}
+
+/// How an answer ended, and what it took.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Finish {
+    /// Why it ended.
+    pub reason: FinishReason,
+    /// The prompt's length.
+    pub prompt_tokens: usize,
+    /// How many of those were found in the KV cache.
+    pub cached_tokens: usize,
+    /// The answer's length, a final stop token included.
+    pub generated_tokens: usize,
+    /// From the request to its first token, any wait in the queue included.
+    pub prefill_time: Duration,
+    /// From the first token to the last.
+    pub decode_time: Duration,
+}
+
+/// One more token of an answer.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Delta {
+    /// The token.
+    pub token: Token,
+    /// The text that is now complete, in whole characters. Always empty without a tokenizer.
+    pub text: String,
+    /// Present on the last.
+    pub finish: Option<Finish>,
+}
+
+/// A whole answer.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// Its text.
+    pub text: String,
+    /// Its tokens.
+    pub tokens: Vec<Token>,
+    /// How it ended.
+    pub finish: Finish,
+}
+
+/// The model's opinion of a text.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Score {
+    /// The text's tokens.
+    pub ids: Vec<u32>,
+    /// Entry `i` is the log-probability of `ids[i + 1]` given `ids[..=i]`.
+    pub logprobs: Vec<f32>,
+    /// The likeliest token after each position.
+    pub argmax: Vec<u32>,
+}
+
+impl Score {
+    /// `exp` of the mean negative log-probability. `None` for a text of one token.
+    pub fn perplexity(&self) -> Option<f64> {
+        let total: f64 = self.logprobs.iter().copied().map(f64::from).sum();
+        (!self.logprobs.is_empty()).then(|| (-total / self.logprobs.len() as f64).exp())
+    }
+}
+
+/// An answer as it is generated: a stream of [`Delta`]s. Dropping it cancels the request.
+pub struct Answer {
+    pub(super) prompt_ids: Vec<u32>,
+    /// `None` once the answer has ended.
+    pub(super) sampled: Option<mpsc::UnboundedReceiver<Result<Sampled>>>,
+    pub(super) text: Option<TextStream>,
+    pub(super) stops: Stops,
+    pub(super) asked: Instant,
+    pub(super) first: Option<Instant>,
+    pub(super) generated: usize,
+    /// An answer in progress keeps the ranks running.
+    pub(super) _coordinator: Coordinator,
+}
+
+impl Answer {
+    /// The prompt's tokens.
+    pub fn prompt_ids(&self) -> &[u32] {
+        &self.prompt_ids
+    }
+
+    /// Waits for all that has not been taken from the stream yet.
+    pub async fn complete(mut self) -> Result<Completion> {
+        let (mut text, mut tokens) = (String::new(), Vec::new());
+        loop {
+            let ended = || Error::Request("the answer has already ended".into());
+            let delta = self.next().await.ok_or_else(ended)??;
+            text.push_str(&delta.text);
+            tokens.push(delta.token);
+            if let Some(finish) = delta.finish {
+                return Ok(Completion { text, tokens, finish });
+            }
+        }
+    }
+
+    fn delta(&mut self, Sampled { token, finish, cached_tokens, at }: Sampled) -> Delta {
+        let first = *self.first.get_or_insert(at);
+        self.generated += 1;
+        let text = self.text.as_mut().map(|text| match finish {
+            None => text.push(token.id),
+            Some(FinishReason::Length) => text.push(token.id) + &text.finish(),
+            Some(FinishReason::Stop) => text.finish(),
+        });
+        let (text, stopped) = self.stops.push(&text.unwrap_or_default(), finish.is_some());
+        let finish = stopped.then_some(FinishReason::Stop).or(finish).map(|reason| Finish {
+            reason,
+            prompt_tokens: self.prompt_ids.len(),
+            cached_tokens,
+            generated_tokens: self.generated,
+            prefill_time: first - self.asked,
+            decode_time: at - first,
+        });
+        Delta { token, text, finish }
+    }
+}
+
+impl Stream for Answer {
+    type Item = Result<Delta>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Some(sampled) = &mut self.sampled else { return Poll::Ready(None) };
+        let sampled = ready!(sampled.poll_recv(context)).unwrap_or(Err(Error::Stopped));
+        let delta = sampled.map(|sampled| self.delta(sampled));
+        if !matches!(delta, Ok(Delta { finish: None, .. })) {
+            self.sampled = None;
+        }
+        Poll::Ready(Some(delta))
+    }
+}
+
+impl fmt::Debug for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Answer").field("generated", &self.generated).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,160 @@
+//! Describing a coordinator before it starts.
+
+use std::{fmt, sync::Arc};
+
+use partita_engine::{ExpertLayer, Format, OpenOptions};
+
+use super::{Coordinator, Loaded, Progress};
+use crate::{
+    DeviceChoice, Result,
+    cluster::{Machine, Simulated, Topology},
+    coordinator::Fault,
+    scheduler::Limits,
+};
+
+/// The model that is used when none is named.
+pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+
+const DEFAULT_QUEUE: usize = 1024;
+
+/// What is to be sharded.
+#[derive(Clone)]
+pub(crate) enum Source {
+    /// A name on the hub, or a path.
+    Named(String),
+    InMemory(Loaded),
+}
+
+/// The settings of a [`Coordinator`]. They are checked when it starts.
+#[derive(Clone)]
+#[must_use = "a builder does nothing until it is started"]
+pub struct Builder {
+    /// `None` for [`DEFAULT_MODEL`].
+    pub(crate) source: Option<Source>,
+    pub(crate) options: OpenOptions,
+    pub(crate) topology: Arc<dyn Topology>,
+    pub(crate) machine: Machine,
+    pub(crate) limits: Limits,
+    pub(crate) queue: usize,
+    pub(crate) faults: Vec<Fault>,
+    pub(crate) progress: Arc<dyn Fn(Progress) + Send + Sync>,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self {
+            source: None,
+            options: OpenOptions::default(),
+            topology: Arc::new(Simulated::Equal(1)),
+            machine: Machine::default(),
+            limits: Limits::default(),
+            queue: DEFAULT_QUEUE,
+            faults: Vec::new(),
+            progress: Arc::new(|_| {}),
+        }
+    }
+}
+
+impl Builder {
+    /// A checkpoint folder, a `.gguf` file, or a Hugging Face name such as `owner/repo` or
+    /// `owner/repo:Q4_K_M`, which is downloaded if it is not cached. By default [`DEFAULT_MODEL`].
+    pub fn model(self, model: impl Into<String>) -> Self {
+        Self { source: Some(Source::Named(model.into())), ..self }
+    }
+
+    /// Shards these layers instead of a model, for [`Coordinator::apply`].
+    pub fn layers(self, layers: impl IntoIterator<Item = ExpertLayer>) -> Self {
+        Self {
+            source: Some(Source::InMemory(Loaded::of_layers(layers.into_iter().collect()))),
+            ..self
+        }
+    }
+
+    /// Simulates a cluster on this machine, with equal shares: the coordinator's own rank, and the
+    /// others on threads behind real QUIC on loopback. By default there is one rank.
+    pub fn ranks(self, ranks: usize) -> Self {
+        Self { topology: Arc::new(Simulated::Equal(ranks)), ..self }
+    }
+
+    /// As [`Builder::ranks`], with one rank for each share.
+    pub fn shares(self, shares: impl IntoIterator<Item = f64>) -> Self {
+        Self { topology: Arc::new(Simulated::Shares(shares.into_iter().collect())), ..self }
+    }
+
+    /// Compute threads on this machine, divided among its ranks. By default one per core.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.machine.threads = Some(threads);
+        self
+    }
+
+    /// What the decoder and this machine's ranks compute on.
+    pub fn device(mut self, device: DeviceChoice) -> Self {
+        self.machine.device = device;
+        self
+    }
+
+    /// Bounds the use of this machine's GPU, the KV cache included. By default what is free.
+    pub fn gpu_memory(mut self, bytes: u64) -> Self {
+        self.machine.gpu_memory = Some(bytes);
+        self
+    }
+
+    /// The longest sequence, prompt and answer together. By default the model's own.
+    pub fn context(mut self, tokens: usize) -> Self {
+        self.limits.context = Some(tokens);
+        self
+    }
+
+    /// Bounds the KV cache, which grows as it is used.
+    pub fn kv_memory(mut self, bytes: u64) -> Self {
+        self.limits.kv_memory = Some(bytes);
+        self
+    }
+
+    /// The most prompt tokens in one step. By default 512.
+    pub fn chunk(mut self, tokens: usize) -> Self {
+        self.limits.chunk = Some(tokens);
+        self
+    }
+
+    /// The most requests in one step: up to 128, and by default 64.
+    pub fn max_sequences(mut self, sequences: usize) -> Self {
+        self.limits.sequences = Some(sequences);
+        self
+    }
+
+    /// How many more may wait before [`Error::Busy`](crate::Error::Busy). By default 1,024.
+    pub fn max_queue(self, requests: usize) -> Self {
+        Self { queue: requests, ..self }
+    }
+
+    /// Quantises a safetensors checkpoint as it is loaded.
+    pub fn quantize(mut self, format: Format) -> Self {
+        self.options.quantize = Some(format);
+        self
+    }
+
+    /// Makes up the weights, to measure a model's speed from its `config.json` alone.
+    pub fn random_weights(mut self) -> Self {
+        self.options.random_weights = true;
+        self
+    }
+
+    /// Is called, on Partita's threads, as the download and the first load advance.
+    pub fn on_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { progress: Arc::new(report), ..self }
+    }
+
+    /// Finds the model, starts the ranks and loads them. Dropping the future abandons the start.
+    pub async fn start(self) -> Result<Coordinator> {
+        super::launch::start(self).await
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Builder").field("machine", &self.machine))
+            .field("limits", &self.limits)
+            .finish_non_exhaustive()
+    }
+}

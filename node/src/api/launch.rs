@@ -1,0 +1,116 @@
+//! From a builder to a coordinator at work on its own thread.
+
+use std::sync::Arc;
+
+use partita_engine::{ExpertLayer, Model, Tokenizer, Workload};
+use tokio::sync::{oneshot, watch};
+
+use super::{Builder, Coordinator, DEFAULT_MODEL, Progress, Source};
+use crate::{
+    DeviceChoice, Error, Result,
+    cluster::Seating,
+    coordinator::{Monitor, Running, Setup},
+    hub,
+    rank::Hardware,
+    runtime::{Threads, on_own_thread},
+    scheduler::Capacity,
+};
+
+/// A model or some layers, opened but not read.
+#[derive(Clone)]
+pub(crate) struct Loaded {
+    pub name: String,
+    pub workload: Workload,
+    /// Or why there is none, which matters only to those who bring text.
+    pub tokenizer: Result<Tokenizer>,
+}
+
+impl Loaded {
+    pub(crate) fn of_layers(layers: Vec<ExpertLayer>) -> Self {
+        let tokenizer = Err(Error::Request("this coordinator has layers, but no model".into()));
+        Self { name: String::new(), workload: Workload::of_layers(layers), tokenizer }
+    }
+}
+
+impl Builder {
+    /// Downloads the model if need be, and checks it. Blocks.
+    pub(crate) fn open(&self) -> Result<Loaded> {
+        let name = match &self.source {
+            Some(Source::InMemory(loaded)) => return Ok(loaded.clone()),
+            Some(Source::Named(name)) => name,
+            None => DEFAULT_MODEL,
+        };
+        let progress =
+            |file: &str, done, total| (self.progress)(Progress::Downloading { file, done, total });
+        let path = hub::resolve(name, self.options.random_weights, &progress)
+            .map_err(|cause| Error::Download(cause.to_string()))?;
+        let model = Model::open(&path, &self.options)?;
+        let absent =
+            || Error::Request(format!("{name} has no tokenizer, so it takes only token ids"));
+        let tokenizer =
+            Tokenizer::open(&path).map_err(Error::from).and_then(|t| t.ok_or_else(absent));
+        Ok(Loaded { name: name.into(), workload: Workload::of_model(Arc::new(model)), tokenizer })
+    }
+
+    /// Opens the device and the model. It must run on the thread that the coordinator is to have.
+    pub(crate) async fn prepare(self) -> Result<(Setup, Loaded)> {
+        let Seating { home: hardware, seats, plans } = self.topology.seating(self.machine)?;
+        let networked = seats.iter().any(|seat| seat.connector.is_some());
+        let executor = Threads::start(networked, hardware.spin)?;
+        let home = hardware.open(executor.clone())?;
+        let host = match hardware.device {
+            DeviceChoice::Cpu => home.device.clone(),
+            _ => Hardware { spin: false, ..hardware }.cpu()?,
+        };
+        let builder = self.clone();
+        let loaded = executor.aside(move || builder.open()).await?;
+        let workload = loaded.workload.clone();
+        let capacity = workload.model().map(|model| {
+            let weights = workload.total_bytes() + model.trunk_bytes() as u64;
+            Capacity::new(model, self.limits, home.info.memory, weights)
+        });
+        let setup = Setup {
+            monitor: Monitor::new(seats.iter().map(|seat| seat.name.clone()), self.progress),
+            capacity: capacity.transpose()?,
+            always_measure: false,
+            faults: self.faults,
+            workload,
+            seats,
+            home,
+            host,
+            plans,
+        };
+        Ok((setup, loaded))
+    }
+}
+
+pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
+    let (mut started, handle) = oneshot::channel();
+    on_own_thread("partita", async move {
+        let (stop, mut stopping) = watch::channel(false);
+        let queue = builder.queue;
+        let launch = async {
+            let (setup, loaded) = builder.prepare().await?;
+            let setup = Arc::new(setup);
+            let running = Running::start(setup.clone()).await?;
+            Ok((Coordinator::new(&setup, &running, loaded, queue, stop), running))
+        };
+        let launched = tokio::select! {
+            launched = launch => launched,
+            () = started.closed() => return,
+        };
+        match launched {
+            Err(cause) => {
+                Running::farewell().await;
+                drop(started.send(Err(cause)));
+            }
+            Ok((coordinator, running)) => {
+                drop(started.send(Ok(coordinator)));
+                // This also ends when the last handle is dropped.
+                drop(stopping.wait_for(|stop| *stop).await);
+                running.stop().await;
+            }
+        }
+    })?;
+    handle.await.map_err(|_| Error::Internal("the coordinator's thread has died".into()))?
+}

@@ -1,0 +1,69 @@
+//! The command line. Results go to standard output; progress, logs and errors to standard error.
+
+mod bench;
+mod chat;
+mod devices;
+mod load;
+mod output;
+mod run;
+mod sampling;
+mod score;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use miette::{IntoDiagnostic, Result};
+
+/// Runs large language models across the machines that you already have.
+#[derive(Parser)]
+#[command(name = "partita", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Stream one answer.
+    Run(run::Run),
+    /// Hold a conversation in the terminal.
+    Chat(chat::Chat),
+    /// Give the model's opinion of a text.
+    Score(score::Score),
+    /// Measure prefill and decode speed.
+    Bench(bench::Bench),
+    /// List what this machine can compute on.
+    Devices(devices::Devices),
+}
+
+impl Command {
+    async fn execute(self) -> Result<()> {
+        match self {
+            Self::Run(run) => run.execute().await,
+            Self::Chat(chat) => chat.execute().await,
+            Self::Score(score) => score.execute().await,
+            Self::Bench(bench) => bench.execute().await,
+            Self::Devices(devices) => devices.execute(),
+        }
+    }
+}
+
+pub(crate) fn main() -> ExitCode {
+    let Arguments { command } = Arguments::parse();
+    terminal::install();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime.into_diagnostic().and_then(|runtime| {
+        let outcome = runtime.block_on(command.execute());
+        // A thread that waits for standard input must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Err(report) if !report.is::<output::ReaderGone>() => {
+            terminal::report(&report);
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}

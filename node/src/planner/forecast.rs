@@ -1,0 +1,207 @@
+//! The cost model: how long a plan takes to decode a token and to prefill a prompt.
+
+use partita_engine::{Assignment, Cost, ExpertLayer, Part, Piece, Plan, Workload};
+use rand::{SeedableRng, rngs::ChaCha8Rng, seq::index::sample};
+
+use super::{Candidate, Speed, fill::Vessel};
+
+/// The request that plans are chosen for.
+pub(crate) const PROMPT_TOKENS: f64 = 512.0;
+const ANSWER_TOKENS: f64 = 128.0;
+
+/// Random routings tried per layer: with whole experts, the unluckiest rank sets the pace.
+const SAMPLES: usize = 8;
+
+/// Stands in where nothing was measured, and then only equals are compared.
+const UNMEASURED: Speed =
+    Speed { cost: Cost { fixed: 0.0, per_byte: 1e-10, per_operation: 1e-11 }, link: None };
+
+/// Predicted seconds.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Times {
+    /// For one token.
+    pub decode: f64,
+    /// For [`PROMPT_TOKENS`] tokens.
+    pub prefill: f64,
+}
+
+impl Times {
+    fn request_seconds(&self) -> f64 {
+        self.prefill + ANSWER_TOKENS * self.decode
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Forecast {
+    pub whole: Times,
+    /// The time that each rank and its link are busy.
+    pub ranks: Vec<Times>,
+}
+
+impl Forecast {
+    pub(super) fn request_seconds(&self) -> f64 {
+        self.whole.request_seconds()
+    }
+}
+
+/// What one rank does in one exchange.
+#[derive(Clone, Copy, Default)]
+struct Errand {
+    rank: usize,
+    sent: f64,
+    returned: f64,
+    bytes: f64,
+    operations: f64,
+}
+
+pub(crate) struct Forecaster<'a> {
+    workload: &'a Workload,
+    ranks: &'a [Candidate],
+    /// The coordinator's own port is taken to be as fast as its best link.
+    port_speed: f64,
+}
+
+impl<'a> Forecaster<'a> {
+    pub(crate) fn new(workload: &'a Workload, ranks: &'a [Candidate]) -> Self {
+        let links = ranks.iter().filter_map(|rank| rank.speed?.link);
+        let port_speed = links.map(|link| link.bytes_per_second).fold(1.0, f64::max);
+        Self { workload, ranks, port_speed }
+    }
+
+    pub(crate) fn forecast(&self, plan: &Plan) -> Forecast {
+        let trunk = self.trunk();
+        let mut whole = Times { decode: trunk.decode, prefill: 0.0 };
+        let mut ranks = vec![Times::default(); self.ranks.len()];
+        let rng = &mut ChaCha8Rng::seed_from_u64(0);
+        for (stage, assignments) in plan.stages().iter().enumerate() {
+            let (prefill, decodes) = self.errands(stage, assignments, rng);
+            // The decoder attends to one half of a prompt while the ranks work on the other.
+            let attention = trunk.prefill / plan.stages().len() as f64;
+            whole.prefill += self.exchange(&prefill, attention, |r, time| ranks[r].prefill += time);
+            for errands in &decodes {
+                let weight = 1.0 / decodes.len() as f64;
+                let busy = |rank: usize, time: f64| ranks[rank].decode += weight * time;
+                whole.decode += weight * self.exchange(errands, 0.0, busy);
+            }
+        }
+        Forecast { whole, ranks }
+    }
+
+    /// A rank's time for a request, as a line in its share of slices.
+    pub(super) fn vessel(&self, rank: usize) -> Vessel {
+        let (mut idle, mut full) = (Times::default(), Times::default());
+        for (layer, routes) in self.workload.layers() {
+            let pieces = layer.pieces();
+            let decode = errand(rank, layer, &pieces, *routes, 1.0);
+            let prefill = errand(rank, layer, &pieces, *routes, PROMPT_TOKENS);
+            let empty = |errand| self.seconds(&Errand { bytes: 0.0, operations: 0.0, ..errand });
+            idle.decode += empty(decode);
+            idle.prefill += empty(prefill);
+            full.decode += self.seconds(&decode);
+            full.prefill += self.seconds(&prefill);
+        }
+        let attention = if self.speed(rank).link.is_none() { self.trunk().prefill } else { 0.0 };
+        Vessel {
+            base: idle.request_seconds() + attention,
+            slope: (full.request_seconds() - idle.request_seconds()).max(1e-9),
+            room: self.ranks[rank].memory as f64 / self.workload.total_bytes().max(1) as f64,
+        }
+    }
+
+    fn speed(&self, rank: usize) -> Speed {
+        self.ranks[rank].speed.unwrap_or(UNMEASURED)
+    }
+
+    /// The decoder's own time, at the speed of the rank that shares its device.
+    fn trunk(&self) -> Times {
+        let mut speeds = self.ranks.iter().filter_map(|rank| rank.speed);
+        let own = speeds.find(|speed| speed.link.is_none());
+        let (Some(model), Some(Speed { cost, .. })) = (self.workload.model(), own) else {
+            return Times::default();
+        };
+        let bytes = model.trunk_bytes() as f64;
+        let operations = 2.0 * bytes * 256.0 / self.workload.typical_format().bytes(256) as f64;
+        let seconds = |rows: f64| cost.seconds(bytes, operations * rows);
+        Times { decode: seconds(1.0), prefill: seconds(PROMPT_TOKENS) }
+    }
+
+    /// A stage's errands in prefill, and in each of some decode steps.
+    fn errands(
+        &self,
+        stage: usize,
+        assignments: &[Assignment],
+        rng: &mut ChaCha8Rng,
+    ) -> (Vec<Errand>, Vec<Vec<Errand>>) {
+        let Some((layer, routes)) = self.workload.layers().get(stage) else {
+            let head: Vec<_> = assignments.iter().map(|a| self.head_errand(stage, a)).collect();
+            return (head.clone(), vec![head]);
+        };
+        let held = assignments.iter().filter_map(|Assignment { rank, part }| match part {
+            Part::Pieces(pieces) => Some((*rank, pieces)),
+            Part::Tokens(_) => None,
+        });
+        let prefill = held.clone().map(|(rank, p)| errand(rank, layer, p, *routes, PROMPT_TOKENS));
+        let experts = layer.experts().len();
+        let decode = |_| {
+            let routed = sample(rng, experts, experts.min(*routes)).into_vec();
+            let visit = |(rank, pieces): (usize, &Vec<Piece>)| {
+                let hit = pieces.iter().filter(|piece| routed.contains(&piece.expert));
+                let hit: Vec<_> = hit.cloned().collect();
+                (!hit.is_empty()).then(|| errand(rank, layer, &hit, experts, 1.0))
+            };
+            held.clone().filter_map(visit).collect()
+        };
+        (prefill.collect(), (0..SAMPLES).map(decode).collect())
+    }
+
+    fn head_errand(&self, stage: usize, Assignment { rank, part }: &Assignment) -> Errand {
+        let tokens = if let Part::Tokens(tokens) = part { tokens.len() as f64 } else { 0.0 };
+        let hidden = self.workload.model().map_or(0.0, |model| model.hidden() as f64);
+        let bytes = self.workload.bytes(stage, part) as f64;
+        let operations = 2.0 * hidden * tokens;
+        Errand { rank: *rank, sent: 4.0 * hidden, returned: 4.0 * tokens, bytes, operations }
+    }
+
+    fn seconds(&self, errand: &Errand) -> f64 {
+        let Speed { cost, link } = self.speed(errand.rank);
+        let travel = link.map_or(0.0, |link| {
+            link.round_trip.as_secs_f64() + (errand.sent + errand.returned) / link.bytes_per_second
+        });
+        travel + cost.seconds(errand.bytes, errand.operations)
+    }
+
+    /// The time until the last answer is in, while the decoder's device has `other` work as well.
+    fn exchange(&self, errands: &[Errand], other: f64, mut busy: impl FnMut(usize, f64)) -> f64 {
+        let (mut last, mut queue) = (other, 0.0);
+        for errand in errands {
+            let seconds = self.seconds(errand);
+            busy(errand.rank, seconds);
+            if self.speed(errand.rank).link.is_none() {
+                last = last.max(seconds + other);
+            } else {
+                // All rows leave through the coordinator's one port, and all answers come in by it.
+                last = last.max(queue + seconds);
+                queue += errand.sent.max(errand.returned) / self.port_speed;
+            }
+        }
+        last
+    }
+}
+
+/// The expected errand for `pieces` when each of `rows` rows takes `routes` experts at random.
+fn errand(rank: usize, layer: &ExpertLayer, pieces: &[Piece], routes: usize, rows: f64) -> Errand {
+    let experts = layer.experts().len() as f64;
+    let takes_expert = (routes as f64 / experts).min(1.0);
+    let visits_rank = 1.0 - (1.0 - takes_expert).powi(pieces.len() as i32);
+    let bytes: usize = pieces.iter().map(|piece| layer.bytes(piece)).sum();
+    let columns = |p: &Piece| p.columns.len() * layer.experts()[p.expert].linears().count();
+    let weights = pieces.iter().map(columns).sum::<usize>() * layer.hidden();
+    let sent = rows * visits_rank * (layer.hidden() * size_of::<f32>()) as f64;
+    Errand {
+        rank,
+        sent,
+        returned: sent,
+        bytes: bytes as f64 * (1.0 - (1.0 - takes_expert).powf(rows)),
+        operations: 2.0 * rows * takes_expert * weights as f64,
+    }
+}

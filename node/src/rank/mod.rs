@@ -1,0 +1,54 @@
+//! A rank: holds a shard, computes partials, and knows nothing of any conversation.
+
+mod actor;
+mod listen;
+mod machine;
+mod session;
+
+use std::sync::Arc;
+
+pub(crate) use actor::{Compute, Computed, Held, RankActor, Release};
+use bytes::Bytes;
+pub(crate) use listen::serve;
+pub use machine::DeviceChoice;
+pub(crate) use machine::{Hardware, cores};
+use partita_engine::{Cost, Device, Format};
+
+use crate::{
+    Result,
+    protocol::{CargoKey, RankInfo},
+    runtime::Executor,
+};
+
+/// All that a rank needs from the world around it.
+#[derive(Clone)]
+pub(crate) struct Rank {
+    pub device: Device,
+    pub executor: Arc<dyn Executor>,
+    pub disk: Option<Arc<dyn Disk>>,
+    pub info: RankInfo,
+}
+
+/// Where a rank keeps weights between runs. Both calls block; neither may fail the job.
+pub(crate) trait Disk: Send + Sync {
+    /// The `length` bytes whose hash is `key`, if they are there and undamaged.
+    fn read(&self, key: &CargoKey, length: usize) -> Option<Bytes>;
+
+    /// Keeps `parts`, which joined have the hash `key`.
+    fn write(&self, key: &CargoKey, parts: &[Bytes]);
+}
+
+impl Rank {
+    pub(crate) fn with_disk(mut self, disk: Arc<dyn Disk>) -> Self {
+        self.info.caches = true;
+        Self { disk: Some(disk), ..self }
+    }
+
+    pub(crate) async fn measure(&self, format: Format) -> Result<Cost> {
+        if let Some(cost) = self.executor.modelled_cost() {
+            return Ok(cost);
+        }
+        let device = self.device.clone();
+        self.executor.aside(move || Ok(Cost::measure(&device, format)?)).await
+    }
+}

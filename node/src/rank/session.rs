@@ -1,0 +1,155 @@
+//! A rank's side of one link. The shard lives exactly as long as the link does.
+
+use std::pin::pin;
+
+use bytes::Bytes;
+use kameo::actor::ActorRef;
+use partita_transport::{FrameReader, FrameWriter, Link};
+use tokio::task::JoinSet;
+use tracing::Instrument;
+
+use super::{Compute, Computed, Rank, RankActor, Release};
+use crate::{
+    Error, Result,
+    limits::{PULSE, SMALL_ROWS},
+    protocol::*,
+};
+
+/// Serves `link` until it ends or its peer breaks the protocol, and says why it stopped.
+pub(super) async fn run(link: &Link, rank: Rank) -> Error {
+    let actor = RankActor::start(rank.clone());
+    let mut channels = JoinSet::new();
+    loop {
+        tokio::select! {
+            biased;
+            Some(served) = channels.join_next() => match served {
+                Ok(Ok(())) => {}
+                Ok(Err(cause)) => return cause,
+                Err(panic) => return Error::Internal(panic.to_string()),
+            },
+            accepted = link.accept() => match accepted {
+                Ok((writer, reader)) => {
+                    let (actor, rank) = (actor.clone(), rank.clone());
+                    channels.spawn(Channel { writer, reader, actor, rank }.serve());
+                }
+                Err(cause) => return cause.into(),
+            },
+        }
+    }
+}
+
+struct Channel {
+    writer: FrameWriter,
+    reader: FrameReader,
+    actor: ActorRef<RankActor>,
+    rank: Rank,
+}
+
+impl Channel {
+    async fn serve(mut self) -> Result<()> {
+        match self.reader.expect().await?.0 {
+            Purpose::Work => self.work().await,
+            Purpose::Load { id, layout, key } => {
+                let loaded = self.load(id, layout, key).await;
+                let outcome =
+                    loaded.map_or_else(|e| Loading::Failed(e.to_string()), |()| Loading::Loaded);
+                Ok(self.writer.send(&outcome, &[]).await?)
+            }
+            Purpose::Measure(format) => {
+                let cost: Measured = self.rank.measure(format).await.map_err(|e| e.to_string());
+                Ok(self.writer.send(&cost, &[]).await?)
+            }
+            Purpose::Echo => loop {
+                self.writer.send(&(), &[]).await?;
+                if self.reader.receive::<()>().await?.is_none() {
+                    return Ok(());
+                }
+            },
+        }
+    }
+
+    async fn work(&mut self) -> Result<()> {
+        self.writer.send(&self.rank.info, &[]).await?;
+        while let Some((order, payload)) = self.reader.receive().await? {
+            match order {
+                Order::Release(id) => {
+                    self.actor.tell(Release(id)).await.map_err(|_| Error::Stopped)?;
+                }
+                Order::Compute { ticket, width, rows, task } => {
+                    let work = Work::decode(width, rows, task, &payload)?;
+                    let span = tracing::debug_span!("exchange", id = ticket.exchange, rows);
+                    let Computed { answer, time } = self.compute(work).instrument(span).await?;
+                    let report = Report::Computed { ticket, nanoseconds: time.as_nanos() as u64 };
+                    self.writer.send(&report, &[answer.encode()]).await?;
+                    if rows <= SMALL_ROWS {
+                        self.rank.executor.expect_packet();
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Pulses only while the device advances, so that the coordinator can tell busy from hung.
+    async fn compute(&mut self, work: Work) -> Result<Computed> {
+        let Self { actor, rank, writer, .. } = self;
+        let mut computed = pin!(actor.ask(Compute(work)).send());
+        let mut progress = rank.executor.progress(&rank.device);
+        loop {
+            if let Ok(computed) = tokio::time::timeout(PULSE, &mut computed).await {
+                return Ok(computed?);
+            }
+            let before = std::mem::replace(&mut progress, rank.executor.progress(&rank.device));
+            if progress != before {
+                writer.send(&Report::Pulse, &[]).await?;
+            }
+        }
+    }
+
+    async fn load(&mut self, id: HoldingId, layout: Layout, key: Option<CargoKey>) -> Result<()> {
+        let lengths = layout.lengths();
+        let total = lengths.iter().fold(0usize, |total, &length| total.saturating_add(length));
+        if total as u64 / 2 > self.rank.info.memory {
+            return Err(malformed(format!(
+                "it offers {total} bytes, far more than there is room for"
+            )));
+        }
+        let cache = self.rank.disk.clone().zip(key);
+        let cached = match cache.clone() {
+            Some((disk, key)) => {
+                self.rank.executor.aside(move || Ok(disk.read(&key, total))).await?
+            }
+            None => None,
+        };
+        let matrices = match cached {
+            Some(mut joined) => lengths.iter().map(|&length| joined.split_to(length)).collect(),
+            None => {
+                let matrices = self.receive_matrices(&lengths).await?;
+                if let Some((disk, key)) = cache {
+                    let parts = matrices.clone();
+                    self.rank.executor.run_aside(Box::new(move || disk.write(&key, &parts))).await;
+                }
+                matrices
+            }
+        };
+        RankActor::load(&self.actor, &self.rank, id, layout.assemble(matrices)?).await.map(drop)
+    }
+
+    async fn receive_matrices(&mut self, lengths: &[usize]) -> Result<Vec<Bytes>> {
+        self.writer.send(&Loading::Send, &[]).await?;
+        let mut matrices = Vec::new();
+        for &length in lengths {
+            let mut matrix = Vec::new();
+            while matrix.len() < length {
+                let ((), band) = self.reader.expect().await?;
+                if matrix.is_empty() {
+                    matrix = band.into();
+                } else {
+                    matrix.extend_from_slice(&band);
+                }
+            }
+            matrices.push(matrix.into());
+        }
+        Ok(matrices)
+    }
+}

@@ -1,0 +1,94 @@
+//! The real executor. Small jobs run on the actors' own thread, since waking another would cost as
+//! much as the job; long ones go to a compute thread, so that packets keep flowing.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        mpsc,
+    },
+    time::{Duration, Instant},
+};
+
+use futures::{FutureExt, future::BoxFuture};
+
+use super::{Executor, Job, spinner::Spinner, thread::spawn};
+use crate::{Result, limits::SMALL_ROWS};
+
+/// The longest that a job may keep the thread from its packets: far below any rank's patience.
+const INLINE_LIMIT: Duration = Duration::from_millis(40);
+
+pub(crate) struct Threads {
+    /// `None` where there are no packets to keep flowing.
+    compute_thread: Option<mpsc::Sender<Job>>,
+    load: Arc<Load>,
+    spinner: Option<Spinner>,
+}
+
+struct Load {
+    queued: AtomicUsize,
+    /// The longest recent small job, in nanoseconds. It starts high: a GPU's first calls compile.
+    slowest: AtomicU64,
+}
+
+impl Threads {
+    /// For the current runtime. `spin` must be false when threads outnumber cores.
+    pub(crate) fn start(networked: bool, spin: bool) -> Result<Arc<dyn Executor>> {
+        let compute_thread = networked.then(|| {
+            let (sender, jobs) = mpsc::channel::<Job>();
+            spawn("partita-compute", move || jobs.into_iter().for_each(|job| job()))
+                .map(|()| sender)
+        });
+        let slowest = AtomicU64::new(10 * INLINE_LIMIT.as_nanos() as u64);
+        Ok(Arc::new(Self {
+            compute_thread: compute_thread.transpose()?,
+            load: Arc::new(Load { queued: AtomicUsize::new(0), slowest }),
+            spinner: (networked && spin).then(Spinner::start),
+        }))
+    }
+}
+
+impl Load {
+    fn allows_inline(&self) -> bool {
+        let slowest = Duration::from_nanos(self.slowest.load(Relaxed));
+        self.queued.load(Relaxed) == 0 && slowest < INLINE_LIMIT
+    }
+
+    fn run(&self, small: bool, job: Job) {
+        let start = Instant::now();
+        job();
+        if small {
+            let fading = self.slowest.load(Relaxed) / 8 * 7;
+            self.slowest.store(fading.max(start.elapsed().as_nanos() as u64), Relaxed);
+        }
+    }
+}
+
+impl Executor for Threads {
+    fn run(&self, rows: usize, job: Job) -> BoxFuture<'static, ()> {
+        let small = rows <= SMALL_ROWS;
+        match &self.compute_thread {
+            Some(thread) if !(small && self.load.allows_inline()) => {
+                let load = self.load.clone();
+                load.queued.fetch_add(1, Relaxed);
+                // A job that is dropped unrun reports that itself.
+                let _ = thread.send(Box::new(move || {
+                    load.run(small, job);
+                    load.queued.fetch_sub(1, Relaxed);
+                }));
+            }
+            _ => self.load.run(small, job),
+        }
+        std::future::ready(()).boxed()
+    }
+
+    fn run_aside(&self, job: Job) -> BoxFuture<'static, ()> {
+        tokio::task::spawn_blocking(job).map(drop).boxed()
+    }
+
+    fn expect_packet(&self) {
+        if let Some(spinner) = self.spinner.as_ref().filter(|_| self.load.allows_inline()) {
+            spinner.stay_awake();
+        }
+    }
+}

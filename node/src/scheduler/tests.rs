@@ -1,0 +1,122 @@
+//! The scheduler against a stand-in model whose next token is a hash of all that its page table
+//! leads to, so that any wrong, shared or stale page changes the answer.
+
+use partita_engine::{PAGE_TOKENS, Sampler, Sampling};
+use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use super::*;
+use crate::Result;
+
+const VOCABULARY: usize = 16;
+
+fn next_token(history: &[u32]) -> u32 {
+    u32::from(blake3::hash(bytemuck::cast_slice(history)).as_bytes()[0]) % VOCABULARY as u32
+}
+
+struct Bench {
+    scheduler: Scheduler,
+    cache: Vec<[u32; PAGE_TOKENS]>,
+}
+
+impl Bench {
+    fn new(pages: usize, chunk: usize) -> Self {
+        let context = pages * PAGE_TOKENS;
+        let capacity =
+            Capacity { context, chunk, sequences: 6, pages, bytes: 0, reuses_prefixes: true };
+        Self { scheduler: Scheduler::new(capacity), cache: vec![[0; PAGE_TOKENS]; pages] }
+    }
+
+    fn ask(&mut self, prompt: &[u32], tokens: usize) -> UnboundedReceiver<Result<Sampled>> {
+        let (output, answer) = unbounded_channel();
+        let answering = Answering {
+            sampler: Sampler::new(&Sampling::greedy(), prompt, VOCABULARY).unwrap(),
+            constraint: None,
+            logprobs: None,
+            stop_tokens: Vec::new(),
+            max_length: prompt.len() + tokens,
+            output,
+        };
+        self.scheduler.add(Sequence::new(prompt.to_vec(), Goal::Answer(answering), true, None));
+        answer
+    }
+
+    fn step(&mut self) {
+        let Some(batch) = self.scheduler.schedule() else { return };
+        let mut logits = Vec::new();
+        for span in batch.spans {
+            let slot = |position: usize| {
+                (span.pages[position / PAGE_TOKENS] as usize, position % PAGE_TOKENS)
+            };
+            let end = span.start + span.tokens.len();
+            for ((page, offset), token) in (span.start..end).map(slot).zip(&span.tokens) {
+                self.cache[page][offset] = *token;
+            }
+            let history: Vec<_> =
+                (0..end).map(slot).map(|(page, offset)| self.cache[page][offset]).collect();
+            for length in end + 1 - span.outputs..=end {
+                let next = next_token(&history[..length]);
+                logits.extend((0..VOCABULARY as u32).map(|id| f32::from(id == next)));
+            }
+        }
+        self.scheduler.record(Rows::new(VOCABULARY, logits).unwrap());
+    }
+
+    fn finish(&mut self) {
+        (0..100_000).take_while(|_| (self.step(), !self.scheduler.is_idle()).1).for_each(drop);
+        assert!(self.scheduler.is_idle());
+        assert_eq!(self.scheduler.pages.used(), 0);
+    }
+}
+
+fn drain(mut answer: UnboundedReceiver<Result<Sampled>>) -> Vec<Sampled> {
+    std::iter::from_fn(|| answer.try_recv().ok()).map(Result::unwrap).collect()
+}
+
+#[test]
+fn answers_survive_sharing_pausing_and_cancelling() {
+    let (mut pauses, mut cached) = (0, 0);
+    for seed in 0..40 {
+        let rng = &mut ChaCha8Rng::seed_from_u64(seed);
+        let mut bench = Bench::new(rng.random_range(6..20), rng.random_range(1..200));
+        let mut asked = Vec::new();
+        for _ in 0..25 {
+            let mut prompt = vec![rng.random_range(0..2); rng.random_range(0..100)];
+            prompt.extend((0..rng.random_range(1..20)).map(|_| rng.random_range(0..16)));
+            let tokens = rng.random_range(1..70);
+            asked.push((bench.ask(&prompt, tokens), prompt, tokens));
+            (0..rng.random_range(0..9)).for_each(|_| bench.step());
+            if rng.random_bool(0.2) {
+                asked.swap_remove(rng.random_range(0..asked.len()));
+            }
+        }
+        bench.finish();
+        pauses += bench.scheduler.pauses;
+        for (answer, mut history, tokens) in asked {
+            let answer = drain(answer);
+            assert_eq!(answer.len(), tokens, "seed {seed}");
+            cached += answer[0].cached_tokens;
+            for sampled in answer {
+                assert_eq!(sampled.token.id, next_token(&history), "seed {seed}");
+                history.push(sampled.token.id);
+            }
+        }
+    }
+    assert!(pauses > 0 && cached > 0, "{pauses} pauses, {cached} cached tokens");
+}
+
+#[test]
+fn twins_compute_their_prompt_once() {
+    let mut bench = Bench::new(100, 512);
+    let answers = [(); 4].map(|()| bench.ask(&[7; 330], 1));
+    bench.finish();
+    assert_eq!(answers.map(|answer| drain(answer)[0].cached_tokens), [0, 320, 320, 320]);
+}
+
+#[test]
+fn a_long_prompt_does_not_stall_a_short_one() {
+    let mut bench = Bench::new(200, 512);
+    let (long, short) = (bench.ask(&[1; 5000], 1), bench.ask(&[2; 20], 3));
+    (0..3).for_each(|_| bench.step());
+    assert_eq!((drain(long).len(), drain(short).len()), (0, 3));
+}
