@@ -20,6 +20,9 @@ use std::{
 /// Longer than the gaps within a decode step, and far shorter than a person's pauses.
 const SPIN: Duration = Duration::from_micros(400);
 
+/// A longer wait may be for a thread that needs this very core.
+const YIELD_AFTER: Duration = Duration::from_micros(20);
+
 // The parts of `Shared::state`.
 const JOINED: u64 = (1 << 24) - 1;
 const OPEN: u64 = 1 << 24;
@@ -168,6 +171,9 @@ impl Shared {
                     return true;
                 }
                 spin_loop();
+            }
+            if start.elapsed() > YIELD_AFTER {
+                thread::yield_now();
             }
         }
         ready()
