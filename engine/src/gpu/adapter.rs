@@ -1,11 +1,13 @@
 //! Finding adapters, and what each can do.
 
-#![allow(unsafe_code, reason = "wgpu does not report memory, so Vulkan is asked directly")]
+#![allow(unsafe_code, reason = "experimental features are opted into")]
 
 use std::sync::OnceLock;
 
 use serde::Serialize;
 use wgpu::{CooperativeScalarType, DeviceType, Features};
+
+use super::vulkan;
 
 /// A GPU, or a program that imitates one.
 #[derive(Clone, Debug, Serialize)]
@@ -32,7 +34,7 @@ pub struct Adapter {
 pub fn adapters() -> Vec<Adapter> {
     let describe = |(index, adapter): (usize, &wgpu::Adapter)| {
         let (info, abilities) = (adapter.get_info(), Abilities::of(adapter));
-        let (total_memory, free_memory) = memory(adapter).unzip();
+        let (total_memory, free_memory) = vulkan::memory(adapter).unzip();
         let features = [
             ("subgroups", abilities.least_subgroup.is_some()),
             ("cooperative-matrices", abilities.cooperative_subgroup.is_some()),
@@ -145,7 +147,7 @@ impl Abilities {
         features.set(Features::SUBGROUP, self.least_subgroup.is_some());
         features.set(COOPERATIVE, self.cooperative_subgroup.is_some());
         features.set(TIMESTAMPS, self.timestamps);
-        pollster::block_on(adapter.request_device(&wgpu::DeviceDescriptor {
+        let descriptor = wgpu::DeviceDescriptor {
             required_features: features,
             required_limits: adapter.limits(),
             // SAFETY: the one experimental feature is cooperative matrices, used only in the shape
@@ -156,41 +158,8 @@ impl Abilities {
                 suballocated_device_memory_block_size: 32 << 20..64 << 20,
             },
             ..Default::default()
-        }))
+        };
+        let plainly = || pollster::block_on(adapter.request_device(&descriptor));
+        vulkan::open(adapter, &descriptor).map_or_else(plainly, Ok)
     }
-}
-
-/// The size of the adapter's largest heap of its own, and how much of it is free.
-#[cfg(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd"))]
-pub(super) fn memory(adapter: &wgpu::Adapter) -> Option<(u64, Option<u64>)> {
-    use ash::vk;
-
-    // SAFETY: the handles are only read, and only while `adapter` is borrowed.
-    let vulkan = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }?;
-    let (instance, physical) = (vulkan.shared_instance(), vulkan.raw_physical_device());
-    if instance.instance_api_version() < vk::API_VERSION_1_1 {
-        return None;
-    }
-    let has_budget =
-        vulkan.physical_device_capabilities().supports_extension(ash::ext::memory_budget::NAME);
-    let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
-    let mut properties = vk::PhysicalDeviceMemoryProperties2::default();
-    if has_budget {
-        properties = properties.push_next(&mut budget);
-    }
-    // SAFETY: the call is part of Vulkan 1.1, and the budget is asked for only where supported.
-    unsafe {
-        instance.raw_instance().get_physical_device_memory_properties2(physical, &mut properties);
-    }
-    let properties = properties.memory_properties;
-    let heaps = properties.memory_heaps_as_slice().iter().enumerate();
-    let own = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
-    let (index, heap) = own.max_by_key(|(_, heap)| heap.size)?;
-    let free = budget.heap_budget[index].saturating_sub(budget.heap_usage[index]);
-    Some((heap.size, has_budget.then_some(free)))
-}
-
-#[cfg(not(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd")))]
-pub(super) fn memory(_: &wgpu::Adapter) -> Option<(u64, Option<u64>)> {
-    None
 }

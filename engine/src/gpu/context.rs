@@ -15,6 +15,9 @@ use super::{
     kernels::Pipelines,
     memory::Memory,
     profile::Profile,
+    submit::Submitter,
+    transfer::HELPERS,
+    vulkan,
     work::Recorder,
 };
 use crate::error::{Error, Result};
@@ -23,6 +26,9 @@ use crate::error::{Error, Result};
 /// for a token and not for a long prompt.
 const SPIN: Duration = Duration::from_millis(20);
 const NAP: Duration = Duration::from_millis(2);
+
+/// Threads that together encode faster than any GPU runs.
+const ENCODERS: usize = 3;
 
 /// A shared handle to an opened GPU.
 #[derive(Clone)]
@@ -95,15 +101,17 @@ impl Gpu {
             on_loss.get_or_init(|| lost(&message));
         });
 
-        let free = adapter::memory(adapter).and_then(|(_, free)| free);
+        let free = vulkan::memory(adapter).and_then(|(_, free)| free);
         let budget = options.memory.into_iter().chain(free).min();
+        let memory = Arc::new(Memory::new(budget));
+        let submitter = Submitter::new(&device, &queue, &memory.spares, ENCODERS.min(*HELPERS));
         Ok(Self(Arc::new(Context {
-            memory: Arc::new(Memory::new(budget)),
             pipelines: Pipelines::default(),
-            recorder: Mutex::default(),
+            recorder: Mutex::new(Recorder::new(submitter)),
             profile: Profile::if_wanted(&name, &abilities),
             ticks: AtomicU64::new(0),
             name,
+            memory,
             abilities,
             device,
             queue,

@@ -12,7 +12,10 @@ use std::{
 use bytemuck::Pod;
 use wgpu::BufferUsages;
 
-use super::context::{Context, lock};
+use super::{
+    context::{Context, lock},
+    submit::Spares,
+};
 use crate::error::Result;
 
 /// The most buffers that a kernel binds, which every adapter allows.
@@ -30,6 +33,8 @@ pub(super) struct Memory {
     last_id: AtomicU64,
     /// Making a bind group costs more than a dispatch. Each is kept until one of its buffers goes.
     groups: Mutex<HashMap<GroupKey, wgpu::BindGroup>>,
+    /// These hold on to buffers too.
+    pub spares: Arc<Spares>,
 }
 
 impl Memory {
@@ -40,6 +45,7 @@ impl Memory {
             used: AtomicU64::new(OVERHEAD.min(budget / 16)),
             last_id: AtomicU64::new(0),
             groups: Mutex::default(),
+            spares: Arc::default(),
         }
     }
 
@@ -73,6 +79,7 @@ struct Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         lock(&self.memory.groups).retain(|(_, ids), _| !ids.contains(&self.id));
+        self.memory.spares.forget();
         self.memory.used.fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }

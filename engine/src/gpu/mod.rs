@@ -6,10 +6,27 @@ mod kernels;
 mod memory;
 mod products;
 mod profile;
+mod submit;
 #[cfg(test)]
 mod tests;
+mod transfer;
 mod trunk;
+#[cfg(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd"))]
+mod vulkan;
 mod work;
+
+#[cfg(not(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd")))]
+mod vulkan {
+    use wgpu::{Adapter, Device, DeviceDescriptor, Queue};
+
+    pub(super) fn memory(_: &Adapter) -> Option<(u64, Option<u64>)> {
+        None
+    }
+
+    pub(super) fn open(_: &Adapter, _: &DeviceDescriptor) -> Option<(Device, Queue)> {
+        None
+    }
+}
 
 use std::sync::Arc;
 

@@ -6,6 +6,7 @@ use std::{collections::HashMap, sync::Mutex};
 use super::{
     adapter::Abilities,
     context::{Context, lock},
+    submit::{Command, encode},
 };
 use crate::error::Result;
 
@@ -41,45 +42,46 @@ pub(super) struct Stopwatch {
     laps: Vec<Option<String>>,
 }
 
-impl Context {
-    pub(super) fn stopwatch(&self, commands: usize) -> Stopwatch {
-        let queries = self.device.create_query_set(&wgpu::QuerySetDescriptor {
-            label: None,
-            ty: wgpu::QueryType::Timestamp,
-            count: 2 * commands as u32,
-        });
-        Stopwatch { queries, laps: Vec::new() }
-    }
-}
-
 impl Stopwatch {
     pub(super) fn lap(&mut self, pass: &mut wgpu::ComputePass, label: Option<String>) {
         pass.write_timestamp(&self.queries, self.laps.len() as u32);
         self.laps.push(label);
     }
+}
 
-    /// Submits `encoder`, waits, and adds the laps to the device's profile.
-    pub(super) fn submit(self, gpu: &Context, mut encoder: wgpu::CommandEncoder) -> Result<()> {
-        let bytes = self.laps.len().max(1) * size_of::<u64>();
-        let resolved = gpu.device.create_buffer(&wgpu::BufferDescriptor {
-            label: None,
-            size: bytes as u64,
-            usage: wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC,
-            mapped_at_creation: false,
-        });
-        let readable = gpu.allocate_readable(bytes)?;
-        encoder.resolve_query_set(&self.queries, 0..self.laps.len() as u32, &resolved, 0);
-        encoder.copy_buffer_to_buffer(&resolved, 0, &readable, 0, bytes as u64);
-        gpu.queue.submit([encoder.finish()]);
-        let stamps: Vec<u64> = gpu.map(&readable, bytes, bytemuck::pod_collect_to_vec)?;
-        let Some(profile) = &gpu.profile else { return Ok(()) };
-        let mut totals = lock(&profile.totals);
-        for (label, pair) in self.laps.into_iter().skip(1).zip(stamps.windows(2)) {
-            let Some(label) = label else { continue };
-            let (calls, nanoseconds) = totals.entry(label).or_default();
-            *calls += 1;
-            *nanoseconds += pair[1].saturating_sub(pair[0]) as f64
-                * f64::from(gpu.queue.get_timestamp_period());
+impl Context {
+    /// Submits `commands`, waits, and adds their times to the device's profile.
+    pub(super) fn submit_timed(&self, commands: &[Command]) -> Result<()> {
+        let Some(profile) = &self.profile else { return Ok(()) };
+        for commands in commands.chunks(wgpu::QUERY_SET_MAX_QUERIES as usize / 2) {
+            let count = 2 * commands.len() as u32;
+            let descriptor =
+                wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count };
+            let mut watch =
+                Stopwatch { queries: self.device.create_query_set(&descriptor), laps: Vec::new() };
+            let mut encoder = encode(&self.device, commands, Some(&mut watch));
+            let bytes = count as usize * size_of::<u64>();
+            let resolved = self.device.create_buffer(&wgpu::BufferDescriptor {
+                label: None,
+                size: bytes as u64,
+                usage: wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC,
+                mapped_at_creation: false,
+            });
+            let readable = self.allocate_readable(bytes)?;
+            encoder.resolve_query_set(&watch.queries, 0..watch.laps.len() as u32, &resolved, 0);
+            encoder.copy_buffer_to_buffer(&resolved, 0, &readable, 0, bytes as u64);
+            self.queue.submit([encoder.finish()]);
+
+            let stamps: Vec<u64> =
+                bytemuck::pod_collect_to_vec(&self.map(&readable, bytes).wait(0..bytes)?);
+            let period = f64::from(self.queue.get_timestamp_period());
+            let mut totals = lock(&profile.totals);
+            for (label, pair) in watch.laps.into_iter().skip(1).zip(stamps.windows(2)) {
+                let Some(label) = label else { continue };
+                let (calls, nanoseconds) = totals.entry(label).or_default();
+                *calls += 1;
+                *nanoseconds += pair[1].saturating_sub(pair[0]) as f64 * period;
+            }
         }
         Ok(())
     }

@@ -23,6 +23,7 @@ pub(super) const THREADS: usize = 128;
 pub(super) enum Kernel {
     StreamDense,
     StreamUp,
+    StreamUpRouting,
     StreamDown,
     TileDense,
     TileExperts,
@@ -47,7 +48,19 @@ impl Kernel {
             Self::StreamDense => {
                 shaders!("products/product", "products/stream", "products/stream_dense")
             }
-            Self::StreamUp => shaders!("products/product", "products/stream", "products/stream_up"),
+            Self::StreamUp => shaders!(
+                "products/product",
+                "products/stream",
+                "products/stream_up",
+                "products/routes_given"
+            ),
+            Self::StreamUpRouting => shaders!(
+                "products/product",
+                "products/stream",
+                "products/stream_up",
+                "products/routes_chosen",
+                "library/router"
+            ),
             Self::StreamDown => {
                 shaders!("products/product", "products/stream", "products/stream_down")
             }
@@ -60,7 +73,7 @@ impl Kernel {
             Self::Measure => shaders!("products/measure"),
             Self::Prepare => shaders!("products/prepare"),
             Self::Add => shaders!("trunk/add"),
-            Self::Route => shaders!("trunk/route"),
+            Self::Route => shaders!("library/router", "products/route"),
             Self::Store => shaders!("trunk/heads", "trunk/store"),
             Self::Attend => shaders!("trunk/heads", "trunk/attend"),
             Self::AttendTiles => shaders!("trunk/heads", "trunk/attend_tiles"),
@@ -73,7 +86,7 @@ impl Kernel {
 
     /// The kernel for workgroups of `threads`.
     pub(super) fn of(self, threads: usize) -> Variant {
-        let mut constants = Vec::with_capacity(8);
+        let mut constants = Vec::with_capacity(12);
         constants.push(("THREADS", threads as u32));
         Variant { kernel: self, constants, formats: Formats::default() }
     }
@@ -126,6 +139,12 @@ impl Variant {
                     constants.extend([("SHUFFLES", size.ilog2()), ("SUBGROUPS", subgroups)]);
                     shaders!("library/reduce_subgroups")
                 }
+            };
+        }
+        if own.contains("swap(") {
+            source += match abilities.least_subgroup {
+                None => shaders!("library/team_plain"),
+                Some(_) => shaders!("library/team_subgroups"),
             };
         }
         if matches!(self.kernel, Kernel::TileDense | Kernel::TileExperts) {

@@ -4,6 +4,7 @@
 
 use std::{
     collections::HashMap,
+    hash::{Hash, Hasher},
     sync::{Arc, Mutex, mpsc},
     thread,
     time::Duration,
@@ -15,12 +16,19 @@ use crate::{
     gpu::context::{Context, lock},
 };
 
+#[derive(PartialEq, Eq)]
 pub(in crate::gpu) struct Pipeline {
     pub raw: wgpu::ComputePipeline,
     pub layout: wgpu::BindGroupLayout,
     /// A bit for each binding that the kernel may write.
     pub writable: u32,
     pub label: String,
+}
+
+impl Hash for Pipeline {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.raw.hash(state);
+    }
 }
 
 #[derive(Default)]

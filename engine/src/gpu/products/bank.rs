@@ -5,7 +5,7 @@
 //! plane of its eight rows side by side, and then the blocks' other bytes. So eight threads with a
 //! row each read one cache line, whatever the format.
 
-use std::{num::NonZero, ops::Range, sync::Mutex, thread};
+use std::{ops::Range, sync::Mutex};
 
 use crate::{
     error::Result,
@@ -13,20 +13,21 @@ use crate::{
         context::{Context, lock},
         kernels::{Formats, Kernel, Layout, THREADS},
         memory::Buffer,
+        submit::encode,
+        transfer::{HELPERS, share_out},
         work::{CHUNK, padded, slabs},
     },
     weights::{Linear, Matrix},
 };
 
 pub(super) const BAND: usize = 8;
-const VECTOR: usize = 16;
+pub(super) const VECTOR: usize = 16;
 
 /// Rows in one matrix of a bank, so that a grid's side stays under 65,536.
 pub(super) const MAX_ROWS: usize = 1 << 17;
 
 /// Bytes that a loading thread reads and sends at a time. A computation waits for no more.
 const UPLOAD: usize = 4 << 20;
-const MAX_LOADERS: usize = 8;
 
 pub(super) struct Bank {
     pub weights: Buffer,
@@ -36,6 +37,7 @@ pub(super) struct Bank {
     pub table: Vec<[u32; 4]>,
     /// Padded rows in all matrices together.
     pub rows: usize,
+    pub biased: bool,
 }
 
 fn band_bytes(matrix: &Matrix) -> usize {
@@ -90,8 +92,11 @@ impl Bank {
         let tallest = table.iter().map(|entry| entry[1] as usize).max().unwrap_or(0);
         let grid = [tallest.div_ceil(THREADS), table.len(), 1];
         let measure = Kernel::Measure.of(THREADS).reading(formats);
-        gpu.submit(&[gpu.command(measure, &[&weights, &row_terms], &(), grid)?])?;
-        Ok(Self { weights, row_terms, table, rows: terms.len() })
+        let measure = gpu.command(measure, &[&weights, &row_terms], &(), grid)?;
+        gpu.queue.submit([encode(&gpu.device, &[measure], None).finish()]);
+        gpu.check()?;
+        let biased = linears.iter().flatten().any(|linear| linear.bias.is_some());
+        Ok(Self { weights, row_terms, table, rows: terms.len(), biased })
     }
 
     /// The buffers of a product's kernel: the bank's, then `output`, then `operands`.
@@ -106,10 +111,9 @@ impl Bank {
 
 /// Reads, arranges and writes `uploads`, on several threads if their `bytes` repay it.
 fn send(gpu: &Context, weights: &Buffer, uploads: Vec<Upload>, bytes: usize) -> Result<()> {
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    let loaders = (cores / 2).min(bytes / UPLOAD).clamp(1, MAX_LOADERS);
+    let loaders = (bytes / UPLOAD).clamp(1, *HELPERS);
     let uploads = Mutex::new(uploads.into_iter());
-    let load = || -> Result<()> {
+    let load = |_| -> Result<()> {
         let (mut arranged, mut unsettled) = (Vec::new(), 0);
         loop {
             let Some(Upload { matrix, rows, at }) = lock(&uploads).next() else { return Ok(()) };
@@ -123,11 +127,7 @@ fn send(gpu: &Context, weights: &Buffer, uploads: Vec<Upload>, bytes: usize) -> 
             }
         }
     };
-    thread::scope(|scope| {
-        let helpers: Vec<_> = (1..loaders).map(|_| scope.spawn(load)).collect();
-        let joined = helpers.into_iter().map(|helper| helper.join().expect("loaders do not panic"));
-        joined.fold(load(), Result::and)
-    })
+    share_out(0..loaders, load)
 }
 
 /// Reads `matrix` into `arranged`, band after band.

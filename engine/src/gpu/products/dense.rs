@@ -3,7 +3,7 @@
 use super::{
     Input, Output, Product,
     bank::{Bank, MAX_ROWS, banked_bytes},
-    shapes::{Stream, Tile, dataflow},
+    shapes::{Stream, Tile, dense_dataflow},
 };
 use crate::{
     device::ResidentHead,
@@ -11,7 +11,7 @@ use crate::{
     gpu::{
         context::Gpu,
         kernels::{Formats, Kernel},
-        work::{CHUNK, Scratch, Work, padded, round_trip, slabs},
+        work::{CHUNK, Scratch, Work, padded, slabs},
     },
     grouped::Rows,
     limits::MAX_STEP_ROWS,
@@ -78,7 +78,7 @@ impl Dense {
         output: Output,
     ) -> Result<()> {
         let (abilities, tokens) = (&self.gpu.abilities, input.view.count());
-        let halves = match dataflow(tokens, 1) {
+        let halves = match dense_dataflow(tokens, self.width) {
             DataflowPolicy::OutputStationary => None,
             DataflowPolicy::WeightStationary => {
                 Some(input.to_halves(work, [Scratch::Halves, Scratch::HalfScales], None)?)
@@ -89,6 +89,7 @@ impl Dense {
         for (bank, formats) in &self.banks {
             product.matrices =
                 std::array::from_fn(|i| bank.table.get(i).copied().unwrap_or([0; 4]));
+            product.biased = bank.biased.into();
             let (variant, grid, operands) = if let Some(halves) = &halves {
                 let tile = Tile::new(abilities, tokens, 1, bank.rows);
                 let grid =
@@ -116,7 +117,7 @@ impl Dense {
 
 impl ResidentHead for Dense {
     fn logits(&self, rows: &Rows) -> Result<Rows> {
-        round_trip(&self.gpu, rows, self.slab(), self.width, |work, _, input, output| {
+        self.gpu.round_trip(rows, self.slab(), self.width, |work, _, input, output| {
             self.apply(work, input.plain(), output.overwritten())
         })
     }

@@ -3,9 +3,9 @@
 use std::{f32::consts::PI, ops::Range};
 
 use super::{
-    Halves, Input, Output, Product,
-    bank::{Bank, MAX_ROWS, banked_bytes},
-    shapes::{Stream, Tile, dataflow},
+    Halves, Input, Output, Product, Routed,
+    bank::{Bank, MAX_ROWS, VECTOR, banked_bytes},
+    shapes::{Stream, Tile, grouped_dataflow},
 };
 use crate::{
     device::ResidentParcel,
@@ -13,8 +13,7 @@ use crate::{
     gpu::{
         context::Gpu,
         kernels::{Formats, Kernel, THREADS},
-        memory::Buffer,
-        work::{CHUNK, Scratch, Work, padded, round_trip, slabs},
+        work::{CHUNK, Scratch, Work, padded, slabs},
     },
     grouped::{Activation, Expert, Gate, Parcel, Routes, Rows},
     placement::DataflowPolicy,
@@ -51,13 +50,8 @@ struct Group {
     width: usize,
     up_formats: Formats,
     down_formats: Formats,
-}
-
-/// The routes of some rows, on the GPU.
-#[derive(Clone, Copy)]
-pub(in crate::gpu) struct Routed<'a> {
-    pub routes: &'a Buffer,
-    pub per_row: usize,
+    /// `expert_stride` in `product.wgsl`.
+    stride: u32,
 }
 
 fn piece_bytes(piece: &Expert) -> usize {
@@ -124,15 +118,18 @@ impl Experts {
         (self.hidden, self.layer_experts) == (hidden, experts)
     }
 
+    fn widest(&self) -> usize {
+        self.groups.iter().map(|group| group.width).max().unwrap_or(0)
+    }
+
     /// How many rows of `per_row` routes [`Self::apply`] takes at a time.
     pub(in crate::gpu) fn slab(&self, per_row: usize) -> Result<usize> {
         if per_row > MAX_SLOTS {
             let problem = format!("a GPU takes at most {MAX_SLOTS} routes for a row");
             return Err(Error::Unsupported(problem));
         }
-        let widest = self.groups.iter().map(|group| group.width).fold(self.hidden, usize::max);
         let bytes = TEMPORARY.min(self.gpu.abilities.portion).min(self.gpu.memory.budget() / 32);
-        let slots = bytes / (padded(widest) * size_of::<f32>());
+        let slots = bytes / (padded(self.widest().max(self.hidden)) * size_of::<f32>());
         Ok((slots.min(MAX_SLOTS) / per_row).max(1))
     }
 
@@ -141,20 +138,23 @@ impl Experts {
         &self,
         work: &mut Work,
         input: Input,
-        routed: Routed,
+        routed: &mut Routed,
         output: Output,
     ) -> Result<()> {
         let outputs =
             (0..).map(|index| Output { accumulate: output.accumulate || index > 0, ..output });
         let mut groups = self.groups.iter().zip(outputs);
-        match dataflow(input.view.count() * routed.per_row, self.layer_experts) {
-            DataflowPolicy::WeightStationary if input.view.count() > 1 => {
+        let (tokens, slots) = (input.view.count(), input.view.count() * routed.per_row);
+        let weights = (2 + usize::from(self.gated)) * self.hidden * self.widest();
+        match grouped_dataflow(tokens, slots, self.layer_experts, weights) {
+            DataflowPolicy::WeightStationary => {
+                routed.choose(work, tokens)?;
                 let halves = input.to_halves(work, [Scratch::Halves, Scratch::HalfScales], None)?;
                 groups.try_for_each(|(group, output)| {
                     self.tile(work, group, (input, &halves), routed, output)
                 })
             }
-            _ => {
+            DataflowPolicy::OutputStationary => {
                 // The first group's output would otherwise change the next one's input.
                 let copy =
                     (self.groups.len() > 1 && input.norm.is_some()).then(|| input.to_floats(work));
@@ -169,30 +169,35 @@ impl Experts {
     fn stream(
         &self,
         work: &mut Work,
-        Group { bank, width, up_formats, down_formats, .. }: &Group,
+        group: &Group,
         input: Input,
-        Routed { routes, per_row }: Routed,
+        routed: &mut Routed,
         output: Output,
     ) -> Result<()> {
-        let (abilities, tokens) = (&self.gpu.abilities, input.view.count());
-        let (slots, hidden, width) = (tokens * per_row, padded(self.hidden), padded(*width));
-        let product = Product { routes_per_token: per_row as u32, ..self.product };
+        let (abilities, bank) = (&self.gpu.abilities, &group.bank);
+        let (tokens, per_row) = (input.view.count(), routed.per_row);
+        let (slots, hidden, width) = (tokens * per_row, padded(self.hidden), padded(group.width));
+        let product = group.product(self.product, per_row);
         let between = work.rows(Scratch::Intermediate, slots, width)?;
         let gain = input.gain(work)?;
 
         let up = Stream::new(abilities, slots * width, hidden / CHUNK, self.gated);
+        let shape = |kernel| up.of(kernel, input.norm.is_some()).flag("GATED", self.gated);
+        let (variant, routing) = routed.stream_up(work, tokens, shape)?;
+        let operands: Vec<_> = [&input.view.buffer, &gain].into_iter().chain(&routing).collect();
         work.dispatch(
-            up.of(Kernel::StreamUp, input.norm.is_some())
-                .flag("GATED", self.gated)
-                .reading(*up_formats),
-            &bank.bindings(&between.buffer, &[&input.view.buffer, &gain, routes]),
-            &product.between(input, between.overwritten()),
+            variant.reading(group.up_formats),
+            &bank.bindings(&between.buffer, &operands),
+            &Product {
+                biased: bank.biased.into(),
+                ..product.between(input, between.overwritten())
+            },
             [width / up.rows, slots, 1],
         )?;
         let down = Stream::new(abilities, tokens * hidden, per_row * width / CHUNK, false);
         work.dispatch(
-            down.of(Kernel::StreamDown, false).reading(*down_formats),
-            &bank.bindings(&output.view.buffer, &[&between.buffer, &gain, routes]),
+            down.of(Kernel::StreamDown, false).reading(group.down_formats),
+            &bank.bindings(&output.view.buffer, &[&between.buffer, &gain, &routed.routes]),
             &product.between(between.plain(), output),
             [hidden / down.rows, tokens, 1],
         )
@@ -203,12 +208,12 @@ impl Experts {
         work: &mut Work,
         group: &Group,
         (input, halves): (Input, &Halves),
-        Routed { routes, per_row }: Routed,
+        &Routed { ref routes, per_row, .. }: &Routed,
         output: Output,
     ) -> Result<()> {
         let (bank, tokens) = (&group.bank, input.view.count());
         let (slots, hidden, width) = (tokens * per_row, padded(self.hidden), padded(group.width));
-        let product = Product { routes_per_token: per_row as u32, ..self.product };
+        let product = group.product(self.product, per_row);
         let busy = group.pieces.min(slots);
         // Most experts should fit their routes in as few tiles as the average one.
         let typical = (slots * 5 / 4).div_ceil(self.layer_experts).min(slots);
@@ -261,13 +266,29 @@ impl Group {
             let linears = table.iter().flat_map(|entry| &entry[which.clone()]).flatten();
             linears.map(|linear| linear.weight.format()).collect()
         };
+        let bank = Bank::load(gpu, table.as_flattened())?;
+        let shapes = |entries: &[[u32; 4]; 3]| entries.map(|[_, rows, shape, _]| (rows, shape));
+        let experts = bank.table.as_chunks().0;
+        let alike = experts.iter().all(|entries| shapes(entries) == shapes(&experts[0]));
         Ok(Self {
-            bank: Bank::load(gpu, table.as_flattened())?,
+            stride: if alike { (piece_bytes(&pieces[0].1) / VECTOR) as u32 } else { 0 },
+            bank,
             pieces: pieces.len(),
             width: pieces.iter().map(|(_, piece)| piece.width()).max().unwrap_or(0),
             up_formats: formats(0..DOWN),
             down_formats: formats(DOWN..3),
         })
+    }
+
+    /// What the group's kernels share, with the settings of `activation`.
+    fn product(&self, activation: Product, per_row: usize) -> Product {
+        let matrices = self.bank.table.as_chunks().0[0];
+        Product {
+            matrices,
+            expert_stride: self.stride,
+            routes_per_token: per_row as u32,
+            ..activation
+        }
     }
 }
 
@@ -277,22 +298,16 @@ impl ResidentParcel for Experts {
             return Ok(Rows::zeros(rows.count(), self.hidden));
         }
         let per_row = routes.per_row();
-        round_trip(
-            &self.gpu,
-            rows,
-            self.slab(per_row)?,
-            self.hidden,
-            |work, range, input, output| {
-                let routes = &routes.all()[range.start * per_row..range.end * per_row];
-                let buffer = work.scratch(Scratch::Routes, size_of_val(routes))?;
-                work.write(&buffer, routes)?;
-                self.apply(
-                    work,
-                    input.plain(),
-                    Routed { routes: &buffer, per_row },
-                    output.overwritten(),
-                )
-            },
-        )
+        self.gpu.round_trip(rows, self.slab(per_row)?, self.hidden, |work, range, input, output| {
+            let routes = &routes.all()[range.start * per_row..range.end * per_row];
+            let buffer = work.scratch(Scratch::Routes, size_of_val(routes))?;
+            work.write(&buffer, routes)?;
+            self.apply(
+                work,
+                input.plain(),
+                &mut Routed::given(buffer, per_row),
+                output.overwritten(),
+            )
+        })
     }
 }

@@ -3,11 +3,13 @@
 mod bank;
 mod dense;
 mod experts;
+mod router;
 mod shapes;
 
 use bytemuck::{Pod, Zeroable};
 pub(super) use dense::Dense;
-pub(super) use experts::{Experts, Routed};
+pub(super) use experts::Experts;
+pub(super) use router::{GpuRouter, Routed};
 
 use super::{
     context::Context,
@@ -135,7 +137,8 @@ struct Product {
     cubic: f32,
     limit: f32,
     offset: f32,
-    unused: [u32; 2],
+    biased: u32,
+    expert_stride: u32,
 }
 
 impl Product {

@@ -10,13 +10,41 @@ use crate::{
 };
 
 /// Threads that the largest GPUs keep in flight.
-const FULL: usize = 1 << 17;
+const FULL: usize = 170_000;
 
-/// The kernel for `tokens` rows spread over `matrices` matrices.
-pub(super) fn dataflow(tokens: usize, matrices: usize) -> DataflowPolicy {
-    // Streaming reads a matrix once for each of its rows, but a lone one then stays in cache.
-    let few = if matrices == 1 { 8 } else { matrices / 2 };
-    if tokens <= few { DataflowPolicy::OutputStationary } else { DataflowPolicy::WeightStationary }
+/// Lanes that make a workgroup of the largest subgroup.
+const LEAST_LANES: usize = 8;
+
+/// Streaming decodes a matrix again for each row, and is never chosen for more rows than this.
+const MAX_STREAMED: usize = 32;
+
+fn streamed_if(cheaper: bool, tokens: usize) -> DataflowPolicy {
+    if tokens == 1 || (cheaper && tokens <= MAX_STREAMED) {
+        DataflowPolicy::OutputStationary
+    } else {
+        DataflowPolicy::WeightStationary
+    }
+}
+
+/// The kernel for `tokens` rows of `outputs` values from one matrix. Few tiles leave most of a GPU
+/// idle while each goes along its whole rows.
+pub(super) fn dense_dataflow(tokens: usize, outputs: usize) -> DataflowPolicy {
+    streamed_if(tokens * outputs <= FULL / 3, tokens)
+}
+
+/// The kernel for `tokens` rows with `slots` routes to `experts` experts of `weights` values each.
+pub(super) fn grouped_dataflow(
+    tokens: usize,
+    slots: usize,
+    experts: usize,
+    weights: usize,
+) -> DataflowPolicy {
+    /// Weights that are streamed in the time of the tiled product's further dispatches.
+    const BREAK_EVEN: f64 = 130e6;
+
+    let (slots, experts) = (slots as f64, experts as f64);
+    let reached = experts * (1.0 - (1.0 - 1.0 / experts).powf(slots));
+    streamed_if((slots - reached) * weights as f64 <= BREAK_EVEN, tokens)
 }
 
 /// A workgroup of `stream.wgsl`.
@@ -30,19 +58,12 @@ pub(super) struct Stream {
 impl Stream {
     /// For `outputs` sums over `chunks` chunks each, of one line or, if `gated`, two.
     pub(super) fn new(abilities: &Abilities, outputs: usize, chunks: usize, gated: bool) -> Self {
-        let per_output = 1 + usize::from(gated);
-        let items = outputs * per_output * chunks;
-        let lines = if items >= 4 * FULL {
-            4
-        } else if items >= 2 * FULL {
-            2
-        } else {
-            per_output
-        };
+        // A second output saves loading the input again, but only a head has enough to spare.
+        let rows = if outputs * LEAST_LANES >= 4 * FULL { 2 } else { 1 };
         let most = (1 << abilities.threads.min(512).ilog2()) / BAND;
-        let wanted = (2 * FULL * lines / (outputs * per_output)).max(16).min(chunks);
-        let lanes = wanted.next_power_of_two().clamp(8, most);
-        Self { threads: lanes * BAND, lines, rows: lines / per_output * BAND }
+        let filling = 1 << (FULL * rows / outputs).max(1).ilog2();
+        let lanes = chunks.next_power_of_two().min(filling).clamp(LEAST_LANES, most);
+        Self { threads: lanes * BAND, lines: rows << usize::from(gated), rows: rows * BAND }
     }
 
     pub(super) fn of(&self, kernel: Kernel, normed: bool) -> Variant {
@@ -63,13 +84,13 @@ impl Tile {
     /// For about `tokens` rows on each of `matrices` matrices of `lines` rows.
     pub(super) fn new(abilities: &Abilities, tokens: usize, matrices: usize, lines: usize) -> Self {
         let subgroups = abilities.cooperative_subgroup.map(|size| THREADS / size as usize);
-        let widest = if subgroups.is_some() { 128 } else { 32 };
+        let widest = if subgroups.is_some() { 64 } else { 32 };
         let mut width = tokens.next_power_of_two().clamp(16, widest);
         let workgroups = |width: usize| matrices * tokens.div_ceil(width) * lines.div_ceil(THREADS);
-        while width > 16 && workgroups(width) * THREADS < FULL / 8 {
+        while width > 16 && workgroups(width) * THREADS < FULL / 10 {
             width /= 2;
         }
-        let depth = if subgroups.is_some() && width < 128 { 2 } else { 1 };
+        let depth = if subgroups.is_some() { 2 } else { 1 };
         Self { tokens: width, depth, subgroups }
     }
 
@@ -79,14 +100,12 @@ impl Tile {
     }
 
     pub(super) fn of(&self, kernel: Kernel, gated: bool) -> Variant {
-        // Subgroups with square parts of the tile load the least.
-        let across = if self.tokens >= 128 { 2 } else { 1 };
-        let fragments = self.subgroups.map_or(0, |count| THREADS / 16 * across / count);
+        let fragments = self.subgroups.map_or(0, |count| THREADS / 16 / count);
         (kernel.of(THREADS).flag("GATED", gated))
             .with("TOKENS", self.tokens)
             .with("DEPTH", self.depth)
             .with("LOADS", (self.tokens * self.depth * 4).div_ceil(THREADS))
-            .with("ROUNDS", self.tokens / 16 / across)
+            .with("ROUNDS", self.tokens / 16)
             .with("FRAGMENTS", fragments)
     }
 }
@@ -95,7 +114,7 @@ impl Tile {
 #[test]
 fn cooperative_tiles_are_valid() {
     let formats = [crate::Format::Q6_K, crate::Format::BF16].into_iter().collect();
-    for (subgroup, tokens) in [(32, 16), (32, 64), (32, 128), (64, 32), (64, 128)] {
+    for (subgroup, tokens) in [(32, 16), (32, 64), (64, 32), (64, 64)] {
         let abilities = crate::gpu::tests::cooperative(subgroup);
         let tile = Tile::new(&abilities, tokens, 128, 4096);
         assert_eq!(tile.tokens, tokens);

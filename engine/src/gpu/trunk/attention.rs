@@ -34,15 +34,11 @@ const LARGEST_TILED_HEAD: usize = 128;
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 struct Settings {
-    heads: u32,
-    kv_heads: u32,
-    head_size: u32,
     scale: f32,
     window: u32,
     stride: u32,
     key_start: u32,
     value_start: u32,
-    runs: [u32; 2],
     epsilons: [f32; 2],
     magnitude: f32,
     gains: [u32; 2],
@@ -53,6 +49,38 @@ struct Settings {
     spans: u32,
 }
 
+/// The sizes that kernels are compiled for, since dividing by a variable is slow.
+#[derive(Clone, Copy)]
+struct Shape {
+    heads: usize,
+    kv_heads: usize,
+    head_size: usize,
+    /// Of the queries' and the keys' norms.
+    runs: [usize; 2],
+}
+
+impl Shape {
+    fn padded_head(self) -> usize {
+        self.head_size.next_multiple_of(16)
+    }
+
+    fn of(self, kernel: Kernel) -> Variant {
+        (kernel.of(THREADS).with("HEADS", self.heads).with("KV_HEADS", self.kv_heads))
+            .with("HEAD_SIZE", self.head_size)
+            .with("HEAD", self.padded_head())
+            .with("STRIPS", self.padded_head() / 16)
+            .with("QUERY_RUN", self.runs[0])
+            .with("KEY_RUN", self.runs[1])
+    }
+
+    /// The tiled kernel for subgroups of at most `subgroup` threads, and the queries in its tile.
+    fn tiled(self, subgroup: u32) -> (Variant, usize) {
+        let queries = THREADS / subgroup as usize * 16;
+        let variant = self.of(Kernel::AttendTiles).with("QUERIES", queries);
+        (variant.with("OWN", PAGE_TOKENS / 4 * queries / THREADS), queries)
+    }
+}
+
 pub(super) struct GpuAttention {
     norm: Gain,
     /// Queries, keys and values.
@@ -60,8 +88,7 @@ pub(super) struct GpuAttention {
     output: Dense,
     constants: Buffer,
     settings: Settings,
-    /// `HEAD` in `heads.wgsl`.
-    padded_head: usize,
+    shape: Shape,
     pub cache: Growing,
 }
 
@@ -78,9 +105,6 @@ impl GpuAttention {
             None => vec![0.0; head_size / 2],
         });
         let mut settings = Settings {
-            heads: heads as u32,
-            kv_heads: kv_heads as u32,
-            head_size: head_size as u32,
             scale: block.scale,
             window: block.window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX),
             stride: (queries + 2 * keys) as u32,
@@ -91,20 +115,20 @@ impl GpuAttention {
             output_stride: queries as u32,
             ..Default::default()
         };
+        let mut shape = Shape { heads, kv_heads, head_size, runs: [0; 2] };
         for (index, norm) in block.query_key_norms.iter().flatten().enumerate() {
-            settings.runs[index] = norm.gain.len() as u32;
+            shape.runs[index] = norm.gain.len();
             settings.epsilons[index] = norm.epsilon;
             settings.gains[index] = constants.push(&norm.gain);
         }
-        let padded_head = head_size.next_multiple_of(16);
-        let page = 2 * kv_heads * padded_head * PAGE_TOKENS * size_of::<half::f16>();
+        let page = 2 * kv_heads * shape.padded_head() * PAGE_TOKENS * size_of::<half::f16>();
         Ok(Self {
             norm: Gain::load(gpu, &block.norm)?,
             project: Dense::load(gpu, &[&block.query, &block.key, &block.value])?,
             output: Dense::load(gpu, &[&block.output])?,
             constants: gpu.constant(&constants.0, "weights")?,
             settings,
-            padded_head,
+            shape,
             cache: Growing::new(gpu, page, "a layer's KV cache")?,
         })
     }
@@ -123,16 +147,16 @@ impl GpuAttention {
         let buffers = [&projected.buffer, &table.buffer, &self.constants, &cache, overflowed];
         let decoding = table.spans.len() == table.rows;
         if !decoding {
-            let variant = Kernel::Store.of(THREADS).with("HEAD", self.padded_head);
-            let grid = [self.settings.kv_heads as usize, table.rows, 1];
+            let variant = self.shape.of(Kernel::Store);
+            let grid = [self.shape.kv_heads, table.rows, 1];
             work.dispatch(variant, &buffers, &self.settings, grid)?;
         }
         let longest = table.spans.iter().map(|span| span.len()).max().unwrap_or(0);
-        let tiles = longest >= LEAST_TILE && self.padded_head <= LARGEST_TILED_HEAD;
+        let tiles = longest >= LEAST_TILE && self.shape.head_size <= LARGEST_TILED_HEAD;
         if let Some(subgroup) = work.gpu.abilities.cooperative_subgroup.filter(|_| tiles) {
-            let (variant, queries) = tiled(subgroup, self.padded_head);
+            let (variant, queries) = self.shape.tiled(subgroup);
             let settings = Settings { spans: table.spans_start(), ..self.settings };
-            let grid = [settings.heads as usize, longest.div_ceil(queries), table.spans.len()];
+            let grid = [self.shape.heads, longest.div_ceil(queries), table.spans.len()];
             work.dispatch(variant, &[&buffers[..], &[&mixed.buffer]].concat(), &settings, grid)?;
         } else {
             self.attend(work, table, &buffers, decoding, &mixed)?;
@@ -149,8 +173,9 @@ impl GpuAttention {
         stores: bool,
         mixed: &View,
     ) -> Result<()> {
-        let Settings { heads, kv_heads, head_size, window, output_stride, .. } = self.settings;
-        let (group, heads) = ((heads / kv_heads) as usize, heads as usize);
+        let Settings { window, output_stride, .. } = self.settings;
+        let Shape { heads, kv_heads, head_size, .. } = self.shape;
+        let group = heads / kv_heads;
         let longest =
             table.spans.iter().map(|span| span.end).max().unwrap_or(1).min(window as usize);
         let blocks = longest.div_ceil(THREADS);
@@ -163,8 +188,10 @@ impl GpuAttention {
         let share = blocks.div_ceil(wanted.clamp(1, THREADS)) * THREADS;
         let shares = longest.div_ceil(share);
 
-        let head = self.padded_head;
-        let variant = (Kernel::Attend.of(THREADS).with("HEAD", head).with("STRIPS", head / 16))
+        let head = self.shape.padded_head();
+        let variant = self
+            .shape
+            .of(Kernel::Attend)
             .with("TURNS", THREADS.div_ceil(THREADS / (head / 8)))
             .with("QUERIES", queries)
             .flag("STORES", stores);
@@ -176,25 +203,17 @@ impl GpuAttention {
         let floats = table.rows * heads * shares * (head + 2);
         let partials = work.scratch(Scratch::Partials, floats * size_of::<f32>())?;
         work.dispatch(variant, &[buffers, &[&partials]].concat(), &settings, grid)?;
-        let values = [shares as u32, head_size, head as u32, output_stride];
+        let values = [shares as u32, head_size as u32, head as u32, output_stride];
         let buffers = [&partials, &mixed.buffer];
         work.dispatch(Kernel::Merge.of(THREADS), &buffers, &values, [heads, table.rows, 1])
     }
 }
 
-/// The tiled kernel for subgroups of at most `subgroup` threads, and the queries in its tile.
-fn tiled(subgroup: u32, head: usize) -> (Variant, usize) {
-    let queries = THREADS / subgroup as usize * 16;
-    let variant = (Kernel::AttendTiles.of(THREADS).with("HEAD", head).with("STRIPS", head / 16))
-        .with("QUERIES", queries)
-        .with("OWN", PAGE_TOKENS / 4 * queries / THREADS);
-    (variant, queries)
-}
-
 #[cfg(all(test, target_os = "linux"))]
 #[test]
 fn cooperative_attention_is_valid() {
-    for (subgroup, head) in [(32, 16), (32, LARGEST_TILED_HEAD), (64, 80)] {
-        tiled(subgroup, head).0.validate(&crate::gpu::tests::cooperative(subgroup));
+    for (subgroup, head_size) in [(32, 16), (32, LARGEST_TILED_HEAD), (64, 80)] {
+        let shape = Shape { heads: 4, kv_heads: 2, head_size, runs: [0; 2] };
+        shape.tiled(subgroup).0.validate(&crate::gpu::tests::cooperative(subgroup));
     }
 }

@@ -7,12 +7,12 @@ use crate::{
         context::Gpu,
         kernels::{Kernel, THREADS},
         memory::Buffer,
-        products::{Dense, Experts, Gain, Output, Routed},
-        work::{Scratch, View, Work, padded},
+        products::{Experts, Gain, GpuRouter, Output, Routed},
+        work::{View, Work, padded},
     },
-    grouped::{Route, Routes},
+    grouped::Routes,
     limits::MAX_STEP_ROWS,
-    model::{FeedForward, Router, Scoring},
+    model::FeedForward,
 };
 
 pub(super) struct GpuFeedForward {
@@ -28,39 +28,7 @@ pub(super) struct GpuFeedForward {
 enum Routing {
     /// The routes of the longest step.
     Dense(Buffer),
-    Scored {
-        scores: Dense,
-        selection_bias: Buffer,
-        sigmoid: bool,
-        settings: [u32; 6],
-    },
-}
-
-impl Routing {
-    fn load(gpu: &Gpu, router: Option<&Router>) -> Result<Self> {
-        let Some(router) = router else {
-            return gpu.constant(Routes::dense(MAX_STEP_ROWS).all(), "weights").map(Self::Dense);
-        };
-        let scores = Dense::load(gpu, &[&router.scores])?;
-        let bias = match &router.scoring {
-            Scoring::Softmax => None,
-            Scoring::Sigmoid { selection_bias } => Some(&**selection_bias),
-        };
-        Ok(Self::Scored {
-            selection_bias: gpu.constant(bias.unwrap_or(&[0.0]), "weights")?,
-            sigmoid: bias.is_some(),
-            // `Router` in `route.wgsl`.
-            settings: [
-                scores.width as u32,
-                padded(scores.width) as u32,
-                router.top_k as u32,
-                router.shared as u32,
-                router.normalize.into(),
-                router.scale.to_bits(),
-            ],
-            scores,
-        })
-    }
+    Scored(GpuRouter),
 }
 
 impl GpuFeedForward {
@@ -78,36 +46,31 @@ impl GpuFeedForward {
             norm: Gain::load(gpu, &block.norm)?,
             per_row: block.routes_per_row(),
             experts: experts.len(),
-            routing: Routing::load(gpu, block.router.as_ref())?,
+            routing: match &block.router {
+                Some(router) => Routing::Scored(GpuRouter::load(gpu, router)?),
+                None => {
+                    Routing::Dense(gpu.constant(Routes::dense(MAX_STEP_ROWS).all(), "weights")?)
+                }
+            },
             down_biases: down_biases.transpose()?,
         })
     }
 
-    /// The routes of `residual`.
-    pub(super) fn route(&self, work: &mut Work, residual: &View) -> Result<Buffer> {
+    /// The routes of `residual`, which may be still to be chosen.
+    pub(super) fn route(&self, work: &mut Work, residual: &View) -> Result<Routed<'_>> {
         match &self.routing {
-            Routing::Dense(routes) => Ok(routes.clone()),
-            Routing::Scored { scores, selection_bias, sigmoid, settings } => {
-                let rows = residual.count();
-                let logits = work.rows(Scratch::Projected, rows, scores.width)?;
-                scores.apply(work, residual.normed(&self.norm), logits.overwritten())?;
-                let routes =
-                    work.scratch(Scratch::Routes, rows * self.per_row * size_of::<Route>())?;
-                let variant = (Kernel::Route.of(THREADS).flag("SIGMOID", *sigmoid))
-                    .with("OWN", scores.width.div_ceil(THREADS));
-                let buffers = [&logits.buffer, selection_bias, &routes];
-                work.dispatch(variant, &buffers, settings, [rows, 1, 1])?;
-                Ok(routes)
-            }
+            Routing::Dense(routes) => Ok(Routed::given(routes.clone(), 1)),
+            Routing::Scored(router) => router.score(work, residual.normed(&self.norm)),
         }
     }
 
     /// Runs the whole block on one slab of the residual.
     pub(super) fn apply(&self, work: &mut Work, experts: &Experts, residual: Output) -> Result<()> {
-        let routes = self.route(work, residual.view)?;
-        let routed = Routed { routes: &routes, per_row: self.per_row };
-        experts.apply(work, residual.view.normed(&self.norm), routed, residual)?;
-        self.down_biases.iter().try_for_each(|biases| add(work, biases, Some(routed), residual))
+        let mut routed = self.route(work, residual.view)?;
+        experts.apply(work, residual.view.normed(&self.norm), &mut routed, residual)?;
+        let Some(biases) = &self.down_biases else { return Ok(()) };
+        routed.choose(work, residual.view.count())?;
+        add(work, biases, Some(&routed), residual)
     }
 }
 
@@ -115,11 +78,11 @@ impl GpuFeedForward {
 pub(super) fn add(
     work: &mut Work,
     rows: &Buffer,
-    routed: Option<Routed>,
+    routed: Option<&Routed>,
     residual: Output,
 ) -> Result<()> {
     let variant = Kernel::Add.of(THREADS).flag("ROUTED", routed.is_some());
-    let Routed { routes, per_row } = routed.unwrap_or(Routed { routes: rows, per_row: 0 });
+    let (routes, per_row) = routed.map_or((rows, 0), |routed| (&routed.routes, routed.per_row));
     let view = residual.view;
     let values = [view.start(), view.stride(), per_row as u32, residual.scale.to_bits()];
     let grid = [view.width.div_ceil(4 * THREADS), view.count(), 1];

@@ -11,7 +11,7 @@ use crate::{
         context::lock,
         memory::Buffer,
         products::{Dense, Experts},
-        work::{Scratch, View, Work, padded, slabs, unpad},
+        work::{Scratch, View, Work, padded, slabs},
     },
     grouped::{Route, Routes, Rows},
     limits::PAGE_TOKENS,
@@ -75,14 +75,11 @@ impl Step {
             };
         let residual = reuse(residual, rows * padded(width) * size_of::<f32>())?;
         let table = reuse(table, size_of_val(&*words))?;
-        work.write_rows(&residual, embedded.values(), width)?;
+        let residual = View { buffer: residual, rows: 0..rows, width };
+        work.write_rows(&residual, embedded.values())?;
         work.write(&table, &words)?;
         let spans = batch.spans.iter().map(|span| span.start..span.start + span.tokens.len());
-        Ok(Self {
-            trunk,
-            residual: View { buffer: residual, rows: 0..rows, width },
-            table: Table { buffer: table, spans: spans.collect(), rows },
-        })
+        Ok(Self { trunk, residual, table: Table { buffer: table, spans: spans.collect(), rows } })
     }
 
     fn feed_forward_block(&self, block: usize) -> &GpuFeedForward {
@@ -101,26 +98,19 @@ impl Step {
         values: &mut Vec<f32>,
     ) -> Result<Vec<Route>> {
         let flag = (&self.trunk.overflowed, 0..size_of::<u32>());
-        let parts: Vec<_> =
-            [(&view.buffer, view.span()), flag.clone()].into_iter().chain(routes).collect();
-        let routes = work.read(&parts, |bytes| {
-            let (rows, rest) = bytes.split_at(view.span().len());
-            let (overflowed, routes) = rest.split_at(size_of::<u32>());
-            unpad(rows, view.width, values);
-            (overflowed == [0; 4]).then(|| bytemuck::pod_collect_to_vec(routes))
-        })?;
+        let others: Vec<_> = [flag.clone()].into_iter().chain(routes).collect();
+        let others = work.read(view, &others, values)?;
+        let (overflowed, routes) = others.split_at(flag.1.end);
+        if overflowed == [0; 4] {
+            return Ok(bytemuck::pod_collect_to_vec(routes));
+        }
         let gpu = &self.trunk.gpu;
-        routes.map_or_else(
-            || {
-                gpu.work()?.clear(flag.0, flag.1);
-                Err(Error::Input(format!(
-                    "a key or value is too large for the f16 KV cache of {}, or is not a number; \
-                     the model's weights may be damaged",
-                    gpu.name
-                )))
-            },
-            Ok,
-        )
+        gpu.work()?.clear(flag.0, flag.1);
+        Err(Error::Input(format!(
+            "a key or value is too large for the f16 KV cache of {}, or is not a number; \
+             the model's weights may be damaged",
+            gpu.name
+        )))
     }
 }
 
@@ -158,11 +148,12 @@ impl Activations for Step {
     fn route(&mut self, block: usize) -> Result<(Rows, Routes)> {
         let block = self.feed_forward_block(block);
         let mut work = self.trunk.gpu.work()?;
-        let routes = block.route(&mut work, &self.residual)?;
+        let mut routed = block.route(&mut work, &self.residual)?;
+        routed.choose(&mut work, self.residual.count())?;
         let normed = self.residual.normed(&block.norm).to_floats(&mut work)?;
         let span = 0..normed.count() * block.per_row * size_of::<Route>();
         let mut values = Vec::new();
-        let routes = self.read(work, &normed, Some((&routes, span)), &mut values)?;
+        let routes = self.read(work, &normed, Some((&routed.routes, span)), &mut values)?;
         Ok((Rows::new(normed.width, values)?, Routes::new(block.per_row, routes)?))
     }
 
@@ -217,7 +208,7 @@ impl Activations for Step {
 impl Drop for Step {
     fn drop(&mut self) {
         // A step without logits has never been waited for. A failure is kept for the next call.
-        _ = self.trunk.gpu.work().and_then(|mut work| work.flush());
+        _ = self.trunk.gpu.work().and_then(Work::finish);
         let (residual, table) = (self.residual.buffer.clone(), self.table.buffer.clone());
         lock(&self.trunk.idle).push(StepBuffers { residual, table });
     }

@@ -76,16 +76,18 @@ fn spread(bits: u32) -> vec4u {
     return (((vec4u(bits) >> vec4u(0u, 4u, 8u, 12u)) & vec4u(15u)) * 0x00204081u) & LOW_BITS;
 }
 
-fn bytes(word: u32) -> vec4f {
-    return vec4f((vec4u(word) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(255u));
+// `byte * scale + offset` for a word's bytes. They stay in their places, which saves the shifts.
+fn bytes(word: u32, scale: f32, offset: f32) -> vec4f {
+    let in_place = vec4f(vec4u(word) & vec4u(0xffu, 0xff00u, 0xff0000u, 0xff000000u));
+    return fma(in_place, scale * vec4f(1.0, 0x1p-8, 0x1p-16, 0x1p-24), vec4f(offset));
 }
 
 // `byte * scale + offset` for two runs of sixteen bytes, each with its own scale and offset.
 fn affine(first: vec4u, second: vec4u, scale: vec2f, offset: vec2f) -> Chunk {
     var values: Chunk;
     for (var i = 0u; i < 4u; i++) { // unrolled
-        values[i] = fma(bytes(first[i]), scale.xxxx, offset.xxxx);
-        values[i + 4u] = fma(bytes(second[i]), scale.yyyy, offset.yyyy);
+        values[i] = bytes(first[i], scale.x, offset.x);
+        values[i + 4u] = bytes(second[i], scale.y, offset.y);
     }
     return values;
 }

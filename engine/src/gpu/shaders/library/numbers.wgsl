@@ -1,6 +1,11 @@
-// Conversions and small functions that every kernel may use.
+// Types and small functions that every kernel may use.
 
 const LOWEST = -3.0e38;
+
+struct Route {
+    expert: u32,
+    weight: f32,
+}
 
 // Eight values as f16, in order.
 fn to_halves(first: vec4f, second: vec4f) -> vec4u {

@@ -1,12 +1,10 @@
-// A tile's arithmetic with cooperative matrices. A subgroup has FRAGMENTS times 16 lines, and 16
-// tokens of each round. If subgroups are smaller than they might be, the extra ones repeat work.
+// A tile's arithmetic with cooperative matrices. A subgroup has FRAGMENTS times 16 lines, for all
+// tokens. If subgroups are smaller than they might be, the extra ones repeat work.
 
 alias Tokens = coop_mat16x16<f16, A>;
 alias Weights = coop_mat16x16<f16, B>;
 alias Sum = coop_mat16x16<f32, C>;
 alias Sums = array<array<Sum, FRAGMENTS>, ROUNDS>;
-
-const LINE_SETS = THREADS / (FRAGMENTS * 16u);
 
 var<workgroup> tile: array<vec4<f16>, 2u * STAGED>;
 var<workgroup> results: array<vec4f, ROUND * RESULT_PITCH>;
@@ -21,16 +19,11 @@ fn spilled(at: u32, index: u32) -> f32 {
 }
 
 fn first_line(subgroup: u32) -> u32 {
-    return subgroup % LINE_SETS * FRAGMENTS * 16u;
-}
-
-fn first_token(subgroup: u32) -> u32 {
-    return subgroup / LINE_SETS * 16u % ROUND;
+    return subgroup * FRAGMENTS * 16u % THREADS;
 }
 
 fn multiply(sums: ptr<function, Sums>, subgroup: u32) {
     let lines = first_line(subgroup) * PITCH;
-    let tokens = STAGED_TOKENS + first_token(subgroup) * PITCH;
     for (var d = 0u; d < DEPTH; d++) { // unrolled
         for (var h = 0u; h < 2u; h++) { // unrolled
             const k = d * 4u + h * 2u;
@@ -39,7 +32,7 @@ fn multiply(sums: ptr<function, Sums>, subgroup: u32) {
                 w[f] = coopLoad<Weights>(&tile[2u * (lines + f * 16u * PITCH + k)], 2u * PITCH);
             }
             for (var round = 0u; round < ROUNDS; round++) { // unrolled
-                let at = 2u * (tokens + round * ROUND * PITCH + k);
+                let at = 2u * (STAGED_TOKENS + round * ROUND * PITCH + k);
                 let x = coopLoadT<Tokens>(&tile[at], 2u * PITCH);
                 for (var f = 0u; f < FRAGMENTS; f++) { // unrolled
                     (*sums)[round][f] = coopMultiplyAdd(x, w[f], (*sums)[round][f]);
@@ -50,7 +43,7 @@ fn multiply(sums: ptr<function, Sums>, subgroup: u32) {
 }
 
 fn spill(sums: ptr<function, Sums>, subgroup: u32, round: u32) {
-    let at = first_token(subgroup) * RESULT_PITCH + first_line(subgroup) / 4u;
+    let at = first_line(subgroup) / 4u;
     for (var f = 0u; f < FRAGMENTS; f++) { // unrolled
         coopStoreT((*sums)[round][f], &results[at + f * 4u], RESULT_PITCH);
     }

@@ -24,15 +24,12 @@ struct Product {
     cubic: f32,
     limit: f32,
     offset: f32,
-    unused: vec2u,
+    biased: u32,
+    // If not 0, all experts are like the first, whose matrices are above, and this far apart.
+    expert_stride: u32,
 }
 
 var<immediate> product: Product;
-
-struct Route {
-    expert: u32,
-    weight: f32,
-}
 
 // An expert's matrices in its bank's table. One that is not in the bank has no rows.
 const GATE = 0u;
@@ -40,7 +37,12 @@ const UP = 1u;
 const DOWN = 2u;
 
 fn expert_matrix(expert: u32, which: u32) -> Matrix {
-    return matrix_at(expert * 3u + which);
+    if product.expert_stride == 0u {
+        return matrix_at(expert * 3u + which);
+    }
+    // Reading the table would take as long as reading the weights that it points to.
+    let entry = select(select(product.third, product.second, which == UP), product.first, which == GATE);
+    return matrix_from(entry + expert * vec4u(product.expert_stride, 0u, 0u, dense_rows()));
 }
 
 fn dense_rows() -> u32 {

@@ -2,7 +2,7 @@
 // but no result does: a token's sums are the same anywhere in any tile.
 
 @group(0) @binding(0) var<storage, read> table: array<vec4u>;
-@group(0) @binding(1) var<storage, read> routes: array<vec2u>;
+@group(0) @binding(1) var<storage, read> routes: array<Route>;
 // The expert, the first of its sorted slots, and their number.
 @group(0) @binding(2) var<storage, read_write> tiles: array<vec4u>;
 @group(0) @binding(3) var<storage, read_write> slots: array<u32>;
@@ -32,7 +32,7 @@ fn main(@builtin(local_invocation_index) thread: u32) {
     }
     workgroupBarrier();
     for (var slot = thread; slot < schedule.slots; slot += THREADS) {
-        let expert = routes[slot].x;
+        let expert = routes[slot].expert;
         let width = table[expert * 3u + 1u].y;
         widths[slot] = width;
         atomicAdd(&cursors[expert], min(width, 1u));
@@ -54,7 +54,7 @@ fn main(@builtin(local_invocation_index) thread: u32) {
     }
     for (var slot = thread; slot < schedule.slots; slot += THREADS) {
         if widths[slot] > 0u {
-            slots[atomicAdd(&cursors[routes[slot].x], 1u)] = slot;
+            slots[atomicAdd(&cursors[routes[slot].expert], 1u)] = slot;
         }
     }
 }

@@ -1,13 +1,15 @@
 // The product for few rows, in which sums stay in registers while the weights stream past once.
 //
 // Eight neighbouring threads take the rows of a band, so that they read weights side by side and
-// the same input. Each such eight is a lane; the lanes share out the chunks. A thread works on up
-// to four LINES at once.
+// the same input, of which each loads an eighth. Such an eight is a lane; the lanes share out the
+// chunks. A thread works on up to four LINES at once.
 
 @group(0) @binding(3) var<storage, read> input: array<vec4f>;
 @group(0) @binding(4) var<storage, read> gain: array<vec4f>;
 
 const LANES = THREADS / BAND;
+// The odd pitch spreads the lanes' inputs over the memory's banks.
+const PITCH = BAND + 1u;
 
 alias Lines = array<Line, LINES>;
 
@@ -17,73 +19,92 @@ struct Sums {
     squares: f32,
 }
 
-var<workgroup> lane_dots: array<vec4f, THREADS>;
-var<workgroup> lane_squares: array<f32, THREADS>;
+// The lanes' inputs, and in the end their sums.
+var<workgroup> exchange: array<vec4f, LANES * PITCH>;
+var<workgroup> squares: array<f32, THREADS>;
 
 // The products of `lines` with a row of the input, over chunks `first`, `first + step` and so on.
-fn multiply(lines: Lines, row: u32, first: u32, step: u32) -> Sums {
+// Takes the whole workgroup, with one `step`.
+fn multiply(thread: u32, lines: Lines, row: u32, first: u32, step: u32) -> Sums {
     let start = (product.input_start + row * product.input_stride) / 4u;
+    let own = thread / BAND * PITCH;
     var sums = Sums();
-    for (var chunk = first; chunk < lines[0].matrix.chunks; chunk += step) {
+    for (var done = 0u; done < product.input_stride / 32u; done += step) {
+        let chunk = done + first;
+        let busy = chunk < lines[0].matrix.chunks;
+        // The barrier also keeps a compiler from moving each load to its use, where their
+        // latencies would add up.
         var packed: array<Packed, LINES>;
-        for (var i = 0u; i < LINES; i++) { // unrolled
-            packed[i] = fetch(lines[i], chunk);
-        }
-        var x: Chunk;
-        for (var j = 0u; j < 8u; j++) { // unrolled
-            x[j] = input[start + chunk * 8u + j];
+        if busy {
+            for (var i = 0u; i < LINES; i++) { // unrolled
+                packed[i] = fetch(lines[i], chunk);
+            }
+            let at = chunk * 8u + thread % BAND;
+            var x = input[start + at];
             if NORMED == 1u {
-                sums.squares += dot(x[j], x[j]);
-                x[j] *= gain[chunk * 8u + j];
+                sums.squares += dot(x, x);
+                x *= gain[at];
+            }
+            exchange[own + thread % BAND] = x;
+        }
+        workgroupBarrier();
+        if busy {
+            for (var i = 0u; i < LINES; i++) { // unrolled
+                let w = decode(lines[i], packed[i], chunk);
+                var products = vec4f();
+                for (var j = 0u; j < 8u; j++) { // unrolled
+                    products = fma(w[j], exchange[own + j], products);
+                }
+                sums.dots[i] += sum4(products);
             }
         }
-        for (var i = 0u; i < LINES; i++) { // unrolled
-            let w = decode(lines[i], packed[i], chunk);
-            var products = vec4f();
-            for (var j = 0u; j < 8u; j++) { // unrolled
-                products = fma(w[j], x[j], products);
-            }
-            sums.dots[i] += sum4(products);
-        }
+        workgroupBarrier();
     }
     return sums;
 }
 
-fn gather(first: u32, step: u32, end: u32) -> Sums {
-    var total = Sums();
-    for (var at = 0u; at < end; at += step) {
-        total.dots += lane_dots[first + at];
-        if NORMED == 1u {
-            total.squares += lane_squares[first + at];
-        }
-    }
-    return total;
-}
-
-fn share(thread: u32, sums: Sums) {
-    lane_dots[thread] = sums.dots;
-    if NORMED == 1u {
-        lane_squares[thread] = sums.squares;
-    }
-}
-
-// Sums over the lanes and finishes the norm. The first lane gets the result.
-fn sum_lanes(thread: u32, sums: Sums) -> vec4f {
+// Sums over the lanes, finishes the norm and adds the biases. The first lane gets the result.
+fn finish(thread: u32, lines: Lines, sums: Sums) -> vec4f {
     const FEWER = min(THREADS, 64u);
-    share(thread, sums);
+    exchange[thread] = sums.dots;
+    if NORMED == 1u {
+        squares[thread] = sums.squares;
+    }
     workgroupBarrier();
     if THREADS > FEWER {
         if thread < FEWER {
-            share(thread, gather(thread, FEWER, THREADS));
+            var some = sums;
+            for (var at = FEWER; at < THREADS; at += FEWER) {
+                some.dots += exchange[thread + at];
+                if NORMED == 1u {
+                    some.squares += squares[thread + at];
+                }
+            }
+            exchange[thread] = some.dots;
+            if NORMED == 1u {
+                squares[thread] = some.squares;
+            }
         }
         workgroupBarrier();
     }
+    var values = vec4f();
     if thread >= BAND {
-        return vec4f();
+        return values;
     }
-    let total = gather(thread, BAND, FEWER);
+    for (var at = 0u; at < FEWER; at += BAND) {
+        values += exchange[thread + at];
+    }
     if NORMED == 1u {
-        return total.dots * norm_factor(total.squares, product.norm_width, product.epsilon);
+        var all = vec4f();
+        for (var at = 0u; at < FEWER; at += 4u) {
+            all += vec4f(squares[at], squares[at + 1u], squares[at + 2u], squares[at + 3u]);
+        }
+        values *= norm_factor(sum4(all), product.norm_width, product.epsilon);
     }
-    return total.dots;
+    if product.biased != 0u {
+        for (var i = 0u; i < LINES; i++) { // unrolled
+            values[i] += terms_of(lines[i]).x;
+        }
+    }
+    return values;
 }

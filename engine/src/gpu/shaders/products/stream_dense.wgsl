@@ -5,12 +5,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let row = group.y * LINES * BAND + thread % BAND;
     let first = dense_line(row);
     var lines: Lines;
-    var biases = vec4f();
     for (var i = 0u; i < LINES; i++) { // unrolled
         lines[i] = Line(first.matrix, first.row + i * BAND);
-        biases[i] = terms_of(lines[i]).x;
     }
-    let values = sum_lanes(thread, multiply(lines, group.x, thread / BAND, LANES)) + biases;
+    let values = finish(thread, lines, multiply(thread, lines, group.x, thread / BAND, LANES));
     if thread < BAND {
         for (var i = 0u; i < LINES; i++) { // unrolled
             emit(group.x, row + i * BAND, values[i]);

@@ -10,17 +10,19 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let lane = thread / BAND;
     let team = max(LANES / product.routes_per_token, 1u);
     var sums = Sums();
-    for (var taken = lane / team; taken < product.routes_per_token; taken += LANES) {
-        let slot = token * product.routes_per_token + taken;
+    var lines: Lines;
+    for (var done = 0u; done < product.routes_per_token; done += LANES) {
+        let place = done + lane / team;
+        let slot = token * product.routes_per_token + min(place, product.routes_per_token - 1u);
         let route = routes[slot];
-        let down = expert_matrix(route.expert, DOWN);
-        var lines: Lines;
+        var down = expert_matrix(route.expert, DOWN);
+        down.chunks *= u32(place < product.routes_per_token);
         for (var i = 0u; i < LINES; i++) { // unrolled
             lines[i] = Line(down, row + i * BAND);
         }
-        sums.dots += route.weight * multiply(lines, slot, lane % team, team).dots;
+        sums.dots += route.weight * multiply(thread, lines, slot, lane % team, team).dots;
     }
-    let values = sum_lanes(thread, sums);
+    let values = finish(thread, lines, sums);
     if thread < BAND {
         for (var i = 0u; i < LINES; i++) { // unrolled
             emit(token, row + i * BAND, values[i]);

@@ -14,7 +14,7 @@ const PITCH = STEP + 1u;
 const STAGED_TOKENS = THREADS * PITCH;
 const STAGED = (THREADS + TOKENS) * PITCH;
 // Results leave ROUND tokens at a time.
-const ROUND = TOKENS / ROUNDS;
+const ROUND = 16u;
 const RESULT_PITCH = THREADS / 4u + 1u;
 const COLUMNS = THREADS >> GATED;
 

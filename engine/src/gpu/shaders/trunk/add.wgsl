@@ -2,7 +2,7 @@
 // experts, which is the post-reduce term.
 
 @group(0) @binding(0) var<storage, read> rows: array<vec4f>;
-@group(0) @binding(1) var<storage, read> routes: array<vec2u>;
+@group(0) @binding(1) var<storage, read> routes: array<Route>;
 @group(0) @binding(2) var<storage, read_write> residual: array<vec4f>;
 
 struct Add {
@@ -24,7 +24,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     if ROUTED == 1u {
         for (var taken = 0u; taken < add.routes_per_token; taken++) {
             let route = routes[id.y * add.routes_per_token + taken];
-            sum += bitcast<f32>(route.y) * rows[route.x * vectors + id.x];
+            sum += route.weight * rows[route.expert * vectors + id.x];
         }
     } else {
         sum = rows[id.y * vectors + id.x];

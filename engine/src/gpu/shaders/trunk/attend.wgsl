@@ -21,16 +21,16 @@ fn load_queries(thread: u32, row: u32, head: u32) -> vec4f {
     for (var i = thread; i < QUERIES * HEAD; i += THREADS) {
         queries[i] = query_value(row, head + i / HEAD, i % HEAD);
     }
-    let run = attention.query_run;
+    let run = QUERY_RUN;
     if run == 0u {
         return vec4f(attention.scale);
     }
     var squares = vec4f();
     for (var q = 0u; q < QUERIES; q++) { // unrolled
-        let column = (head + q) * attention.head_size;
+        let column = (head + q) * HEAD_SIZE;
         squares[q] = run_squares(row * attention.stride, column, run, thread, THREADS);
     }
-    let means = reduce(thread, squares, false) / f32(run);
+    let means = reduce(thread, squares, false) / f32(max(run, 1u));
     return attention.scale * inverseSqrt(means + attention.query_epsilon);
 }
 
@@ -56,7 +56,7 @@ fn score(key: u32) -> vec4f {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let head = group.x * QUERIES;
-    let kv_head = head / (attention.heads / attention.kv_heads);
+    let kv_head = head / (HEADS / KV_HEADS);
     let row = group.z;
     let position = position_of(row);
     let start = first_visible(position) + group.y * attention.share;
@@ -112,14 +112,14 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         lane_sums[thread * 2u] = sums[q][0];
         lane_sums[thread * 2u + 1u] = sums[q][1];
         workgroupBarrier();
-        let partial = ((row * attention.heads + head + q) * attention.shares + group.y) * (HEAD + 2u);
-        for (var i = thread; i < attention.head_size; i += THREADS) {
+        let partial = ((row * HEADS + head + q) * attention.shares + group.y) * (HEAD + 2u);
+        for (var i = thread; i < HEAD_SIZE; i += THREADS) {
             var sum = 0.0;
             for (var other = 0u; other < KEY_LANES; other++) {
                 sum += lane_sums[other * EIGHTHS * 2u + i / 4u][i % 4u];
             }
             if attention.shares == 1u {
-                let column = (head + q) * attention.head_size + i;
+                let column = (head + q) * HEAD_SIZE + i;
                 output[row * attention.output_stride + column] = sum / total[q];
             } else {
                 output[partial + i] = sum;

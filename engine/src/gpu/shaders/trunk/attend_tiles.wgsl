@@ -27,13 +27,14 @@ var<workgroup> staged: array<vec4<f16>, 2u * PAGE * PITCH>;
 var<workgroup> scores: array<vec4f, QUERIES * SCORE_PITCH>;
 var<workgroup> weights: array<vec4<f16>, QUERIES * WEIGHT_PITCH>;
 var<workgroup> query_factors: array<f32, QUERIES>;
-// The last page at which a reference was raised.
-var<workgroup> raised_at: u32;
+// The last page at which a reference was raised. As a lone word it would push the arrays off the
+// 16-byte alignment that cooperative loads need.
+var<workgroup> raised_at: vec4u;
 
 // Sixteen threads take each query.
 fn stage_queries(thread: u32, first_row: u32, last_row: u32, head: u32) {
     let lane = thread % 16u;
-    let run = attention.query_run;
+    let run = QUERY_RUN;
     for (var query = thread / 16u; query < QUERIES; query += THREADS / 16u) {
         let row = min(first_row + query, last_row);
         var values: array<f32, STRIPS>;
@@ -44,7 +45,7 @@ fn stage_queries(thread: u32, first_row: u32, last_row: u32, head: u32) {
         }
         var squares = 0.0;
         if run != 0u {
-            squares = run_squares(row * attention.stride, head * attention.head_size, run, lane, 16u);
+            squares = run_squares(row * attention.stride, head * HEAD_SIZE, run, lane, 16u);
         }
         for (var step = 0u; step < 4u; step++) { // unrolled
             largest = max(largest, subgroupShuffleXor(largest, 1u << step));
@@ -61,12 +62,10 @@ fn stage_queries(thread: u32, first_row: u32, last_row: u32, head: u32) {
     }
 }
 
-fn load_queries(first: u32) -> Queries {
-    var queries: Queries;
+fn load_queries(queries: ptr<function, Queries>, first: u32) {
     for (var strip = 0u; strip < STRIPS; strip++) { // unrolled
-        queries[strip] = coopLoadT<Left>(&staged[first * PITCH + strip * 4u], PITCH);
+        (*queries)[strip] = coopLoadT<Left>(&staged[first * PITCH + strip * 4u], PITCH);
     }
-    return queries;
 }
 
 // Half of the threads take the keys, and half the values.
@@ -86,12 +85,12 @@ fn stage_page(thread: u32, fetched: Fetched) {
     }
 }
 
-fn score(queries: Queries, first: u32) {
+fn score(queries: ptr<function, Queries>, first: u32) {
     for (var h = 0u; h < 2u; h++) { // unrolled
         var sum = Sum();
         for (var strip = 0u; strip < STRIPS; strip++) { // unrolled
             let keys = coopLoad<Right>(&staged[h * 16u * PITCH + strip * 4u], PITCH);
-            sum = coopMultiplyAdd(queries[strip], keys, sum);
+            sum = coopMultiplyAdd((*queries)[strip], keys, sum);
         }
         coopStoreT(sum, &scores[first * SCORE_PITCH + h * 4u], SCORE_PITCH);
     }
@@ -108,15 +107,15 @@ fn weigh(sums: ptr<function, Sums>, first: u32) {
 }
 
 // Puts one strip of the sums where threads can reach it.
-fn expose(sum: Sum, first: u32) {
+fn expose(sums: ptr<function, Sums>, strip: u32, first: u32) {
     workgroupBarrier();
-    coopStoreT(sum, &scores[first * SCORE_PITCH], SCORE_PITCH);
+    coopStoreT((*sums)[strip], &scores[first * SCORE_PITCH], SCORE_PITCH);
     workgroupBarrier();
 }
 
 fn rescale(sums: ptr<function, Sums>, thread: u32, first: u32, factor: f32) {
     for (var strip = 0u; strip < STRIPS; strip++) { // unrolled
-        expose((*sums)[strip], first);
+        expose(sums, strip, first);
         for (var i = thread % TEAM; i < 4u; i += TEAM) {
             scores[thread / TEAM * SCORE_PITCH + i] *= factor;
         }
@@ -151,7 +150,7 @@ fn soften(softmax: ptr<function, Softmax>, thread: u32, page: u32, position: u32
     if largest > (*softmax).reference + HEADROOM {
         factor = exp(max((*softmax).reference - largest, -100.0));
         *softmax = Softmax(largest, (*softmax).total * factor);
-        raised_at = page;
+        raised_at.x = page;
     }
     for (var i = 0u; i < OWN; i++) { // unrolled
         let four = select(vec4f(), exp(seen[i] - (*softmax).reference), seen[i] > vec4f(LOWEST));
@@ -169,7 +168,7 @@ fn main(
     @builtin(subgroup_id) subgroup: u32,
 ) {
     let head = group.x;
-    let kv_head = head / (attention.heads / attention.kv_heads);
+    let kv_head = head / (HEADS / KV_HEADS);
     let span = attention.spans + group.z * 3u;
     // The last tiles have the most to do, so they start first.
     let first_row = batch[span] + (groups.y - 1u - group.y) * QUERIES;
@@ -185,12 +184,13 @@ fn main(
     let first = subgroup * 16u % QUERIES;
 
     if thread == 0u {
-        raised_at = first_page;
+        raised_at.x = first_page;
     }
     stage_queries(thread, first_row, last_row, head);
     var fetched = fetch_page(thread, key_at(first_row, kv_head, first_page * PAGE));
     workgroupBarrier();
-    let queries = load_queries(first);
+    var queries: Queries;
+    load_queries(&queries, first);
     var sums: Sums;
     // A sink is a score without a value.
     var softmax = Softmax(constants[attention.sinks + head], f32(thread % TEAM == 0u));
@@ -199,11 +199,11 @@ fn main(
         stage_page(thread, fetched);
         fetched = fetch_page(thread, key_at(first_row, kv_head, min(page + 1u, last_page) * PAGE));
         workgroupBarrier();
-        score(queries, first);
+        score(&queries, first);
         workgroupBarrier();
         let factor = soften(&softmax, thread, page, position);
         workgroupBarrier();
-        if raised_at == page && page > first_page {
+        if raised_at.x == page && page > first_page {
             rescale(&sums, thread, first, factor);
         }
         weigh(&sums, first);
@@ -216,12 +216,12 @@ fn main(
     workgroupBarrier();
     query_factors[thread / TEAM] = 1.0 / total;
     for (var strip = 0u; strip < STRIPS; strip++) { // unrolled
-        expose(sums[strip], first);
+        expose(&sums, strip, first);
         let index = strip * 16u + thread % 16u;
         for (var query = thread / 16u; query <= last_row - first_row; query += THREADS / 16u) {
             let sum = scores[query * SCORE_PITCH + thread % 16u / 4u][thread % 4u];
-            if index < attention.head_size {
-                let column = head * attention.head_size + index;
+            if index < HEAD_SIZE {
+                let column = head * HEAD_SIZE + index;
                 output[(first_row + query) * attention.output_stride + column] = sum * query_factors[query];
             }
         }

@@ -1,6 +1,8 @@
 // What the attention kernels share: the KV cache, and the norm and rope of a head.
 //
-// A head is padded with zeros to HEAD values. A page holds, for each KV head, its keys and then
+// The norms take QUERY_RUN and KEY_RUN values together, or 0 if there are none.
+//
+// A head of HEAD_SIZE is padded to HEAD values. A page holds, for each KV head, its keys and then
 // its values as f16, each in strips of 16 values for all of the page's tokens.
 
 // The output of the query, key and value matrices, side by side.
@@ -12,18 +14,12 @@
 @group(0) @binding(4) var<storage, read_write> overflowed: u32;
 
 struct Attention {
-    heads: u32,
-    kv_heads: u32,
-    head_size: u32,
     scale: f32,
     window: u32,
     // Of `projected`.
     stride: u32,
     key_start: u32,
     value_start: u32,
-    // How many values a norm takes together, or 0 for none.
-    query_run: u32,
-    key_run: u32,
     query_epsilon: f32,
     key_epsilon: f32,
     magnitude: f32,
@@ -58,7 +54,7 @@ fn first_visible(position: u32) -> u32 {
 // Where a key starts in the cache. Its value is a SLAB further on.
 fn key_at(row: u32, kv_head: u32, position: u32) -> u32 {
     let page = batch[batch[row * 2u + 1u] + position / PAGE];
-    return (page * attention.kv_heads + kv_head) * 2u * SLAB + position % PAGE * 2u;
+    return (page * KV_HEADS + kv_head) * 2u * SLAB + position % PAGE * 2u;
 }
 
 // How far into a key or value its `index`th eight values lie.
@@ -85,24 +81,22 @@ fn rotation(position: u32, pair: u32) -> vec2f {
 
 // Value `index` of the head at `column`, with its norm's gain and rotated; 0 in the padding.
 fn rotated(start: u32, column: u32, run: u32, gain: u32, position: u32, index: u32) -> f32 {
-    if index >= attention.head_size {
-        return 0.0;
-    }
-    let pairs = attention.head_size / 2u;
-    let pair = select(index, index - pairs, index >= pairs);
+    let pairs = HEAD_SIZE / 2u;
+    let pair = min(index, HEAD_SIZE - 1u) % pairs;
     var x = vec2f(projected[start + column + pair], projected[start + column + pair + pairs]);
     if run != 0u {
         let at = gain + column % run + pair;
         x *= vec2f(constants[at], constants[at + pairs]);
     }
     let turn = rotation(position, pair);
-    return select(x.x * turn.x - x.y * turn.y, x.y * turn.x + x.x * turn.y, index >= pairs);
+    let value = select(x.x * turn.x - x.y * turn.y, x.y * turn.x + x.x * turn.y, index >= pairs);
+    return select(0.0, value, index < HEAD_SIZE);
 }
 
 fn query_value(row: u32, head: u32, index: u32) -> f32 {
     let start = row * attention.stride;
-    let column = head * attention.head_size;
-    return rotated(start, column, attention.query_run, attention.query_gain, position_of(row), index);
+    let column = head * HEAD_SIZE;
+    return rotated(start, column, QUERY_RUN, attention.query_gain, position_of(row), index);
 }
 
 // A key and then a value, on their way to the cache.
@@ -113,13 +107,13 @@ fn store(thread: u32, row: u32, kv_head: u32) {
     let position = position_of(row);
     let keys = row * attention.stride + attention.key_start;
     let values = row * attention.stride + attention.value_start;
-    let column = kv_head * attention.head_size;
-    let run = attention.key_run;
+    let column = kv_head * HEAD_SIZE;
+    let run = KEY_RUN;
     let cached = key_at(row, kv_head, position);
     for (var i = thread; i < HEAD; i += THREADS) {
         fresh[i] = rotated(keys, column, run, attention.key_gain, position, i);
-        let value = projected[values + column + min(i, attention.head_size - 1u)];
-        fresh[HEAD + i] = select(0.0, value, i < attention.head_size);
+        let value = projected[values + column + min(i, HEAD_SIZE - 1u)];
+        fresh[HEAD + i] = select(0.0, value, i < HEAD_SIZE);
     }
     var factor = 1.0;
     if run != 0u {

@@ -1,0 +1,95 @@
+// Picks a token's TOP_K of EXPERTS from the router's logits, best first. A TEAM of threads, part of
+// one subgroup or a single thread, searches again for each place.
+
+const ROUTES = TOP_K + SHARED;
+const NOBODY = 0xffffffffu;
+
+struct Choice {
+    key: u32,
+    expert: u32,
+}
+
+fn logit(token: u32, expert: u32) -> f32 {
+    return logits[token * ((EXPERTS + 31u) / 32u * 32u) + expert];
+}
+
+// Orders all floats between 0 and NOBODY, so that even NaN leaves no place unfilled.
+fn key_of(token: u32, expert: u32) -> u32 {
+    var value = logit(token, expert);
+    if SIGMOID == 1u {
+        value = sigmoid(value) + selection_bias[expert];
+    }
+    let bits = bitcast<u32>(value);
+    return clamp(select(bits | 0x80000000u, 0u - bits, bits >= 0x80000000u), 1u, NOBODY - 1u);
+}
+
+// Of equal scores, the lower index wins.
+fn beats(one: Choice, other: Choice) -> bool {
+    return (one.key > other.key) | ((one.key == other.key) & (one.expert < other.expert));
+}
+
+// The best expert that `last` beats.
+fn next_choice(member: u32, token: u32, last: Choice) -> Choice {
+    var best = Choice(0u, NOBODY);
+    for (var first = 0u; first < EXPERTS; first += TEAM) {
+        let expert = min(first + member, EXPERTS - 1u);
+        let own = Choice(key_of(token, expert), expert);
+        if beats(last, own) & (own.key > best.key) {
+            best = own;
+        }
+    }
+    for (var mask = 1u; mask < TEAM; mask *= 2u) {
+        let other = Choice(swap(best.key, mask), swap(best.expert, mask));
+        if beats(other, best) {
+            best = other;
+        }
+    }
+    return best;
+}
+
+fn expert_at(member: u32, token: u32, place: u32) -> u32 {
+    if place >= TOP_K {
+        return EXPERTS + place - TOP_K;
+    }
+    var choice = Choice(NOBODY, 0u);
+    for (var passed = 0u; passed <= place; passed++) {
+        choice = next_choice(member, token, choice);
+    }
+    return choice.expert;
+}
+
+// An expert's score, which for a softmax is still to be divided by the sum of all.
+fn score(token: u32, expert: u32, best: u32) -> f32 {
+    let own = logit(token, expert);
+    return select(exp(own - logit(token, best)), sigmoid(own), SIGMOID == 1u);
+}
+
+fn write_routes(member: u32, token: u32) {
+    var chosen: array<u32, TOP_K>;
+    var choice = Choice(NOBODY, 0u);
+    var divisor = 1e-20;
+    for (var place = 0u; place < TOP_K; place++) {
+        choice = next_choice(member, token, choice);
+        chosen[place] = choice.expert;
+        divisor += score(token, choice.expert, chosen[0]);
+    }
+    if NORMALIZE == 0u && SIGMOID == 1u {
+        divisor = 1.0;
+    } else if NORMALIZE == 0u {
+        divisor = 0.0;
+        for (var expert = member; expert < EXPERTS; expert += TEAM) {
+            divisor += score(token, expert, chosen[0]);
+        }
+        for (var mask = 1u; mask < TEAM; mask *= 2u) {
+            divisor += bitcast<f32>(swap(bitcast<u32>(divisor), mask));
+        }
+    }
+    for (var place = member; place < ROUTES; place += TEAM) {
+        var route = Route(EXPERTS + place - TOP_K, 1.0);
+        if place < TOP_K {
+            let weight = score(token, chosen[place], chosen[0]) / divisor;
+            route = Route(chosen[place], weight * bitcast<f32>(SCALE_BITS));
+        }
+        routes[token * ROUTES + place] = route;
+    }
+}

@@ -1,0 +1,5 @@
+// A team of one thread has nobody to swap with.
+
+fn swap(value: u32, mask: u32) -> u32 {
+    return value;
+}

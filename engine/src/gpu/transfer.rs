@@ -1,0 +1,176 @@
+//! Moving rows between the host and the GPU.
+
+use std::{
+    fmt::Display,
+    num::NonZero,
+    ops::Range,
+    panic::resume_unwind,
+    sync::{Arc, LazyLock, OnceLock},
+    thread,
+};
+
+use bytemuck::Pod;
+
+use super::{
+    context::{Context, lock},
+    memory::Buffer,
+    work::{Scratch, View, Work, slabs},
+};
+use crate::{error::Result, grouped::Rows};
+
+/// The fewest bytes that repay starting a thread. One core copies several times more slowly than
+/// the bus does.
+const SHARE: usize = 3 << 19;
+
+/// Threads that loading, copying or encoding may take: half of the cores, up to eight.
+pub(super) static HELPERS: LazyLock<usize> =
+    LazyLock::new(|| (thread::available_parallelism().map_or(1, NonZero::get) / 2).clamp(1, 8));
+
+/// How many of `rows` rows, `bytes` in all, one thread copies.
+fn share(rows: usize, bytes: usize) -> usize {
+    rows.div_ceil((bytes / SHARE).clamp(1, *HELPERS))
+}
+
+/// Runs `task` on all of `shares` at once, the first on this thread.
+pub(super) fn share_out<T: Send>(
+    mut shares: impl Iterator<Item = T>,
+    task: impl Fn(T) -> Result<()> + Sync,
+) -> Result<()> {
+    let own = shares.next();
+    thread::scope(|scope| {
+        let helpers: Vec<_> = shares.map(|share| scope.spawn(|| task(share))).collect();
+        let joined = helpers
+            .into_iter()
+            .map(|helper| helper.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        joined.fold(own.map_or(Ok(()), &task), Result::and)
+    })
+}
+
+impl Work<'_> {
+    /// Writes to the start of `buffer`, after all that has been recorded.
+    pub(super) fn write<T: Pod>(&mut self, buffer: &Buffer, values: &[T]) -> Result<()> {
+        self.flush()?;
+        self.gpu.queue.write_buffer(buffer, 0, bytemuck::cast_slice(values));
+        Ok(())
+    }
+
+    /// Fills `view`, which has at least one row, with `values` and their padding.
+    pub(super) fn write_rows(&mut self, view: &View, values: &[f32]) -> Result<()> {
+        self.flush()?;
+        let (span, width) = (view.span(), view.width);
+        let staged = NonZero::new(span.len() as u64).and_then(|bytes| {
+            self.gpu.queue.write_buffer_with(&view.buffer, span.start as u64, bytes)
+        });
+        let Some(mut staged) = staged else { return self.gpu.check() };
+        let (row_bytes, mut rest) = (span.len() / view.count(), staged.slice(..));
+        let shares = values.chunks(share(view.count(), span.len()) * width);
+        let shares = shares
+            .filter_map(|from| Some((rest.split_off(..from.len() / width * row_bytes)?, from)));
+        share_out(shares, |(mut to, from)| {
+            for (index, row) in from.chunks(width).enumerate() {
+                let to = to.slice(index * row_bytes..(index + 1) * row_bytes);
+                let (mut to, mut padding) = to.split_at(size_of_val(row));
+                to.copy_from_slice(bytemuck::cast_slice(row));
+                padding.fill(0);
+            }
+            Ok(())
+        })
+    }
+
+    /// Rows of `width` in a temporary.
+    pub(super) fn upload(&mut self, which: Scratch, values: &[f32], width: usize) -> Result<View> {
+        let view = self.rows(which, values.len() / width, width)?;
+        self.write_rows(&view, values)?;
+        Ok(view)
+    }
+
+    /// Submits all that has been recorded, lets go of the device, and waits. Appends the rows of
+    /// `view` to `values`, and returns the bytes of `others`, one after another.
+    pub(super) fn read(
+        mut self,
+        view: &View,
+        others: &[(&Buffer, Range<usize>)],
+        values: &mut Vec<f32>,
+    ) -> Result<Vec<u8>> {
+        let (gpu, span, width) = (self.gpu, view.span(), view.width);
+        let bytes = span.len() + others.iter().map(|(_, span)| span.len()).sum::<usize>();
+        let readable = match self.recorder.readable.pop() {
+            Some(buffer) if buffer.bytes() >= bytes => buffer,
+            _ => gpu.allocate_readable(bytes.next_multiple_of(1 << 16))?,
+        };
+        let mut at = 0;
+        for (buffer, span) in [(&view.buffer, span.clone())].iter().chain(others) {
+            self.copy(buffer, span.clone(), &readable, at);
+            at += span.len();
+        }
+        self.finish()?;
+
+        // Touching fresh pages and starting threads are slow, so they are done while the GPU works.
+        let mapping = gpu.map(&readable, bytes);
+        let done = values.len();
+        values.resize(done + view.count() * width, 0.0);
+        let (share, row_bytes) = (share(view.count(), span.len()), span.len() / view.count());
+        share_out(values[done..].chunks_mut(share * width).enumerate(), |(index, to)| {
+            let start = index * share * row_bytes;
+            let from = mapping.wait(start..start + to.len() / width * row_bytes)?;
+            for (to, from) in to.chunks_mut(width).zip(from.chunks(row_bytes)) {
+                to.copy_from_slice(&bytemuck::cast_slice(from)[..width]);
+            }
+            Ok(())
+        })?;
+        let others =
+            if bytes > span.len() { mapping.wait(span.len()..bytes)?.to_vec() } else { Vec::new() };
+        readable.unmap();
+        lock(&gpu.recorder).readable.push(readable);
+        Ok(others)
+    }
+}
+
+/// A readable buffer that the host gets once the GPU is done with it.
+pub(super) struct Mapping<'a> {
+    gpu: &'a Context,
+    buffer: &'a Buffer,
+    mapped: Arc<OnceLock<Result<(), wgpu::BufferAsyncError>>>,
+}
+
+impl Mapping<'_> {
+    /// Some of its bytes, from a multiple of 8.
+    pub(super) fn wait(&self, span: Range<usize>) -> Result<wgpu::BufferView> {
+        let unreadable = |cause: &dyn Display| {
+            self.gpu.error(format!("results cannot be read; the device is probably lost: {cause}"))
+        };
+        self.gpu.wait_for(&self.mapped, true)?.as_ref().map_err(|cause| unreadable(cause))?;
+        let view = self.buffer.get_mapped_range(span.start as u64..span.end as u64);
+        view.map_err(|cause| unreadable(&cause))
+    }
+}
+
+impl Context {
+    /// Asks for the first `bytes` of a readable buffer.
+    pub(super) fn map<'a>(&'a self, buffer: &'a Buffer, bytes: usize) -> Mapping<'a> {
+        let mapped = Arc::new(OnceLock::new());
+        let signal = mapped.clone();
+        buffer.map_async(wgpu::MapMode::Read, ..bytes as u64, move |result| _ = signal.set(result));
+        Mapping { gpu: self, buffer, mapped }
+    }
+
+    /// Computes `rows`, at most `slab` at a time, into rows of `width`.
+    pub(super) fn round_trip(
+        &self,
+        rows: &Rows,
+        slab: usize,
+        width: usize,
+        compute: impl Fn(&mut Work, Range<usize>, &View, &View) -> Result<()>,
+    ) -> Result<Rows> {
+        let mut values = Vec::with_capacity(rows.count() * width);
+        for range in slabs(rows.count(), slab) {
+            let mut work = self.work()?;
+            let output = work.rows(Scratch::Output, range.len(), width)?;
+            let part = &rows.values()[range.start * rows.width()..range.end * rows.width()];
+            let input = work.upload(Scratch::Input, part, rows.width())?;
+            compute(&mut work, range, &input, &output)?;
+            work.read(&output, &[], &mut values)?;
+        }
+        Rows::new(width, values)
+    }
+}
