@@ -1,9 +1,11 @@
 //! The flags of every command that loads a model.
 
+use std::path::{Path, PathBuf};
+
 use bytesize::ByteSize;
 use clap::Args;
-use miette::{IntoDiagnostic, Result};
-use partita::{Builder, Coordinator, DeviceChoice, Format};
+use miette::{IntoDiagnostic, LabeledSpan, MietteDiagnostic, NamedSource, Report, Result};
+use partita::{Builder, Cluster, ClusterFileError, Coordinator, DeviceChoice, Format};
 
 use super::terminal;
 
@@ -20,6 +22,9 @@ pub(super) struct Load {
     /// The ranks' shares instead of equal ones, such as 1,2.5; one rank for each
     #[arg(long, value_delimiter = ',', conflicts_with = "ranks")]
     shares: Vec<f64>,
+    /// The ranks of a cluster file instead; they are started and stopped as it says
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["ranks", "shares"])]
+    cluster: Option<PathBuf>,
     /// Compute threads on this machine, divided among its ranks [default: one per core]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -44,11 +49,24 @@ pub(super) struct Load {
 }
 
 impl Load {
+    pub(super) fn with_cluster(self, path: PathBuf) -> Self {
+        Self { cluster: Some(path), ..self }
+    }
+
+    /// Reads a cluster file, whose ranks on this machine are to run this very program.
+    pub(super) fn cluster_file(path: impl AsRef<Path>) -> Result<Cluster> {
+        let mut cluster = Cluster::from_file(path).map_err(point_at_line)?;
+        cluster.program = std::env::current_exe().unwrap_or(cluster.program);
+        Ok(cluster)
+    }
+
     pub(super) fn builder(&self) -> Result<Builder> {
         fn with<T>(builder: Builder, value: Option<T>, set: fn(Builder, T) -> Builder) -> Builder {
             value.into_iter().fold(builder, set)
         }
         let mut builder = Coordinator::builder().ranks(self.ranks).device(self.device);
+        let cluster = self.cluster.as_ref().map(Self::cluster_file).transpose()?;
+        builder = with(builder, cluster, Builder::cluster);
         builder = with(builder, self.model.clone(), Builder::model);
         builder =
             with(builder, Some(self.shares.clone()).filter(|s| !s.is_empty()), Builder::shares);
@@ -59,6 +77,14 @@ impl Load {
         builder = with(builder, self.chunk, Builder::chunk);
         Ok(with(builder, self.quantize, Builder::quantize))
     }
+}
+
+fn point_at_line(error: ClusterFileError) -> Report {
+    let Some(span) = error.span() else { return Report::msg(error) };
+    let mut diagnostic = MietteDiagnostic::new(error.problem());
+    diagnostic.help = error.help().map(String::from);
+    let source = NamedSource::new(error.path().display().to_string(), error.text().to_owned());
+    Report::new(diagnostic.with_label(LabeledSpan::at(span, "here"))).with_source_code(source)
 }
 
 /// Starts a coordinator under a progress bar.

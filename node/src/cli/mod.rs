@@ -3,8 +3,12 @@
 mod bench;
 mod chat;
 mod devices;
+mod doctor;
+mod init;
 mod load;
 mod output;
+mod plan;
+mod rank;
 mod run;
 mod sampling;
 mod score;
@@ -33,6 +37,14 @@ enum Command {
     Score(score::Score),
     /// Measure prefill and decode speed.
     Bench(bench::Bench),
+    /// Lend this machine to a coordinator.
+    Rank(rank::Rank),
+    /// Write a cluster file and the cluster's keys.
+    Init(init::Init),
+    /// Show who would hold what, without loading any weights.
+    Plan(plan::Plan),
+    /// Check every rank and link.
+    Doctor(doctor::Doctor),
     /// List what this machine can compute on.
     Devices(devices::Devices),
 }
@@ -44,6 +56,10 @@ impl Command {
             Self::Chat(chat) => chat.execute().await,
             Self::Score(score) => score.execute().await,
             Self::Bench(bench) => bench.execute().await,
+            Self::Rank(rank) => rank.execute().await,
+            Self::Init(init) => init.execute(),
+            Self::Plan(plan) => plan.execute().await,
+            Self::Doctor(doctor) => doctor.execute().await,
             Self::Devices(devices) => devices.execute(),
         }
     }
@@ -51,7 +67,10 @@ impl Command {
 
 pub(crate) fn main() -> ExitCode {
     let Arguments { command } = Arguments::parse();
-    terminal::install();
+    match &command {
+        Command::Rank(rank) => rank.install_log(),
+        _ => terminal::install(),
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.into_diagnostic().and_then(|runtime| {
         let outcome = runtime.block_on(command.execute());

@@ -1,12 +1,32 @@
 //! Where the ranks are, and how each is started and reached.
 
+mod checkup;
+mod file;
+mod folders;
+mod keys;
 mod loopback;
+mod network;
+mod options;
+mod preview;
+mod seating;
 mod simulated;
+mod slurm;
+mod spec;
+mod ssh;
+mod started;
 
 use std::path::PathBuf;
 
+pub use checkup::RankCheckup;
+pub use file::ClusterFileError;
+pub use keys::{create_keys, default_keys};
+pub use options::RankOptions;
+pub use preview::{PlanPreview, RankPreview};
 pub(crate) use simulated::Simulated;
+pub use slurm::Slurm;
+pub use spec::{Cluster, Job, RankSpec};
 
+pub use crate::rank::Listener;
 use crate::{DeviceChoice, Result, coordinator::Seat, rank::Hardware};
 
 /// What the user has said of the coordinator's machine.

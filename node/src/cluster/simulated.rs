@@ -1,17 +1,17 @@
 //! A cluster simulated on one machine: the coordinator's own rank, and the others on loopback.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use super::{Machine, Seating, Topology, loopback::Loopback};
+use super::{
+    Machine, Seating, Topology,
+    loopback::{Loopback, PATIENCE},
+};
 use crate::{
     Error, Result,
     coordinator::Seat,
     limits::MAX_RANKS,
     rank::{Hardware, cores},
 };
-
-/// A thread of this process falls silent only when the whole process is stopped or starved.
-const PATIENCE: Duration = Duration::from_secs(600);
 
 pub(crate) enum Simulated {
     Equal(usize),

@@ -5,7 +5,7 @@ mod forecast;
 mod remembered;
 
 use fill::{Vessel, fill};
-pub(crate) use forecast::{Forecast, Forecaster};
+pub(crate) use forecast::Forecaster;
 use partita_engine::{Cost, Division, Plan, Split, Workload};
 pub(crate) use remembered::Remembered;
 

@@ -3,13 +3,14 @@
 use std::{fmt, str::FromStr, sync::Arc};
 
 use partita_engine::{CpuOptions, Device};
+use serde::{Deserialize, Serialize};
 use sysinfo::System;
 
 use super::Rank;
 use crate::{Error, Result, limits::MAX_THREADS, protocol::RankInfo, runtime::Executor};
 
 /// What a rank computes on.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum DeviceChoice {
     /// The processor.
@@ -148,7 +149,7 @@ fn real_gpu() -> Option<usize> {
 
 /// Free RAM, within the process's cgroup, less a tenth for activations and everything else.
 /// Unbounded on a system that does not say.
-fn free_memory() -> u64 {
+pub(super) fn free_memory() -> u64 {
     let Ok(mut system) = System::new() else { return u64::MAX };
     system.refresh_memory();
     let own = sysinfo::get_current_pid().ok().and_then(|pid| {
@@ -158,4 +159,14 @@ fn free_memory() -> u64 {
     // A cgroup's own "free" counts the file cache as used, though that gives way.
     let allowed = own.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
     system.available_memory().min(allowed) / 10 * 9
+}
+
+/// Hands freed memory back to the system, which glibc does not do for blocks under 32 MiB.
+#[allow(unsafe_code)]
+pub(super) fn return_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes no pointer, and touches only memory that has been freed.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }

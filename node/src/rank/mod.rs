@@ -1,7 +1,9 @@
 //! A rank: holds a shard, computes partials, and knows nothing of any conversation.
 
 mod actor;
+mod cache;
 mod listen;
+mod listener;
 mod machine;
 mod session;
 
@@ -9,7 +11,9 @@ use std::sync::Arc;
 
 pub(crate) use actor::{Compute, Computed, Held, RankActor, Release};
 use bytes::Bytes;
+pub(crate) use cache::Cache;
 pub(crate) use listen::serve;
+pub use listener::Listener;
 pub use machine::DeviceChoice;
 pub(crate) use machine::{Hardware, cores};
 use partita_engine::{Cost, Device, Format};
