@@ -68,6 +68,11 @@ impl FromIterator<Format> for Formats {
 }
 
 impl Formats {
+    /// Whether rounding to f16, as tiled products do, would lose what someone chose to store.
+    pub(in crate::gpu) fn need_full_precision(self) -> bool {
+        self.members().any(|(format, _)| format == Format::F32)
+    }
+
     fn members(self) -> impl Iterator<Item = (Format, &'static str)> {
         let members = FORMATS.iter().enumerate().filter(move |(id, _)| self.0 >> id & 1 == 1);
         members.map(|(_, &(format, source, _))| (format, source))

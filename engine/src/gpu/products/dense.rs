@@ -78,11 +78,12 @@ impl Dense {
         output: Output,
     ) -> Result<()> {
         let (abilities, tokens) = (&self.gpu.abilities, input.view.count());
+        let exact = self.banks.iter().any(|(_, formats)| formats.need_full_precision());
         let halves = match dense_dataflow(tokens, self.width) {
-            DataflowPolicy::OutputStationary => None,
-            DataflowPolicy::WeightStationary => {
+            DataflowPolicy::WeightStationary if !exact => {
                 Some(input.to_halves(work, [Scratch::Halves, Scratch::HalfScales], None)?)
             }
+            _ => None,
         };
         let gain = input.gain(work)?;
         let mut product = Product::default().between(input, output);

@@ -146,15 +146,18 @@ impl Experts {
         let mut groups = self.groups.iter().zip(outputs);
         let (tokens, slots) = (input.view.count(), input.view.count() * routed.per_row);
         let weights = (2 + usize::from(self.gated)) * self.hidden * self.widest();
+        let mut formats =
+            self.groups.iter().flat_map(|group| [group.up_formats, group.down_formats]);
+        let exact = formats.any(Formats::need_full_precision);
         match grouped_dataflow(tokens, slots, self.layer_experts, weights) {
-            DataflowPolicy::WeightStationary => {
+            DataflowPolicy::WeightStationary if !exact => {
                 routed.choose(work, tokens)?;
                 let halves = input.to_halves(work, [Scratch::Halves, Scratch::HalfScales], None)?;
                 groups.try_for_each(|(group, output)| {
                     self.tile(work, group, (input, &halves), routed, output)
                 })
             }
-            DataflowPolicy::OutputStationary => {
+            _ => {
                 // The first group's output would otherwise change the next one's input.
                 let copy =
                     (self.groups.len() > 1 && input.norm.is_some()).then(|| input.to_floats(work));

@@ -73,14 +73,19 @@ fn long_attention_agrees_with_the_cpu() {
         Attention { query_key_norms: all_heads, rope: None, ..attention(3, 1, 22) },
         Attention { window: Some(40), ..attention(1, 1, 256) },
     ];
-    // Prompts, decoding, both at once, and a cache that grows.
+    // A long context is made of the first prompt's pages, over and over.
+    let late = |positions: Range<usize>| {
+        let mut span = span(0, positions);
+        (0..20).for_each(|page| span.pages[page] = (page * page / 3 % 3 * 2) as u32);
+        span
+    };
+    // Prompts, decoding, and both at once, while the cache grows.
     let steps = [
-        vec![span(0, 0..333)],
-        vec![span(0, 333..334)],
-        vec![span(1, 0..70), span(0, 334..600)],
-        vec![span(0, 600..601), span(1, 70..71)],
-        vec![span(0, 601..604)],
-        vec![span(1, 71..72), span(0, 604..650)],
+        vec![span(0, 0..97)],
+        vec![span(0, 97..98)],
+        vec![span(1, 0..5), late(640..660)],
+        vec![late(660..661), span(1, 5..6)],
+        vec![late(661..664)],
     ];
     for block in blocks {
         let (size, model) = (block.head_size, model(Block::Attention(block)));
@@ -103,11 +108,12 @@ fn open_steps_share_a_sequence_while_its_cache_grows() {
     let run = |device: &Device| {
         let decoder = Decoder::load(device, &model).unwrap();
         let begin = |positions| {
-            let mut step = decoder.begin(&Batch { spans: vec![span(0, positions)] }).unwrap();
+            let span = Span { pages: vec![0, 1, 100], ..span(0, positions) };
+            let mut step = decoder.begin(&Batch { spans: vec![span] }).unwrap();
             assert_eq!(step.advance().unwrap(), Stop::Head);
             step
         };
-        let (first, second) = (begin(0..50), begin(50..700));
+        let (first, second) = (begin(0..50), begin(50..90));
         [second.final_rows().unwrap(), first.final_rows().unwrap()]
     };
     let expected = run(&cpu());

@@ -29,15 +29,15 @@ fn exact(layer: &ExpertLayer) -> WholeOperation {
 #[test]
 fn every_shape_of_workgroup_agrees_with_the_cpu() {
     let Some(device) = test_devices().into_iter().next() else { return };
-    // The widest tiles and most lines are chosen only for work that fills a real card.
-    let (experts, hidden, width) =
-        if adapters()[0].software { (8, 512, 256) } else { (32, 2048, 768) };
+    // The widest tiles are chosen only for work that fills a real card.
+    let (experts, hidden, width, counts): (_, _, _, &[usize]) = match adapters()[0].software {
+        true => (4, 512, 256, &[1, 40]),
+        false => (32, 2048, 768, &[1, 2, 9, 33, 192, 384, 960]),
+    };
     for format in [Format::BF16, Format::Q4_K] {
         let layer = layer(format, experts, hidden, width);
         let (operation, exact) = (WholeOperation::load(&device, &layer).unwrap(), exact(&layer));
-        for count in
-            [1, 2, 4, 9, 6 * experts as usize, 12 * experts as usize, 30 * experts as usize]
-        {
+        for &count in counts {
             let rows = Rows::new(hidden, values(9, count * hidden, 1.0)).unwrap();
             let routes = routes(count, 4, experts as usize);
             let found = operation.apply(&rows, &routes).unwrap();

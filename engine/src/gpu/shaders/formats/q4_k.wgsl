@@ -11,5 +11,6 @@ fn q4_k_fetch(block: Block, part: u32) -> Packed {
 fn q4_k_decode(packed: Packed, part: u32) -> Chunk {
     let shift = vec4u(part % 2u * 4u);
     let terms = k_scales(packed[2], part);
-    return affine((packed[0] >> shift) & NIBBLES, (packed[1] >> shift) & NIBBLES, terms.xx, terms.yy);
+    let first = (packed[0] >> shift) & NIBBLES;
+    return affine(first, (packed[1] >> shift) & NIBBLES, terms.xx, terms.yy);
 }

@@ -46,10 +46,12 @@ fn matrix_at(index: u32) -> Matrix {
 
 fn block_at(line: Line, chunk: u32, parts: u32, planes: u32, rest: u32) -> Block {
     let blocks = line.matrix.chunks / parts * BAND;
-    let band = line.matrix.start + line.row / BAND * (blocks * planes + (blocks * rest + 15u) / 16u);
+    let band_size = blocks * planes + (blocks * rest + 15u) / 16u;
+    let band = line.matrix.start + line.row / BAND * band_size;
+    let rests = (band + blocks * planes) * 16u;
     let block = chunk / parts * BAND;
     let row = line.row % BAND;
-    return Block(band + block * planes + row, (band + blocks * planes) * 16u + (block + row) * rest);
+    return Block(band + block * planes + row, rests + (block + row) * rest);
 }
 
 // Sixteen bytes of a block.

@@ -41,7 +41,8 @@ fn expert_matrix(expert: u32, which: u32) -> Matrix {
         return matrix_at(expert * 3u + which);
     }
     // Reading the table would take as long as reading the weights that it points to.
-    let entry = select(select(product.third, product.second, which == UP), product.first, which == GATE);
+    let later = select(product.third, product.second, which == UP);
+    let entry = select(later, product.first, which == GATE);
     return matrix_from(entry + expert * vec4u(product.expert_stride, 0u, 0u, dense_rows()));
 }
 

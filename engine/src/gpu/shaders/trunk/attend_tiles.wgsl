@@ -221,8 +221,8 @@ fn main(
         for (var query = thread / 16u; query <= last_row - first_row; query += THREADS / 16u) {
             let sum = scores[query * SCORE_PITCH + thread % 16u / 4u][thread % 4u];
             if index < HEAD_SIZE {
-                let column = head * HEAD_SIZE + index;
-                output[(first_row + query) * attention.output_stride + column] = sum * query_factors[query];
+                let at = (first_row + query) * attention.output_stride + head * HEAD_SIZE + index;
+                output[at] = sum * query_factors[query];
             }
         }
     }

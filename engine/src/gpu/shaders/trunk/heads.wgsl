@@ -135,6 +135,7 @@ fn store(thread: u32, row: u32, kv_head: u32) {
             }
             eight[h] = select(vec4f(), four, fits);
         }
-        cache[cached + is_value * SLAB + eighth(thread % (HEAD / 8u))] = to_halves(eight[0], eight[1]);
+        let place = cached + is_value * SLAB + eighth(thread % (HEAD / 8u));
+        cache[place] = to_halves(eight[0], eight[1]);
     }
 }

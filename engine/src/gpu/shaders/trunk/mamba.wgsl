@@ -4,7 +4,7 @@
 @group(0) @binding(0) var<storage, read> projected: array<f32>;
 @group(0) @binding(1) var<storage, read> batch: array<u32>;
 @group(0) @binding(2) var<storage, read> constants: array<f32>;
-// Per slot: the state as [state_size, inner], then the convolution's past inputs as [taps - 1, channels].
+// Per slot: the state as [STATE, inner], then the convolution's inputs as [PAST, channels].
 @group(0) @binding(3) var<storage, read_write> states: array<f32>;
 // Per row: x, B and C after the convolution.
 @group(0) @binding(4) var<storage, read_write> convolved: array<f32>;
@@ -44,7 +44,8 @@ struct Span {
 fn span_at(index: u32) -> Span {
     let at = mamba.spans + index * 3u;
     let first_row = batch[at];
-    return Span(first_row, batch[at + 1u], batch[at + 2u] * mamba.slot_size, batch[first_row * 2u] > 0u);
+    let position = batch[first_row * 2u];
+    return Span(first_row, batch[at + 1u], batch[at + 2u] * mamba.slot_size, position > 0u);
 }
 
 fn inner() -> u32 {
