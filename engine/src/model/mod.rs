@@ -6,6 +6,7 @@ mod families;
 mod parts;
 #[cfg(test)]
 mod tests;
+mod tiny;
 
 use std::path::Path;
 

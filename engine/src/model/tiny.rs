@@ -1,0 +1,100 @@
+//! A model that needs no file, for tests of all that lies around the arithmetic.
+
+use super::{Attention, Block, FeedForward, Model, Norm, Rope, Router, Scoring};
+use crate::{
+    error::Result,
+    grouped::{Activation, Expert, ExpertLayer},
+    weights::{Format, Linear, Matrix},
+};
+
+const LAYERS: usize = 2;
+const HIDDEN: usize = 32;
+const HEAD_SIZE: usize = 16;
+const EXPERTS: usize = 4;
+const WIDTH: usize = 64;
+const CONTEXT: usize = 4096;
+
+impl Model {
+    /// A mixture of experts with made-up weights, the same every time, and no stop token but
+    /// `stop_token`. Its experts have down biases, so a wrong post-reduce term shows.
+    pub fn tiny(vocabulary: usize, stop_token: u32) -> Result<Self> {
+        let mut weights = Weights { seed: 0 };
+        let mut blocks = Vec::new();
+        for _ in 0..LAYERS {
+            blocks.push(Block::Attention(weights.attention()?));
+            blocks.push(Block::FeedForward(weights.feed_forward()?));
+        }
+        Ok(Self {
+            family: "tiny",
+            context: CONTEXT,
+            stop_tokens: vec![stop_token],
+            embedding: weights.matrix(vocabulary, HIDDEN)?,
+            embedding_scale: (HIDDEN as f32).sqrt(),
+            blocks,
+            residual_scale: 1.0,
+            final_norm: norm(),
+            head: weights.matrix(vocabulary, HIDDEN)?,
+        })
+    }
+}
+
+fn norm() -> Norm {
+    Norm { gain: vec![1.0; HIDDEN], epsilon: 1e-5 }
+}
+
+struct Weights {
+    seed: u64,
+}
+
+impl Weights {
+    /// Its outputs are about as large as its inputs.
+    fn matrix(&mut self, rows: usize, columns: usize) -> Result<Matrix> {
+        self.seed += 1;
+        Matrix::random(Format::F32, rows, columns, self.seed, (columns as f32).sqrt().recip())
+    }
+
+    fn attention(&mut self) -> Result<Attention> {
+        let frequency = |pair| 1e4_f32.powf(-2.0 * pair as f32 / HEAD_SIZE as f32);
+        Ok(Attention {
+            norm: norm(),
+            query: self.matrix(HIDDEN, HIDDEN)?.into(),
+            key: self.matrix(HEAD_SIZE, HIDDEN)?.into(),
+            value: self.matrix(HEAD_SIZE, HIDDEN)?.into(),
+            output: self.matrix(HIDDEN, HIDDEN)?.into(),
+            heads: HIDDEN / HEAD_SIZE,
+            kv_heads: 1,
+            head_size: HEAD_SIZE,
+            scale: (HEAD_SIZE as f32).sqrt().recip(),
+            query_key_norms: None,
+            rope: Some(Rope {
+                frequencies: (0..HEAD_SIZE / 2).map(frequency).collect(),
+                magnitude: 1.0,
+            }),
+            window: None,
+            sinks: None,
+        })
+    }
+
+    fn expert(&mut self) -> Result<Expert> {
+        let bias = Some(self.matrix(1, HIDDEN)?.to_values()?);
+        Ok(Expert {
+            gate: Some(self.matrix(WIDTH, HIDDEN)?.into()),
+            up: self.matrix(WIDTH, HIDDEN)?.into(),
+            down: Linear { weight: self.matrix(HIDDEN, WIDTH)?, bias },
+        })
+    }
+
+    fn feed_forward(&mut self) -> Result<FeedForward> {
+        let router = Router {
+            scores: self.matrix(EXPERTS, HIDDEN)?.into(),
+            scoring: Scoring::Softmax,
+            top_k: 2,
+            normalize: true,
+            scale: 1.0,
+            shared: 0,
+        };
+        let experts = (0..EXPERTS).map(|_| self.expert()).collect::<Result<_>>()?;
+        let experts = ExpertLayer::new(Activation::swiglu(), experts)?;
+        Ok(FeedForward { norm: norm(), router: Some(router), experts })
+    }
+}
