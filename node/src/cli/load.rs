@@ -45,7 +45,7 @@ pub(super) struct Load {
     chunk: Option<usize>,
     /// Quantise a safetensors checkpoint while loading it: q8_0, q4_0 or q4_k
     #[arg(long, value_name = "FORMAT")]
-    quantize: Option<Format>,
+    pub(super) quantize: Option<Format>,
 }
 
 impl Load {

@@ -73,18 +73,27 @@ fn read(path: &Path) -> Result<String, Mistake> {
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
+fn syntax(source: &str, cause: &toml::de::Error) -> Mistake {
+    let at = cause.span().map_or(0, |span| span.start);
+    let line = source.lines().nth(source.bytes().take(at).filter(|&byte| byte == b'\n').count());
+    let unseen = |c: &char| (c.is_whitespace() || c.is_control()) && !matches!(c, ' ' | '\t');
+    let help = match line.unwrap_or_default().chars().find(unseen) {
+        Some('\r') => "save the file with LF or CRLF line endings".into(),
+        Some(c) => format!("the line has the invisible character U+{:04X}: retype it", c as u32),
+        None => "a line is a [table], a # comment or key = \"text\", with straight quotes \
+                 ('single' ones around backslashes)"
+            .to_owned(),
+    };
+    Mistake::new(cause.span(), format!("this is not TOML: {}", cause.message())).help(help)
+}
+
 struct Reader<'a> {
     folder: &'a Path,
 }
 
 impl Reader<'_> {
     fn cluster(&self, source: &str) -> Result<Cluster, Mistake> {
-        let document = toml::de::DeTable::parse(source).map_err(|cause| {
-            Mistake::new(cause.span(), format!("this is not TOML: {}", cause.message())).help(
-                "give each key once, as key = \"text\" in straight quotes, \
-                 or key = 'text' if it has backslashes",
-            )
-        })?;
+        let document = toml::de::DeTable::parse(source).map_err(|e| syntax(source, &e))?;
         let top = Table::top(document.get_ref());
         if let Some(version) = top.get("version", count)?.filter(|&version| version != FORMAT) {
             let problem =

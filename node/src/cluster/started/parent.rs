@@ -49,8 +49,9 @@ impl Connector for Started {
             let (Some(mut input), Some(output), Some(log)) = pipes else {
                 return Err(Error::Internal("a child has no pipes".into()));
             };
+            let briefing = serde_json::to_string(&self.briefing);
+            let briefing = briefing.map_err(|cause| Error::Settings(cause.to_string()))? + "\n";
             // If this fails the command has ended, and its own words say why.
-            let briefing = format!("{}\n", serde_json::json!(self.briefing));
             let _ = timeout(START_PATIENCE, input.write_all(briefing.as_bytes())).await;
 
             let (mut output, mut log) = (lines(output), lines(log));
