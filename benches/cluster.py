@@ -1,0 +1,184 @@
+"""Measures how a cluster of real processes fails over, balances, loads and idles.
+
+    python3 benches/cluster.py target/release/partita [--model M] [--only NAME ...]
+
+Prints one JSON object for each benchmark, and exits with 1 if one misses its target.
+It needs Linux with two cores, taskset, unshare and iproute2, and no privileges.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+HERE = "[[rank]]\nshare = 1\n"
+CHILD = "[[rank]]\nstart = 'process'\nshare = 1\n"
+
+# A private loopback, on which all links together get 1 Gbit/s.
+SHAPE = (
+    "PATH=$PATH:/usr/sbin; ip link set lo up; "
+    'tc qdisc add dev lo root tbf rate 1gbit burst 256kb latency 20ms; exec "$@"'
+)
+GIGABIT = ["unshare", "--map-root-user", "--net", "sh", "-ec", SHAPE, "sh"]
+
+Figures = dict[str, float | bool]
+
+
+@dataclass
+class Bench:
+    binary: str
+    model: str
+    folder: Path
+
+    def command(self, tables: str, *arguments: str) -> list[str]:
+        """Writes a cluster file, and gives a command that uses it."""
+        file = self.folder / "cluster.toml"
+        file.write_text(f"cache = 'cache'\n{tables}")
+        return [self.binary, *arguments, "--model", self.model, "--cluster", str(file)]
+
+
+@contextmanager
+def running(command: Sequence[str], log: str = "partita=warn") -> Iterator[subprocess.Popen[bytes]]:
+    pipe, env = subprocess.PIPE, {**os.environ, "RUST_LOG": log}
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=env) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def report(command: Sequence[str]) -> Any:
+    return json.loads(subprocess.check_output([*command, "--json"]))
+
+
+def children(pid: int) -> list[int]:
+    return [int(child) for child in subprocess.check_output(["pgrep", "-P", str(pid)]).split()]
+
+
+def pause(bench: Bench, blow: signal.Signals, prefix: Sequence[str]) -> float:
+    """The longest wait for a token after one of three ranks has had the blow."""
+    ask = ["run", "--raw", "--prompt", "1, 2, 3, 4,", "--max-tokens", "60", "--temperature", "0"]
+    with running([*prefix, *bench.command("cache_size = 0\n" + HERE + 2 * CHILD, *ask)]) as run:
+        assert run.stdout and run.stderr
+        arrivals: list[float] = []
+        while os.read(run.stdout.fileno(), 4096):
+            arrivals.append(time.monotonic())
+            if len(arrivals) == 10:
+                os.kill(children(run.pid)[0], blow)
+        log = run.stderr.read().decode()
+        if run.wait() != 0 or "is lost" not in log:
+            raise RuntimeError(f"the answer did not survive a loss: {log}")
+    return max(after - before for before, after in zip(arrivals[9:], arrivals[10:]))
+
+
+def failover(bench: Bench, prefix: Sequence[str] = ()) -> Figures:
+    killed, frozen = (pause(bench, blow, prefix) for blow in (signal.SIGKILL, signal.SIGSTOP))
+    return {"killed_seconds": killed, "frozen_seconds": frozen, "met": max(killed, frozen) < 3}
+
+
+def balance(bench: Bench) -> Figures:
+    """One of two ranks shares its core with a busy loop, and so has half the speed."""
+    own, other = (["taskset", "-c", str(core)] for core in sorted(os.sched_getaffinity(0))[:2])
+    keys = str(bench.folder / "keys.pem")
+    report([bench.binary, "init", str(bench.folder / "cluster.toml"), "--keys", keys])
+    listen = ["rank", "--listen", "127.0.0.1:0", "--keys", keys, "--cache-size", "0", "--json"]
+    with (
+        running([*other, bench.binary, *listen]) as rank,
+        running([*other, "sh", "-c", "while :; do :; done"]),
+    ):
+        assert rank.stdout
+        address = json.loads(rank.stdout.readline())["address"]
+
+        def prefill(share: str) -> Any:
+            tables = f"keys = 'keys.pem'\n[[rank]]\n{share}[[rank]]\naddress = '{address}'\n{share}"
+            return report([*own, *bench.command(tables, "bench", "--new-tokens", "0", "--repeat", "2")])
+
+        equal, measured = prefill("share = 1\n"), prefill("")
+    before, after = (run["prefill_tokens_per_second"] for run in (equal, measured))
+    fast, slow = (rank["shard_bytes"] for rank in measured["ranks"])
+    return {
+        "equal_tokens_per_second": before,
+        "measured_tokens_per_second": after,
+        "slow_rank_share": slow / (fast + slow),
+        "ratio": after / before,
+        "met": after / before >= 1.25,
+    }
+
+
+def loading(bench: Bench) -> Figures:
+    """One child takes all shards. The time is that of the whole command."""
+
+    def start(settings: str) -> tuple[float, float]:
+        command = bench.command(settings + CHILD, "bench", "--prompt-tokens", "0", "--new-tokens", "0")
+        begun = time.monotonic()
+        (rank,) = report(command)["ranks"]
+        held = rank["shard_bytes"]
+        return held / 1e6 / (time.monotonic() - begun), rank["shipped_bytes"] / held
+
+    (uncached, _), (first, _), (second, resent) = start("cache_size = 0\n"), start(""), start("")
+    return {
+        "uncached_mb_per_second": uncached,
+        "filling_cache_mb_per_second": first,
+        "from_cache_mb_per_second": second,
+        "part_sent_again": resent,
+        "met": uncached >= 500 and resent < 0.01,
+    }
+
+
+def idle(bench: Bench, seconds: float = 5) -> Figures:
+    """The processor time of a coordinator and two children that wait for a question."""
+
+    def used(pids: list[int]) -> float:
+        threads = (path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+    command = bench.command("cache_size = 0\n" + HERE + 2 * CHILD, "chat")
+    with running(command, log="partita=info") as chat:
+        assert chat.stderr
+        next(line for line in chat.stderr if b" load: " in line and b"close" in line)
+        # The threads that loaded the weights must end first, or their time would go with them.
+        time.sleep(12)
+        pids = [chat.pid, *children(chat.pid)]
+        before = used(pids)
+        time.sleep(seconds)
+        percent = 100 * (used(pids) - before) / seconds
+    return {"percent_of_a_core": percent, "met": 0 <= percent < 1}
+
+
+BENCHMARKS: dict[str, Callable[[Bench], Figures]] = {
+    "failover": failover,
+    "failover-gigabit": lambda bench: failover(bench, GIGABIT),
+    "balance": balance,
+    "loading": loading,
+    "idle": idle,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    arguments = parser.parse_args()
+    met = True
+    for name in arguments.only:
+        with tempfile.TemporaryDirectory() as folder:
+            bench = Bench(str(arguments.binary.resolve()), arguments.model, Path(folder))
+            figures = BENCHMARKS[name](bench)
+        print(json.dumps({"benchmark": name, **figures}), flush=True)
+        met = met and bool(figures["met"])
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,11 @@
+//! Clusters of real processes, on a tiny model.
+#![cfg(all(unix, feature = "cli"))]
+
+mod cache;
+mod commands;
+mod files;
+mod listening;
+mod peers;
+mod services;
+mod support;
+mod survival;
