@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,7 @@ def pause(bench: Bench, blow: signal.Signals, prefix: Sequence[str]) -> float:
         log = run.stderr.read().decode()
         if run.wait() != 0 or "is lost" not in log:
             raise RuntimeError(f"the answer did not survive a loss: {log}")
-    return max(after - before for before, after in zip(arrivals[9:], arrivals[10:]))
+    return max(after - before for before, after in pairwise(arrivals[9:]))
 
 
 def failover(bench: Bench, prefix: Sequence[str] = ()) -> Figures:
@@ -101,7 +102,9 @@ def balance(bench: Bench) -> Figures:
 
         def prefill(share: str) -> Any:
             tables = f"keys = 'keys.pem'\n[[rank]]\n{share}[[rank]]\naddress = '{address}'\n{share}"
-            return report([*own, *bench.command(tables, "bench", "--new-tokens", "0", "--repeat", "2")])
+            return report(
+                [*own, *bench.command(tables, "bench", "--new-tokens", "0", "--repeat", "2")]
+            )
 
         equal, measured = prefill("share = 1\n"), prefill("")
     before, after = (run["prefill_tokens_per_second"] for run in (equal, measured))
@@ -119,7 +122,9 @@ def loading(bench: Bench) -> Figures:
     """One child takes all shards. The time is that of the whole command."""
 
     def start(settings: str) -> tuple[float, float]:
-        command = bench.command(settings + CHILD, "bench", "--prompt-tokens", "0", "--new-tokens", "0")
+        command = bench.command(
+            settings + CHILD, "bench", "--prompt-tokens", "0", "--new-tokens", "0"
+        )
         begun = time.monotonic()
         (rank,) = report(command)["ranks"]
         held = rank["shard_bytes"]
