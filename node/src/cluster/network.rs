@@ -45,7 +45,9 @@ impl FromStr for Address {
         let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
         let plain = |c: char| c.is_alphanumeric() || ".-_".contains(c);
         let allowed = |c: char| plain(c) || (is_ipv6(host) && ":%".contains(c));
-        if host.is_empty() || host.starts_with('-') || !host.chars().all(allowed) {
+        // The system would take a lone port for an IPv4 address.
+        let no_host = host.chars().all(|c| c.is_ascii_digit());
+        if no_host || host.starts_with('-') || !host.chars().all(allowed) {
             return Err(format!(
                 "`{text}` is not an address such as nas.local:7400, 10.0.0.2:7400 or [fd00::2]:7400"
             ));

@@ -85,6 +85,7 @@ fn a_mistake_names_its_line_and_the_fix() {
         ("[[rank]]\nmemory = 20 GB", 2, "quotes"),
         ("[[rank]]\nthreads\u{a0}= 2", 2, "U+00A0"),
         ("[[rank]]\rthreads = 2\r", 1, "line endings"),
+        ("[[rank]]\naddress = 7400", 2, "such as nas.local:7400"),
         ("[[rank]]\nthreads = 0", 2, "from 1 up"),
         ("[[rank]]\nshare = -1", 2, "from 0"),
         ("[[rank]]\nshare = nan", 2, "from 0"),
