@@ -103,7 +103,12 @@ pub(crate) fn sequences_in_one_batch_stay_apart(devices: &[Device]) {
         let logits = run(vec![span(1, 0..20, 5), span(2, 0..3, 0), span(0, 40..70, 4)]);
         let positions = (15..20).chain(66..70);
         let errors = positions.zip(logits.iter()).map(|(at, row)| error(row, expected, at));
-        let close = errors.filter(|&error| error <= 0.03).count();
-        assert!(logits.count() == 9 && close >= 7, "{context}: {close} of 9 kept rows agree");
+        let mut errors: Vec<_> = errors.collect();
+        errors.sort_by(f32::total_cmp);
+        // The median is the measure of agreement; the bound on each catches one misplaced row.
+        assert!(
+            logits.count() == 9 && errors[4] <= 0.03 && errors[8] <= 0.15,
+            "{context}: {errors:?}"
+        );
     });
 }

@@ -51,7 +51,7 @@ def case(path, name):
         [text], _ = render_jinja_template(
             [messages], tools, chat_template=template, add_generation_prompt=True, **variables
         )
-    except Exception:  # A chat that the template refuses must be refused by Partita too.
+    except Exception:  # noqa: BLE001  # A chat that the template refuses must be refused by Partita too.
         text = None
     chat = {"messages": messages, "tools": tools, "variables": variables}
     return {"name": f"{path.stem}: {name}", "template": template, "text": text, **chat}

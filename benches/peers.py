@@ -1,0 +1,216 @@
+#!/usr/bin/env python3
+"""Measure Partita beside llama.cpp, in turns, on the same model, and print Markdown tables.
+
+Usage: benches/peers.py PEER [SECTION ...], where PEER is the folder that benches/llama-cpp.sh made.
+Build first with `cargo build --release --workspace`, and run nothing else meanwhile.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import socket
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+RELEASE = Path(__file__).resolve().parent.parent / "target" / "release"
+# What one decoded token reads, in MB. Of Granite's BF16, 253 MB are the coordinator's.
+MEGABYTES_PER_TOKEN = {"BF16": 859, "Q8_0": 458, "Q4_0": 257, "Q4_K_M": 272}
+COORDINATOR_MEGABYTES = 253
+# Twelve layers of 10.6 MB attention, 1 MB router and 21.2 MB experts, and the 175 MB head.
+QWEN_MEGABYTES_PER_TOKEN = 570
+CHECKPOINT_BYTES = 2_669_283_096
+
+
+@dataclass(frozen=True)
+class Speed:
+    prefill: float
+    decode: float
+
+
+def output(*command: object) -> str:
+    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
+
+
+def ratio(ours: list[float], theirs: list[float]) -> str:
+    """The median of the rounds' ratios, with their range."""
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
+    return f"**{statistics.median(ratios):.2f}**{spread}"
+
+
+def rates(speeds: list[Speed]) -> str:
+    prefill, decode = statistics.median(prefills(speeds)), statistics.median(decodes(speeds))
+    return f"{prefill:.0f} / {decode:.1f}"
+
+
+def prefills(speeds: list[Speed]) -> list[float]:
+    return [speed.prefill for speed in speeds]
+
+
+def decodes(speeds: list[Speed]) -> list[float]:
+    return [speed.decode for speed in speeds]
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+@contextlib.contextmanager
+def rpc_worker(peer: Path, core: int) -> Iterator[str]:
+    """One of llama.cpp's RPC workers, with one thread, pinned to a core."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    server = ["taskset", "-c", core, peer / "bin/ggml-rpc-server", "-t", 1, "-p", port]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(list(map(str, server)), stdout=quiet, stderr=quiet) as worker:
+        try:
+            time.sleep(0.5)
+            yield f"127.0.0.1:{port}"
+        finally:
+            worker.kill()
+
+
+@dataclass(frozen=True)
+class Comparison:
+    peer: Path
+    rounds: int
+
+    def granite(self, kind: str) -> Path:
+        return self.peer / f"granite-{kind}.gguf"
+
+    def partita(self, model: Path, *flags: object) -> Speed:
+        command = [RELEASE / "partita", "bench", "--json", "--device", "cpu", "--repeat", 1]
+        result = json.loads(output(*command, "--model", model, "--threads", 2, *flags))
+        return Speed(result["prefill_tokens_per_second"], result["decode_tokens_per_second"])
+
+    def llama(self, model: Path, *flags: object) -> Speed:
+        command = [self.peer / "bin/llama-bench", "-o", "json", "-r", 1, "-t", 2, "-m", model]
+        results = json.loads(output(*command, *flags))
+        by_kind = {result["n_gen"] > 0: result["avg_ts"] for result in results}
+        return Speed(by_kind.get(False, 0.0), by_kind.get(True, 0.0))
+
+    def llama_on_two_workers(self, model: Path) -> Speed:
+        first, second = sorted(os.sched_getaffinity(0))[:2]
+        with rpc_worker(self.peer, first) as one, rpc_worker(self.peer, second) as two:
+            split = ["--rpc", f"{one},{two}", "-sm", "tensor", "-fa", 1, "-ngl", 99]
+            return self.llama(model, "-p", 0, "-n", 64, *split)
+
+    def in_turns(self, *runs: Callable[[], Speed]) -> list[list[Speed]]:
+        rounds = [[run() for run in runs] for _ in range(self.rounds)]
+        return [list(speeds) for speeds in zip(*rounds, strict=True)]
+
+    def bandwidth(self) -> tuple[float, float]:
+        """Megabytes a second that one thread reads, and two."""
+        limits = json.loads(output(RELEASE / "cpu_limits", 2))
+        print(f"\nThis machine's limits: `{json.dumps(limits)}`")
+        return 1000 * limits["read_gb_per_second"]["one"], 1000 * limits["read_gb_per_second"]["all"]
+
+    def one_rank(self) -> None:
+        _, bandwidth = self.bandwidth()
+        header("Two threads", "Partita", "llama.cpp", "Prefill ratio", "Decode ratio", "Of memory limit")
+        models = {f"Granite {kind}": self.granite(kind) for kind in MEGABYTES_PER_TOKEN}
+        if (qwen := self.peer / "qwen3-12.gguf").exists():
+            models["Qwen3-30B-A3B Q4_K, 12 layers"] = qwen
+        for name, model in models.items():
+            ours, theirs = self.in_turns(partial(self.partita, model), partial(self.llama, model, "-p", 512, "-n", 64))
+            read = MEGABYTES_PER_TOKEN.get(name.removeprefix("Granite "), QWEN_MEGABYTES_PER_TOKEN)
+            limit = statistics.median(decodes(ours)) * read / bandwidth
+            faster = ratio(prefills(ours), prefills(theirs)), ratio(decodes(ours), decodes(theirs))
+            row(name, rates(ours), rates(theirs), *faster, f"{limit:.0%}")
+
+    def ranks(self) -> None:
+        one_thread, two_threads = self.bandwidth()
+        experts = MEGABYTES_PER_TOKEN["BF16"] - COORDINATOR_MEGABYTES
+        limit = 1 / (COORDINATOR_MEGABYTES / one_thread + experts / two_threads)
+        bf16, q4, no_prefill = self.granite("BF16"), self.granite("Q4_K_M"), ("--prompt-tokens", 0)
+        one, single, two, uneven, three, rpc, q4_two, q4_rpc = self.in_turns(
+            partial(self.partita, bf16, *no_prefill),
+            partial(self.partita, bf16, "--threads", 1, "--new-tokens", 0),
+            partial(self.partita, bf16, "--ranks", 2, *no_prefill),
+            partial(self.partita, bf16, "--shares", "0.37,0.63", "--new-tokens", 0),
+            partial(self.partita, bf16, "--ranks", 3, *no_prefill),
+            partial(self.llama_on_two_workers, bf16),
+            partial(self.partita, q4, "--ranks", 2, *no_prefill),
+            partial(self.llama_on_two_workers, q4),
+        )
+        header("Ranks of one thread", "Tokens/s", "Compared with", "Tokens/s", "Ratio")
+        for name, ours, other, theirs in [
+            ("Two, BF16 decode", decodes(two), "the two-rank limit", [limit] * self.rounds),
+            ("Two, BF16 decode", decodes(two), "llama.cpp on two RPC workers", decodes(rpc)),
+            ("Two, Q4_K_M decode", decodes(q4_two), "llama.cpp on two RPC workers", decodes(q4_rpc)),
+            ("Three, BF16 decode", decodes(three), "one rank of two threads", decodes(one)),
+            ("Two, BF16 prefill, shares 37:63", prefills(uneven), "one rank of one thread", prefills(single)),
+        ]:
+            row(name, f"{statistics.median(ours):.1f}", other, f"{statistics.median(theirs):.1f}", ratio(ours, theirs))
+
+    def long(self) -> None:
+        header("5,120 tokens, then decode", "Partita", "llama.cpp", "Prefill ratio", "Decode ratio")
+        for kind in ["BF16", "Q4_K_M"]:
+            model = self.granite(kind)
+            ours, prefill, decode = self.in_turns(
+                partial(self.partita, model, "--prompt-tokens", 5120, "--depth", 5120),
+                partial(self.llama, model, "-p", 5120, "-n", 0, "--no-warmup"),
+                partial(self.llama, model, "-p", 0, "-n", 64, "-d", 5120),
+            )
+            theirs = list(map(Speed, prefills(prefill), decodes(decode)))
+            faster = ratio(prefills(ours), prefills(theirs)), ratio(decodes(ours), decodes(theirs))
+            row(f"Granite {kind}", rates(ours), rates(theirs), *faster)
+
+    def start(self) -> None:
+        header("Start", "First token", "Peak memory", "Times the checkpoint")
+        cases: list[tuple[str, list[str], int]] = [
+            (f"Granite safetensors, {ranks} ranks", ["--ranks", str(ranks)], CHECKPOINT_BYTES) for ranks in [1, 2, 3, 7]
+        ]
+        q4 = self.granite("Q4_K_M")
+        cases.append(("Granite Q4_K_M, 1 rank", ["--model", str(q4)], q4.stat().st_size))
+        first_token([])  # warms the file cache
+        for name, flags, size in cases:
+            runs = [first_token(flags) for _ in range(self.rounds)]
+            seconds, peak = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
+            row(name, f"{seconds:.1f} s", f"{peak / 1e6:,.0f} MB", f"{peak / size:.2f}")
+
+
+def first_token(flags: list[str]) -> tuple[float, int]:
+    """Seconds from starting to the first byte of an answer, and the peak of resident bytes."""
+    command = [str(RELEASE / "partita"), "run", "--prompt", "Why is the sky blue?", "--max-tokens", "8"]
+    start = time.perf_counter()
+    with subprocess.Popen([*command, "--device", "cpu", *flags], stdout=subprocess.PIPE) as run:
+        assert run.stdout and run.stdout.read(1), "no answer"
+        seconds = time.perf_counter() - start
+        run.stdout.read()
+        return seconds, os.wait4(run.pid, 0)[2].ru_maxrss * 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", type=Path)
+    parser.add_argument("sections", nargs="*", help="one-rank, ranks, long or start; by default all")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    comparison = Comparison(arguments.peer, arguments.rounds)
+    sections = {
+        "one-rank": comparison.one_rank,
+        "ranks": comparison.ranks,
+        "long": comparison.long,
+        "start": comparison.start,
+    }
+    if unknown := set(arguments.sections) - set(sections):
+        parser.error(f"there is no section {unknown.pop()}")
+    for name in arguments.sections or sections:
+        sections[name]()
+
+
+if __name__ == "__main__":
+    main()

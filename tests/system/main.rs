@@ -1,0 +1,7 @@
+//! Whole-system tests: real actors and real QUIC, through the public library.
+
+mod grouped;
+mod library;
+mod published;
+mod reference;
+mod tiny;
