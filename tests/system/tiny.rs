@@ -1,6 +1,6 @@
 //! Every tiny checkpoint against transformers, over ranks.
 
-use partita::{Builder, Coordinator, DeviceChoice};
+use partita::{Builder, Cluster, Coordinator, DeviceChoice, RankSpec};
 
 use crate::reference::*;
 
@@ -56,6 +56,19 @@ async fn unequal_shares() {
 async fn safetensors_on_the_gpu() {
     if has_adapter() {
         check_matrix(DeviceChoice::Gpu(None), "", &[1, 3], &[512, 1]).await;
+    }
+}
+
+#[tokio::test]
+async fn cpu_and_gpu_ranks_mixed() {
+    let (cpu, gpu) = (DeviceChoice::Cpu, DeviceChoice::Gpu(None));
+    for devices in [[cpu, gpu], [gpu, cpu]].into_iter().filter(|_| has_adapter()) {
+        let ranks = devices.map(|device| {
+            let mut rank = RankSpec::inside(device.to_string());
+            (rank.options.device, rank.share) = (Some(device), Some(1.0));
+            rank
+        });
+        check_all("", Coordinator::builder().cluster(Cluster::new(ranks))).await;
     }
 }
 

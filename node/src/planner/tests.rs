@@ -51,7 +51,7 @@ fn a_rank_that_would_slow_the_job_gets_nothing_unless_memory_demands() {
 fn given_shares_are_obeyed_even_on_a_slow_link() {
     let given = |share, link| Candidate { share: Some(share), ..rank(1.0, link, 999) };
     assert_eq!(held(&[given(1.0, None), given(3.0, WIFI)]), [96, 288]);
-    assert_eq!(held(&[rank(9.0, None, 999), given(2.0, WIFI)]), [128, 256]);
+    assert_eq!(held(&[rank(9.0, None, 999), given(3.0, WIFI)]), [96, 288]);
 }
 
 #[test]

@@ -9,6 +9,9 @@ use crate::{Error, Result, limits::MAX_LOGIT_ROWS};
 const DEFAULT_CHUNK: usize = 512;
 const DEFAULT_SEQUENCES: usize = 64;
 
+/// Positions become f32 for rope, which counts exactly up to here.
+const MAX_CONTEXT: usize = 1 << 24;
+
 /// A model with a short context gets room for several, up to this size.
 const SEVERAL_CONTEXTS: u64 = 16;
 const SEVERAL_CONTEXTS_BYTES: u64 = 2 << 30;
@@ -46,7 +49,12 @@ impl Capacity {
             let refusal = || Error::Settings(format!("{name} must be 1 to {most}, not {value}"));
             (1..=most).contains(&value).then_some(value).ok_or_else(refusal)
         };
-        let context = within("the context", limits.context, model.context(), model.context())?;
+        let context =
+            within("the context", limits.context, model.context().min(MAX_CONTEXT), MAX_CONTEXT)?;
+        if context > model.context() {
+            let trained = model.context();
+            tracing::warn!("the model was made for {trained} tokens; past them its answers decay");
+        }
         let chunk = within("the chunk", limits.chunk, DEFAULT_CHUNK, usize::MAX)?;
         let sequences =
             within("the number of sequences", limits.sequences, DEFAULT_SEQUENCES, MAX_LOGIT_ROWS)?;

@@ -136,7 +136,7 @@ fn bad_input_gets_a_message_that_names_the_cause() {
         ("score --token-ids ,", "empty"),
         ("score --text-file nowhere.txt", "nowhere.txt"),
         ("run --prompt Hello --context 5", "the context has room for 4"),
-        ("run --prompt Hello --context 513", "1 to 512"),
+        ("run --prompt Hello --context 0", "the context must be"),
         ("run --prompt Hello --ranks 0", "ranks"),
         ("run --prompt Hello --threads 0", "thread"),
         ("run --prompt Hello --chunk 0", "chunk"),
