@@ -127,6 +127,8 @@ impl Hardware {
         // Where the driver does not say, the device itself reports when it is full.
         let free = self.gpu_memory.or(adapter.and_then(|adapter| adapter.free_memory));
         let pool = format!("GPU {}", adapter.map_or(0, |adapter| adapter.index));
+        // A bound is this rank's alone, so no other may name its pool.
+        let pool = self.gpu_memory.map_or(pool, |_| format!("bound {:x}", rand::random::<u64>()));
         Ok(Opened { device, free: free.unwrap_or_else(free_memory), pool })
     }
 
