@@ -70,9 +70,14 @@ impl Endpoint {
         config.transport_config(tuning::transport(patience, peer.ip().is_loopback()));
         let connecting = self.quic.connect_with(config, peer, SERVER_NAME);
         let link = Link(connecting.map_err(|cause| Error::Broken(cause.to_string()))?.await?);
-        let (mut writer, mut reader) = link.open().await?;
-        writer.send(&self.version, &[]).await?;
-        agree(&self.version, reader.expect().await?.0)?;
+        let introduction = async {
+            let (mut writer, mut reader) = link.open().await?;
+            writer.send(&self.version, &[]).await?;
+            agree(&self.version, reader.expect().await?.0)
+        };
+        // Keep-alives alone would hold open a link whose peer never states its version.
+        let limit = patience.max(HANDSHAKE_PATIENCE);
+        tokio::time::timeout(limit, introduction).await.unwrap_or(Err(Error::Silent))?;
         Ok(link)
     }
 

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use futures::{StreamExt, future::try_join_all, stream::FuturesOrdered};
+use futures::{FutureExt, StreamExt, future::join_all, stream::FuturesOrdered};
 use partita_engine::{Assignment, Division, Plan};
 use tokio::sync::watch;
 
@@ -82,10 +82,20 @@ impl Keeper {
         let present: Vec<_> = ranks.iter().map(|rank| rank.absence.is_none()).collect();
         let knows_all =
             |home: &Arc<Home>| present.iter().zip(&home.present).all(|(now, then)| now <= then);
-        let Some(home) = self.home.clone().filter(knows_all) else {
-            let (division, plan) = self.roster.choose(ranks, true).await?;
-            self.home = Some(Arc::new(Home { division, plan: plan.clone(), present }));
-            return Ok(plan);
+        let home = match self.home.clone() {
+            Some(home) if knows_all(&home) => home,
+            known => match (self.roster.choose(ranks.clone(), true).await, known) {
+                (Ok((division, plan)), _) => {
+                    self.home = Some(Arc::new(Home { division, plan: plan.clone(), present }));
+                    return Ok(plan);
+                }
+                // A newcomer whose share does not fit must not stop a job that works without it.
+                (Err(cause), Some(home)) => {
+                    tracing::warn!("the plan stays as it is: {cause}");
+                    home
+                }
+                (Err(cause), None) => return Err(cause),
+            },
         };
         let setup = self.roster.setup.clone();
         let cover = move || {
@@ -97,20 +107,20 @@ impl Keeper {
     /// Says `false` if the roster changed on the way. Loads in flight are never abandoned.
     async fn move_to(&mut self, plan: &Plan) -> Result<bool> {
         let Self { roster, table, routing, serving, .. } = self;
-        let (roster, Setup { workload, monitor, .. }) = (&*roster, &*roster.setup);
+        let (roster, routing, Setup { workload, monitor, .. }) =
+            (&*roster, &**routing, &*roster.setup);
         let (mut moves, mut next) = (FuturesOrdered::new(), 0);
         let (mut arrived, mut done, total) = (0, 0, workload.total_bytes());
         loop {
             while moves.len() < STAGES_IN_FLIGHT && next < workload.stages() && !roster.has_news() {
-                moves.push_back(fill(
-                    roster,
-                    next,
-                    &plan.stages()[next],
-                    table.stages[next].clone(),
-                ));
+                let held = table.stages[next].clone();
+                moves.push_back(fill(roster, next, &plan.stages()[next], held).boxed());
                 next += 1;
             }
             let Some(filled) = moves.next().await else { return Ok(arrived == workload.stages()) };
+            if filled.is_err() {
+                moves.by_ref().count().await;
+            }
             let Some((stage, posts)) = filled? else { continue };
             arrived += 1;
             let mut displaced = std::mem::replace(&mut table.stages[stage], posts);
@@ -122,7 +132,8 @@ impl Keeper {
                 table.epoch += 1;
                 publish(roster, routing, table, Health::Degraded);
                 if displaced.iter().any(|post| post.member().loss().is_none()) {
-                    drop(routing.stepping.lock().await);
+                    // They take memory until the step ends, and so count as a stage in flight.
+                    moves.push_back(routing.stepping.lock().map(|_| Ok(None)).boxed());
                 }
             }
         }
@@ -164,6 +175,7 @@ async fn fill(
         let holding = member.load(cargo, &*roster.setup.home.executor).await?;
         Ok(holding.map(|holding| Arc::new(Post { part: wanted.part.clone(), holding })))
     };
-    let posts = try_join_all((0..wanted.len()).map(|index| post(&wanted[index]))).await?;
+    let posts = join_all((0..wanted.len()).map(|index| post(&wanted[index]))).await;
+    let posts = posts.into_iter().collect::<Result<Vec<_>>>()?;
     Ok(posts.into_iter().collect::<Option<_>>().map(|posts| (stage, posts)))
 }

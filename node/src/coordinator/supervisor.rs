@@ -119,6 +119,7 @@ impl Supervisor {
         self.setup.monitor.update(|status| {
             let rank = &mut status.ranks[self.seat];
             (rank.state, rank.problem) = (RankState::Absent, Some(cause.into()));
+            rank.shard_bytes = 0;
         });
         let _ = self.changes.send((self.seat, Presence::Absent(cause.into())));
     }

@@ -15,7 +15,7 @@ use partita_engine::{Cargo, Cost, Format};
 use partita_transport::Link;
 pub(crate) use probe::LinkSpeed;
 use remote::Remote;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, SetOnce};
 
 use crate::{
     Error, Result,
@@ -24,12 +24,16 @@ use crate::{
     runtime::Executor,
 };
 
+/// A link's window holds three channels' worth, and one of those is kept for rows.
+const LOADS_AT_ONCE: usize = 2;
+
 pub(crate) struct Member {
     /// Its place in the cluster's list of ranks, which is also its place in the reduce.
     pub seat: usize,
     pub info: RankInfo,
     reach: Reach,
     loss: Loss,
+    loads: Semaphore,
     next_holding: AtomicU64,
     shipped: AtomicU64,
 }
@@ -42,17 +46,15 @@ enum Reach {
 
 /// Why a member was lost, once it is. The first cause stands.
 #[derive(Clone, Default)]
-struct Loss(watch::Sender<Option<String>>);
+struct Loss(Arc<SetOnce<String>>);
 
 impl Loss {
     fn record(&self, cause: &dyn ToString) {
-        self.0.send_modify(|known| *known = known.take().or_else(|| Some(cause.to_string())));
+        let _ = self.0.set(cause.to_string());
     }
 
     async fn wait(&self) -> String {
-        let mut known = self.0.subscribe();
-        let cause = known.wait_for(Option::is_some).await;
-        cause.ok().and_then(|cause| cause.clone()).unwrap_or_default()
+        self.0.wait().await.clone()
     }
 }
 
@@ -74,7 +76,8 @@ impl Member {
     }
 
     fn new(seat: usize, info: RankInfo, reach: Reach, loss: Loss) -> Self {
-        Self { seat, info, reach, loss, next_holding: 0.into(), shipped: 0.into() }
+        let loads = Semaphore::new(LOADS_AT_ONCE);
+        Self { seat, info, reach, loss, loads, next_holding: 0.into(), shipped: 0.into() }
     }
 
     fn link(&self) -> Option<&Link> {
@@ -86,7 +89,7 @@ impl Member {
 
     /// Why the member was lost, if it was.
     pub(crate) fn loss(&self) -> Option<String> {
-        self.loss.0.borrow().clone()
+        self.loss.0.get().cloned()
     }
 
     /// The bytes of weights that were sent to it since the last call.
@@ -128,6 +131,7 @@ impl Member {
         cargo: Cargo,
         reader: &(dyn Executor + 'static),
     ) -> Result<Option<Holding>> {
+        let _turn = self.loads.acquire().await;
         let id = self.next_holding.fetch_add(1, Relaxed);
         let resident = match &self.reach {
             Reach::Own(actor, rank) => Some(RankActor::load(actor, rank, id, cargo).await?),

@@ -49,7 +49,8 @@ impl Remote {
         let (mut writer, mut reader) = link.open().await?;
         writer.send(&Purpose::Work, &[]).await?;
         let greeting = tokio::time::timeout(stall, reader.expect()).await;
-        let info = greeting.unwrap_or(Err(partita_transport::Error::Silent))?.0;
+        let occupied = |_| Error::Rank("its device has not finished an earlier computation".into());
+        let info = greeting.map_err(occupied)??.0;
 
         let (outbox, mut outgoing) = mpsc::unbounded_channel();
         let watched = link.clone();

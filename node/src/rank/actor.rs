@@ -18,6 +18,20 @@ pub(crate) enum Held {
     Head(LoadedHead),
 }
 
+impl Rank {
+    /// Arithmetic on the rank's device, after all that it was given before.
+    pub(super) async fn compute<T: Send + 'static>(
+        &self,
+        rows: usize,
+        job: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.executor.compute(rows, job).await.map_err(|cause| match cause {
+            Error::Stopped => Error::Rank("its device has stopped working".into()),
+            cause => cause,
+        })
+    }
+}
+
 #[derive(Actor)]
 pub(crate) struct RankActor {
     rank: Rank,
@@ -46,6 +60,10 @@ impl RankActor {
         Ok(held)
     }
 
+    fn log_holdings(&self) {
+        tracing::debug!("{} holds {} parts", self.rank.info.device, self.shard.len());
+    }
+
     fn held(&self, id: &HoldingId) -> Result<Arc<Held>> {
         let missing = || malformed(format!("it names holding {id}, which was never loaded"));
         self.shard.get(id).cloned().ok_or_else(missing)
@@ -59,6 +77,7 @@ impl Message<Hold> for RankActor {
 
     async fn handle(&mut self, Hold(id, held): Hold, _: &mut Context<Self, ()>) {
         self.shard.insert(id, held);
+        self.log_holdings();
     }
 }
 
@@ -69,6 +88,7 @@ impl Message<Release> for RankActor {
 
     async fn handle(&mut self, Release(id): Release, _: &mut Context<Self, ()>) {
         self.shard.remove(&id);
+        self.log_holdings();
     }
 }
 
@@ -90,7 +110,7 @@ impl Message<Compute> for RankActor {
             Work::Logits { head, .. } => self.held(head).map(|head| vec![head]),
         }?;
         let start = Instant::now();
-        let answer = self.rank.executor.compute(work.rows().count(), move || compute(&held, &work));
+        let answer = self.rank.compute(work.rows().count(), move || compute(&held, &work));
         Ok(Computed { answer: answer.await?, time: start.elapsed() })
     }
 }

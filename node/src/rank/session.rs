@@ -29,8 +29,8 @@ pub(super) async fn run(link: &Link, rank: Rank) -> Error {
             },
             accepted = link.accept() => match accepted {
                 Ok((writer, reader)) => {
-                    let (actor, rank) = (actor.clone(), rank.clone());
-                    channels.spawn(Channel { writer, reader, actor, rank }.serve());
+                    let channel = Channel { writer, reader, actor: actor.clone(), rank: rank.clone() };
+                    channels.spawn(channel.serve_or_close(link.clone()));
                 }
                 Err(cause) => return cause.into(),
             },
@@ -46,14 +46,21 @@ struct Channel {
 }
 
 impl Channel {
-    async fn serve(mut self) -> Result<()> {
+    /// The link is closed while the channel still lives, or the peer would see it end without a cause.
+    async fn serve_or_close(mut self, link: Link) -> Result<()> {
+        self.serve().await.inspect_err(|cause| link.close(&cause.to_string()))
+    }
+
+    async fn serve(&mut self) -> Result<()> {
         match self.reader.expect().await?.0 {
             Purpose::Work => self.work().await,
             Purpose::Load { id, layout, key } => {
                 let loaded = self.load(id, layout, key).await;
                 let outcome =
                     loaded.map_or_else(|e| Loading::Failed(e.to_string()), |()| Loading::Loaded);
-                Ok(self.writer.send(&outcome, &[]).await?)
+                // A coordinator that could not read its checkpoint has stopped listening.
+                let _ = self.writer.send(&outcome, &[]).await;
+                Ok(())
             }
             Purpose::Measure(format) => {
                 let cost: Measured = self.rank.measure(format).await.map_err(|e| e.to_string());
@@ -69,6 +76,8 @@ impl Channel {
     }
 
     async fn work(&mut self) -> Result<()> {
+        // A device that still hangs on an earlier link's work would stall every request again.
+        self.rank.compute(0, || Ok(())).await?;
         self.writer.send(&self.rank.info, &[]).await?;
         while let Some((order, payload)) = self.reader.receive().await? {
             match order {
@@ -145,6 +154,7 @@ impl Channel {
                 if matrix.is_empty() {
                     matrix = band.into();
                 } else {
+                    matrix.reserve_exact(length - matrix.len());
                     matrix.extend_from_slice(&band);
                 }
             }
