@@ -1,1 +1,29 @@
-//! Simulation.
+//! The real coordinator, ranks and QUIC on a simulated network and clock.
+//!
+//! A run takes one thread, opens no socket and waits for nothing, so minutes of trouble pass in a
+//! moment. Everything in it follows from one seed, and so can be replayed.
+//!
+//! [`Scenario::check`] draws faults and requests from the seed, and compares each answer with that
+//! of one rank:
+//!
+//! ```
+//! let report = partita::simulation::Scenario::from_seed(7).check()?;
+//! assert!(report.status.failovers >= 1);
+//! # Ok::<(), partita::simulation::Failure>(())
+//! ```
+//!
+//! [`Scenario::run`] plays a script of your own against a [`Cluster`].
+
+mod check;
+mod cluster;
+mod disk;
+mod host;
+mod processor;
+mod scenario;
+mod socket;
+mod trouble;
+mod world;
+
+pub use check::Report;
+pub use cluster::{Cluster, Fault};
+pub use scenario::{Failure, Machine, Network, Scenario};

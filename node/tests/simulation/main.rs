@@ -1,3 +1,8 @@
-//! The actors under faults: scripted on real threads, and drawn from seeds on a simulated clock.
+//! The actors under faults: scripted on real threads, and on a simulated network and clock.
 
+mod noticing;
+mod recovering;
 mod scripted;
+mod seeds;
+mod starting;
+mod support;
