@@ -31,7 +31,7 @@ impl Power {
     /// Publishers do not mark every control token as special, so its look counts too.
     fn of(token: &str, special: bool) -> Option<Self> {
         let within = |open, close| token.starts_with(open) && token.ends_with(close);
-        if matches!(token, "<think>" | "</think>" | "[THINK]" | "[/THINK]") {
+        if matches!(token, "<think>" | "</think>" | "[THINK]" | "[/THINK]" | "<|tool_call|>") {
             Some(Self::Tag)
         } else if special || within("<|", "|>") || within("<｜", "｜>") {
             Some(Self::Frame)

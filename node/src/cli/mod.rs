@@ -5,6 +5,8 @@ mod chat;
 mod devices;
 mod doctor;
 mod init;
+#[cfg(feature = "server")]
+mod jobs;
 mod load;
 mod output;
 mod plan;
@@ -33,6 +35,15 @@ enum Command {
     Run(run::Run),
     /// Hold a conversation in the terminal.
     Chat(chat::Chat),
+    /// Serve the OpenAI API.
+    #[cfg(feature = "server")]
+    Serve(jobs::serve::Serve),
+    /// Work through a file of OpenAI requests.
+    #[cfg(feature = "server")]
+    Batch(jobs::batch::Batch),
+    /// Start the ranks of a cluster file and run its job.
+    #[cfg(feature = "server")]
+    Launch(jobs::launch::Launch),
     /// Give the model's opinion of a text.
     Score(score::Score),
     /// Measure prefill and decode speed.
@@ -54,6 +65,12 @@ impl Command {
         match self {
             Self::Run(run) => run.execute().await,
             Self::Chat(chat) => chat.execute().await,
+            #[cfg(feature = "server")]
+            Self::Serve(serve) => serve.execute().await,
+            #[cfg(feature = "server")]
+            Self::Batch(batch) => batch.execute().await,
+            #[cfg(feature = "server")]
+            Self::Launch(launch) => launch.execute().await,
             Self::Score(score) => score.execute().await,
             Self::Bench(bench) => bench.execute().await,
             Self::Rank(rank) => rank.execute().await,
