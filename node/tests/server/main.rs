@@ -1,0 +1,9 @@
+//! `partita serve`, `batch` and `launch`, driven as their users drive them. What the replies hold is
+//! tested with OpenAI's own client, in the workspace's `tests/openai`.
+
+#![cfg(all(unix, feature = "server"))]
+
+mod batch;
+mod endurance;
+mod harness;
+mod limits;
