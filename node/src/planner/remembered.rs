@@ -46,7 +46,7 @@ impl Remembered {
             std::fs::create_dir_all(folder)?;
             let mut file = tempfile::NamedTempFile::new_in(folder)?;
             file.write_all(&serde_json::to_vec(&Record { format: FORMAT, division })?)?;
-            Ok::<_, std::io::Error>(drop(file.persist(&self.path)?))
+            file.persist(&self.path).map_err(std::io::Error::from)
         };
         if let Err(cause) = write() {
             tracing::warn!("cannot keep the plan in {}: {cause}", self.path.display());

@@ -18,7 +18,7 @@ fn services() -> Option<PathBuf> {
     if folder.is_none() {
         // Past the harness, which would hide it.
         let test = std::thread::current().name().unwrap_or_default().to_owned();
-        writeln!(std::io::stderr(), "{test} is skipped: see .ci/services").unwrap();
+        let _ = writeln!(std::io::stderr(), "{test} is skipped: see .ci/services");
     }
     folder
 }

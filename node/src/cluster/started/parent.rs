@@ -59,7 +59,10 @@ impl Connector for Started {
                 self.ready(&mut child, &mut output, &mut log).await?;
             let name = self.name.clone();
             let log = stream::iter(said).chain(stream::select(log, output));
-            tokio::spawn(log.for_each(move |line| std::future::ready(relay(&name, &line))));
+            tokio::spawn(log.for_each(move |line| {
+                relay(&name, &line);
+                std::future::ready(())
+            }));
 
             let hosts = [host].into_iter().chain(self.host.clone());
             let places: Vec<_> = hosts.map(|host| Address { host, port: Some(port) }).collect();
