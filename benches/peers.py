@@ -90,9 +90,9 @@ class Comparison:
     def granite(self, kind: str) -> Path:
         return self.peer / f"granite-{kind}.gguf"
 
-    def partita(self, model: Path, *flags: object) -> Speed:
+    def partita(self, model: Path, *flags: object, threads: int = 2) -> Speed:
         command = [RELEASE / "partita", "bench", "--json", "--device", "cpu", "--repeat", 1]
-        result = json.loads(output(*command, "--model", model, "--threads", 2, *flags))
+        result = json.loads(output(*command, "--model", model, "--threads", threads, *flags))
         return Speed(result["prefill_tokens_per_second"], result["decode_tokens_per_second"])
 
     def llama(self, model: Path, *flags: object) -> Speed:
@@ -137,7 +137,7 @@ class Comparison:
         bf16, q4, no_prefill = self.granite("BF16"), self.granite("Q4_K_M"), ("--prompt-tokens", 0)
         one, single, two, uneven, three, rpc, q4_two, q4_rpc = self.in_turns(
             partial(self.partita, bf16, *no_prefill),
-            partial(self.partita, bf16, "--threads", 1, "--new-tokens", 0),
+            partial(self.partita, bf16, "--new-tokens", 0, threads=1),
             partial(self.partita, bf16, "--ranks", 2, *no_prefill),
             partial(self.partita, bf16, "--shares", "0.37,0.63", "--new-tokens", 0),
             partial(self.partita, bf16, "--ranks", 3, *no_prefill),
