@@ -12,6 +12,7 @@ use std::{
 use super::{
     GpuOptions,
     adapter::{self, Abilities},
+    exit::{self, Guarded},
     kernels::Pipelines,
     memory::Memory,
     profile::Profile,
@@ -32,7 +33,7 @@ const ENCODERS: usize = 3;
 
 /// A shared handle to an opened GPU.
 #[derive(Clone)]
-pub(super) struct Gpu(Arc<Context>);
+pub(super) struct Gpu(Arc<Guarded<Context>>);
 
 pub(super) struct Context {
     pub name: String,
@@ -84,11 +85,11 @@ impl Gpu {
         })?;
         let name = adapter.get_info().name;
         let abilities = restrict(Abilities::of(adapter));
-        let (device, queue) = abilities.request(adapter).map_err(|cause| Error::Device {
-            device: name.clone(),
-            problem: format!("cannot be opened: {cause}"),
+        let (device, queue) = exit::alone(|| abilities.request(adapter)).map_err(|cause| {
+            Error::Device { device: name.clone(), problem: format!("cannot be opened: {cause}") }
         })?;
 
+        exit::watch();
         let failure = Arc::new(OnceLock::new());
         let (on_error, on_loss) = (failure.clone(), failure.clone());
         device.on_uncaptured_error(Arc::new(move |error| {
@@ -105,7 +106,7 @@ impl Gpu {
         let budget = options.memory.into_iter().chain(free).min();
         let memory = Arc::new(Memory::new(budget));
         let submitter = Submitter::new(&device, &queue, &memory.spares, ENCODERS.min(*HELPERS));
-        Ok(Self(Arc::new(Context {
+        Ok(Self(Arc::new(Guarded::new(Context {
             pipelines: Pipelines::default(),
             recorder: Mutex::new(Recorder::new(submitter)),
             profile: Profile::if_wanted(&name, &abilities),
@@ -116,7 +117,7 @@ impl Gpu {
             device,
             queue,
             failure,
-        })))
+        }))))
     }
 }
 

@@ -14,6 +14,7 @@ use wgpu::BufferUsages;
 
 use super::{
     context::{Context, lock},
+    exit::Guarded,
     submit::Spares,
 };
 use crate::error::Result;
@@ -62,7 +63,7 @@ impl Memory {
 
 /// A shared handle to memory on the GPU, which starts as zeros.
 #[derive(Clone)]
-pub(super) struct Buffer(Arc<Allocation>);
+pub(super) struct Buffer(Arc<Guarded<Allocation>>);
 
 struct Allocation {
     raw: wgpu::Buffer,
@@ -163,7 +164,7 @@ impl Context {
             )));
         }
         self.check()?;
-        Ok(Buffer(Arc::new(Allocation { raw, claim })))
+        Ok(Buffer(Arc::new(Guarded::new(Allocation { raw, claim }))))
     }
 
     /// `buffers`, bound in order. `writable` has a bit for each that `layout` lets a kernel write.

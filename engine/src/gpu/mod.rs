@@ -2,6 +2,7 @@
 
 mod adapter;
 mod context;
+mod exit;
 mod kernels;
 mod memory;
 mod products;

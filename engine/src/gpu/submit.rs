@@ -11,7 +11,7 @@ use std::{
     thread,
 };
 
-use super::{context::lock, kernels::Pipeline, profile::Stopwatch};
+use super::{context::lock, exit::unless_exiting, kernels::Pipeline, profile::Stopwatch};
 
 /// More batches than a few kinds of step have.
 const MAX_SPARES: usize = 256;
@@ -103,10 +103,13 @@ impl Submitter {
             let (orders, inbox) = mpsc::channel::<Vec<Batch>>();
             let serve = move || {
                 for batch in inbox.into_iter().flatten() {
-                    let spare = encode(&device, &batch, None).finish();
-                    if let Some(place) = lock(&spares.0).get_mut(&batch) {
-                        *place = Some(spare);
-                    }
+                    let (device, spares) = (&device, &spares);
+                    unless_exiting(move || {
+                        let spare = encode(device, &batch, None).finish();
+                        if let Some(place) = lock(&spares.0).get_mut(&batch) {
+                            *place = Some(spare);
+                        }
+                    });
                 }
             };
             Some((orders, thread::Builder::new().name("partita-gpu".into()).spawn(serve).ok()?))

@@ -28,7 +28,7 @@ pub(super) struct GpuFeedForward {
 enum Routing {
     /// The routes of the longest step.
     Dense(Buffer),
-    Scored(GpuRouter),
+    Scored(Box<GpuRouter>),
 }
 
 impl GpuFeedForward {
@@ -47,7 +47,7 @@ impl GpuFeedForward {
             per_row: block.routes_per_row(),
             experts: experts.len(),
             routing: match &block.router {
-                Some(router) => Routing::Scored(GpuRouter::load(gpu, router)?),
+                Some(router) => Routing::Scored(GpuRouter::load(gpu, router)?.into()),
                 None => {
                     Routing::Dense(gpu.constant(Routes::dense(MAX_STEP_ROWS).all(), "weights")?)
                 }
