@@ -1,0 +1,160 @@
+"""Measures serving: many sequences beside llama.cpp, a chat's second turn, and the cost of HTTP.
+
+    python benches/serving.py target/release/partita /path/to/llama.cpp
+
+The folder holds bin/llama-batched-bench and the model's GGUF file. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import subprocess
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+SEQUENCES = 16
+NEW_TOKENS = 64
+CHAT_TOKENS = 2000
+SENTENCE = "The quick brown fox jumps over the lazy dog. "
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass
+class Setup:
+    partita: Path
+    llama_cpp: Path
+    model: Path
+    threads: int
+    repeat: int
+
+    def command(self, *words: object) -> list[str]:
+        load = ("--model", self.model, "--threads", self.threads, "--device", "cpu")
+        return [str(word) for word in (self.partita, *words, *load)]
+
+
+@dataclass
+class Streamed:
+    first_token: float
+    last_token: float
+    text: str
+    usage: dict[str, Any]
+
+
+def bench(setup: Setup, sequences: int) -> float:
+    sizes = ("--prompt-tokens", 0, "--new-tokens", NEW_TOKENS, "--sequences", sequences)
+    command = setup.command("bench", "--json", "--repeat", 1, *sizes)
+    return float(json.loads(subprocess.check_output(command))["decode_tokens_per_second"])
+
+
+def batched_bench(setup: Setup) -> float:
+    words = (
+        *(setup.llama_cpp / "bin/llama-batched-bench", "-m", setup.model, "-c", 4096),
+        *("-t", setup.threads, "-tb", setup.threads, "--output-format", "jsonl"),
+        *("-npp", 1, "-ntg", NEW_TOKENS, "-npl", SEQUENCES),
+    )
+    run = subprocess.run([str(word) for word in words], capture_output=True, text=True, check=True)
+    (line,) = (line for line in (run.stdout + run.stderr).splitlines() if "speed_tg" in line)
+    return float(json.loads(line[line.index("{") :])["speed_tg"])
+
+
+@contextmanager
+def serving(setup: Setup) -> Iterator[str]:
+    """The address of a server that is warmed up."""
+    command = setup.command("serve", "--listen", "127.0.0.1:0")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout is not None
+            url = server.stdout.readline().split()[-1]
+            stream(f"{url}/v1/completions", prompt="Hello", max_tokens=8)
+            yield url
+        finally:
+            server.terminate()
+
+
+def stream(url: str, **body: object) -> Streamed:
+    body |= {"stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
+    request = json.dumps(body | {"temperature": 0}).encode()
+    times, text, usage = [], "", {}
+    start = time.perf_counter()
+    with DIRECT.open(url, request) as response:
+        for line in response:
+            if not line.startswith(b"data: {"):
+                continue
+            chunk = json.loads(line.removeprefix(b"data: "))
+            usage = chunk["usage"] or usage
+            for choice in chunk["choices"]:
+                piece = choice.get("text") or choice.get("delta", {}).get("content", "")
+                if piece or choice["finish_reason"]:
+                    times.append(time.perf_counter() - start)
+                    text += piece
+    return Streamed(times[0], times[-1], text, usage)
+
+
+def many_sequences(setup: Setup) -> str:
+    runs = [(bench(setup, SEQUENCES), batched_bench(setup)) for _ in range(setup.repeat)]
+    ours, theirs = (median(side) for side in zip(*runs, strict=True))
+    return (
+        f"{SEQUENCES} sequences: {ours:.1f} tokens/s, llama-batched-bench {theirs:.1f}: "
+        f"{ours / theirs:.2f} times (goal: 1.5 or more)"
+    )
+
+
+def second_turn(setup: Setup) -> str:
+    def user(text: str) -> dict[str, str]:
+        return {"role": "user", "content": text}
+
+    with serving(setup) as url:
+        url += "/v1/chat/completions"
+        one, two = (
+            stream(url, messages=[user(SENTENCE * count)], max_tokens=1).usage["prompt_tokens"]
+            for count in (1, 2)
+        )
+        messages = [user("Sum this up. " + SENTENCE * (1 + (CHAT_TOKENS - one) // (two - one)))]
+        first = stream(url, messages=messages, max_tokens=16)
+        messages += [{"role": "assistant", "content": first.text}, user("Shorter, please.")]
+        second = stream(url, messages=messages, max_tokens=16)
+    return (
+        f"a chat of {first.usage['prompt_tokens']} tokens: first turn {first.first_token:.2f} s, "
+        f"second {second.first_token:.2f} s: "
+        f"{second.first_token / first.first_token:.3f} of it (goal: under 0.1)"
+    )
+
+
+def through_http(setup: Setup) -> str:
+    def served() -> float:
+        with serving(setup) as url:
+            answer = stream(f"{url}/v1/completions", prompt="Once", max_tokens=NEW_TOKENS)
+        return NEW_TOKENS / answer.last_token
+
+    runs = [(served(), bench(setup, 1)) for _ in range(setup.repeat)]
+    http, direct = (median(side) for side in zip(*runs, strict=True))
+    return (
+        f"one stream: {http:.1f} tokens/s through HTTP, partita bench {direct:.1f}: "
+        f"{http / direct:.1%} (goal: 95% or more)"
+    )
+
+
+def main() -> None:
+    measures = {"sequences": many_sequences, "turns": second_turn, "http": through_http}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("partita", type=Path)
+    parser.add_argument("llama_cpp", type=Path)
+    parser.add_argument("--model", default="granite-Q8_0.gguf", help="a file in that folder")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--only", choices=measures)
+    given = parser.parse_args()
+    model = given.llama_cpp / given.model
+    setup = Setup(given.partita.resolve(), given.llama_cpp, model, given.threads, given.repeat)
+    for name, measure in measures.items():
+        if given.only in (None, name):
+            print(measure(setup), flush=True)
+
+
+if __name__ == "__main__":
+    main()
