@@ -79,7 +79,8 @@ def serving(setup: Setup) -> Iterator[str]:
 def stream(url: str, **body: object) -> Streamed:
     body |= {"stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
     request = json.dumps(body | {"temperature": 0}).encode()
-    times, text, usage = [], "", {}
+    times, text = [], ""
+    usage: dict[str, Any] = {}
     start = time.perf_counter()
     with DIRECT.open(url, request) as response:
         for line in response:
@@ -111,8 +112,7 @@ def second_turn(setup: Setup) -> str:
     with serving(setup) as url:
         url += "/v1/chat/completions"
         one, two = (
-            stream(url, messages=[user(SENTENCE * count)], max_tokens=1).usage["prompt_tokens"]
-            for count in (1, 2)
+            stream(url, messages=[user(SENTENCE * count)], max_tokens=1).usage["prompt_tokens"] for count in (1, 2)
         )
         messages = [user("Sum this up. " + SENTENCE * (1 + (CHAT_TOKENS - one) // (two - one)))]
         first = stream(url, messages=messages, max_tokens=16)

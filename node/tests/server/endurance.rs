@@ -10,7 +10,7 @@ use crate::harness::*;
 const CLIENTS: usize = 8;
 
 fn processes() -> System {
-    let mut system = System::new();
+    let mut system = System::new().unwrap();
     let memory = ProcessRefreshKind::nothing().with_memory().without_tasks();
     system.refresh_processes_specifics(ProcessesToUpdate::All, true, memory);
     system

@@ -76,7 +76,7 @@ impl BatchFlags {
         with_coordinator(builder, async |coordinator| {
             let service = Service::new(coordinator).into_diagnostic()?;
             let model = &coordinator.model().into_diagnostic()?.name;
-            State::new(model, &input, shard)?.take_over(earlier, results)?;
+            State::new(model, load, &input, shard)?.take_over(earlier, results)?;
             let done = journal.resume()?;
             let bar = terminal::bar("{pos}/{len}").with_message("answering");
             bar.set_length(input.requests as u64);

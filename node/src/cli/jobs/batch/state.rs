@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Input, Shard, input::cannot_read, journal::cannot_write};
+use crate::cli::load::Load;
 
 const FORMAT: u32 = 1;
 const ADVICE: &str = "delete the output to start again, or name another";
@@ -25,17 +26,19 @@ pub(super) struct State {
     format: u32,
     /// A name on the hub, or a hash of a local model's files, which may move.
     model: String,
+    quantize: Option<String>,
     input: String,
     shard: String,
 }
 
 impl State {
-    pub(super) fn new(model: &str, input: &Input, shard: Shard) -> Result<Self> {
+    pub(super) fn new(model: &str, load: &Load, input: &Input, shard: Shard) -> Result<Self> {
         let path = Path::new(model);
         let files = path.exists().then(|| fingerprint(path)).transpose();
         Ok(Self {
             format: FORMAT,
             model: files.map_err(|cause| cannot_read(path, cause))?.unwrap_or(model.into()),
+            quantize: load.quantize.map(|format| format!("{format:?}")),
             input: input.hash.to_string(),
             shard: shard.to_string(),
         })
@@ -74,6 +77,7 @@ impl State {
         };
         for (what, same) in [
             ("the model", self.model == earlier.model),
+            ("--quantize", self.quantize == earlier.quantize),
             ("the input", self.input == earlier.input),
             ("--shard", self.shard == earlier.shard),
         ] {
