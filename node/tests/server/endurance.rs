@@ -18,7 +18,8 @@ fn processes() -> System {
 
 /// Of every six requests, one is cancelled and one is malformed.
 fn send_mixed(server: &Server, number: u64) {
-    let text = format!("{} {number}", "Hello ".repeat(number as usize % 7));
+    // Prompts recur, or the tokenizer would go on filling its cache of 10,000 words.
+    let text = format!("{} {}", "Hello ".repeat(number as usize % 7), number % 5);
     let messages = json!([{"role": "user", "content": text}]);
     let schema = json!({"type": "json_schema", "json_schema": {"schema": {"enum": [number]}}});
     match number % 12 {
@@ -56,7 +57,8 @@ fn two_thousand_requests_leave_memory_flat_and_every_page_free() {
     };
     let (warm, last) = (memory_after(0..500), memory_after(500..2000));
     println!("{warm} bytes after 500 requests, {last} after 2,000");
-    assert!(last < warm + (4 << 20));
+    // The allocator takes about a megabyte more to settle.
+    assert!(last < warm + (2 << 20));
     assert_eq!(server.metric(r#"responses_total{status="400"}"#), 334.0);
 }
 
