@@ -91,6 +91,8 @@ async fn check(cluster: &Cluster) -> Verdict<Report> {
     let before = recover(cluster, &coordinator).await?;
     let last = Question { length: 40, tokens: 2, delay: Duration::ZERO };
     let last_answer = last.ask(&coordinator).await?;
+    // Only a score takes every row through the last layer, and so to a rank with one expert of it.
+    coordinator.score(last.prompt()).await?;
     let status = coordinator.status();
     check_work(scenario, &before, &status)?;
     if let Some(rank) =
