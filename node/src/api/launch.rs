@@ -97,7 +97,7 @@ pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
         };
         let launched = tokio::select! {
             launched = launch => launched,
-            () = started.closed() => return,
+            () = started.closed() => return stopping,
         };
         match launched {
             Err(cause) => {
@@ -111,6 +111,8 @@ pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
                 running.stop().await;
             }
         }
+        // `shutdown` waits for this to be dropped.
+        stopping
     })?;
     handle.await.map_err(|_| Error::Internal("the coordinator's thread has died".into()))?
 }

@@ -1,8 +1,18 @@
 //! Threads and tasks of Partita's own.
 
+use std::{cell::RefCell, sync::mpsc, time::Duration};
+
 use tokio::task::JoinHandle;
 
 use crate::{Error, Result};
+
+/// How long a thread that has finished waits for those that it started. One may have hung.
+const CHILD_PATIENCE: Duration = Duration::from_secs(10);
+
+thread_local! {
+    /// Each thread that this one starts holds a clone until it has dropped all that it owns.
+    static CHILDREN: RefCell<Option<mpsc::Sender<()>>> = const { RefCell::new(None) };
+}
 
 pub(super) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
     let thread = std::thread::Builder::new().name(name.into()).spawn(body);
@@ -10,17 +20,26 @@ pub(super) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<
 }
 
 /// Runs `main` on a new thread with a runtime of its own, so that no caller's runtime is blocked.
-pub(crate) fn on_own_thread(
+///
+/// What `main` returns is dropped last, once its tasks and the threads that it started this way
+/// are gone. A GPU driver can hang if the process exits while one of them closes a device.
+pub(crate) fn on_own_thread<Last>(
     name: &str,
-    main: impl Future<Output = ()> + Send + 'static,
+    main: impl Future<Output = Last> + Send + 'static,
 ) -> Result<()> {
+    let parent = CHILDREN.with_borrow(Clone::clone);
     let mut builder = tokio::runtime::Builder::new_current_thread();
     builder.enable_all().thread_name("partita-aside");
     spawn(name, move || match builder.build() {
         Ok(runtime) => {
-            runtime.block_on(main);
+            let (children, ended) = mpsc::channel();
+            CHILDREN.set(Some(children));
+            let last = runtime.block_on(main);
             // A download or a hung device must not keep the thread.
             runtime.shutdown_background();
+            CHILDREN.set(None);
+            let _ = ended.recv_timeout(CHILD_PATIENCE);
+            drop((last, parent));
         }
         Err(cause) => tracing::error!("cannot start a runtime: {cause}"),
     })
