@@ -31,6 +31,7 @@ mod member;
 mod planner;
 mod protocol;
 mod rank;
+mod records;
 mod runtime;
 mod scheduler;
 #[cfg(feature = "simulation")]
@@ -44,9 +45,9 @@ pub use error::{Error, Result};
 #[cfg(feature = "gpu")]
 pub use partita_engine::{Adapter, adapters};
 pub use partita_engine::{
-    Chat, DataflowPolicy, DecisionReason, Error as EngineError, Format,
-    GroupedOperationRequirement, Message, OpComplexity, ProviderOperationFamily, Sampling,
-    TextStream, Tokenizer,
+    Calibration, Chat, Cost, DataflowPolicy, DecisionReason, Error as EngineError, ExpertsOn,
+    Format, GroupedOperationRequirement, Lap, Measurement, Message, OpComplexity, Processor,
+    ProviderOperationFamily, Recording, Sampling, Tally, TextStream, Tokenizer,
 };
 pub use partita_transport::Error as TransportError;
 pub use rank::DeviceChoice;

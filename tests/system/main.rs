@@ -2,6 +2,7 @@
 
 mod grouped;
 mod library;
+mod placement;
 mod published;
 mod reference;
 mod tiny;

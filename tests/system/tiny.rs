@@ -28,7 +28,7 @@ async fn check_matrix(device: DeviceChoice, file: &str, ranks: &[usize], chunks:
     }
 }
 
-fn has_adapter() -> bool {
+pub(crate) fn has_adapter() -> bool {
     let found = !partita::adapters().is_empty();
     assert!(found || std::env::var_os("PARTITA_REQUIRE_GPU").is_none(), "no GPU adapter was found");
     if !found {

@@ -14,7 +14,7 @@ use super::{
     tasks::{Team, Worker, even_parts, reuse, take},
 };
 use crate::{
-    device::ResidentParcel,
+    device::{Chore, InRam, ResidentParcel, Strips},
     error::Result,
     grouped::{Activation, Parcel, Routes, Rows},
 };
@@ -178,6 +178,28 @@ impl ResidentParcel for Experts {
         }
         run_wave(buffers);
         Ok(sums)
+    }
+
+    fn in_ram(&self) -> Option<&dyn InRam> {
+        Some(self)
+    }
+}
+
+impl InRam for Experts {
+    fn activation(&self) -> Activation {
+        self.activation
+    }
+
+    fn matrices(&self) -> Vec<[Option<Strips<'_>>; 3]> {
+        let matrices = self.pieces.iter().map(|piece| match piece {
+            Some(Piece { gate, up, down }) => [gate.as_ref(), Some(up), Some(down)],
+            None => [None; 3],
+        });
+        matrices.map(|matrices| matrices.map(|matrix| matrix.map(Packed::lend))).collect()
+    }
+
+    fn share_out(&self, chores: Vec<Chore>) {
+        self.cpu.workspace().team.for_each(chores.into_iter(), |chore, _| chore());
     }
 }
 

@@ -28,7 +28,11 @@ pub struct Decoder {
 impl Decoder {
     /// Moves the trunk of `model` to `device`.
     pub fn load(device: &Device, model: &Arc<Model>) -> Result<Self> {
-        Ok(Self { model: model.clone(), trunk: device.0.load_trunk(model)? })
+        Ok(Self::new(model, device.0.load_trunk(model)?))
+    }
+
+    pub(crate) fn new(model: &Arc<Model>, trunk: Arc<dyn Trunk>) -> Self {
+        Self { model: model.clone(), trunk }
     }
 
     /// The model.

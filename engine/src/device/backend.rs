@@ -3,8 +3,9 @@
 //!
 //! Shapes, routes and batches are checked before they reach these traits.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, sync::Arc, time::Duration};
 
+use super::{Accelerator, InRam, Share};
 use crate::{
     decoder::Batch,
     error::Result,
@@ -30,11 +31,26 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Loads all of `model` but its experts, head and embedding.
     fn load_trunk(&self, model: &Arc<Model>) -> Result<Arc<dyn Trunk>>;
+
+    /// `None` for the CPU.
+    fn accelerator(&self) -> Option<&dyn Accelerator> {
+        None
+    }
+
+    /// Tells this device and its driver from others, for whoever keeps its measured costs.
+    fn identity(&self) -> String {
+        self.name()
+    }
 }
 
 pub(crate) trait ResidentParcel: Any + Send + Sync {
     /// The reducible sum for one or more rows.
     fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Rows>;
+
+    /// Its weights, if they lie where a GPU can fetch them.
+    fn in_ram(&self) -> Option<&dyn InRam> {
+        None
+    }
 }
 
 pub(crate) trait ResidentHead: Any + Send + Sync {
@@ -49,6 +65,11 @@ pub(crate) trait Trunk: Send + Sync {
     /// Several steps may be open at once. If they share a sequence, the earlier positions pass
     /// each block first.
     fn begin(self: Arc<Self>, batch: &Batch, embedded: Rows) -> Result<Box<dyn Activations>>;
+
+    /// Takes the memory for this many pages and states at once, where growing would need more.
+    fn reserve(&self, _pages: usize, _states: usize) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// One step's residual stream on the trunk's device. `block` indexes the model's blocks.
@@ -61,6 +82,17 @@ pub(crate) trait Activations: Send {
 
     /// A feed-forward block's normalised input and its routes.
     fn route(&mut self, block: usize) -> Result<(Rows, Routes)>;
+
+    /// A feed-forward block's routes alone.
+    fn routes(&mut self, block: usize) -> Result<Routes> {
+        Ok(self.route(block)?.1)
+    }
+
+    /// Adds what `share` gives for `routes`, and the block's post-reduce term, without waiting.
+    /// Says how long streamed weights took to send. Only a GPU's trunk is asked.
+    fn add_share(&mut self, _block: usize, _share: Share, _routes: &Routes) -> Result<Duration> {
+        unreachable!("only a GPU takes a share")
+    }
 
     /// Adds a feed-forward block's output, scaled, to the residual.
     fn add(&mut self, output: &Rows) -> Result<()>;

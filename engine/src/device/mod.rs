@@ -1,9 +1,11 @@
 //! The seam between what is computed and what computes it.
 
+mod accelerator;
 mod backend;
 
 use std::{fmt, sync::Arc};
 
+pub(crate) use accelerator::{Accelerator, Chore, InRam, Packer, Share, Strips};
 pub(crate) use backend::{Activations, Backend, ResidentHead, ResidentParcel, Trunk};
 
 use crate::{
@@ -34,8 +36,7 @@ impl Device {
 
     /// Reads a parcel's weights and makes them resident.
     pub fn load_parcel(&self, parcel: &Parcel) -> Result<LoadedParcel> {
-        let (hidden, layer_experts) = (parcel.hidden(), parcel.layer_experts());
-        Ok(LoadedParcel { hidden, layer_experts, resident: self.0.load_parcel(parcel)? })
+        Ok(LoadedParcel::new(parcel, self.0.load_parcel(parcel)?))
     }
 
     /// Reads some rows of an output head and makes them resident.
@@ -61,6 +62,10 @@ pub struct LoadedParcel {
 }
 
 impl LoadedParcel {
+    pub(crate) fn new(parcel: &Parcel, resident: Box<dyn ResidentParcel>) -> Self {
+        Self { hidden: parcel.hidden(), layer_experts: parcel.layer_experts(), resident }
+    }
+
     /// What the parcel's pieces contribute to each row.
     pub fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Partial> {
         routes.check_with(rows, self.hidden, self.layer_experts)?;
@@ -73,7 +78,7 @@ impl LoadedParcel {
 
 /// Some rows of an output head on a device.
 pub struct LoadedHead {
-    hidden: usize,
+    pub(crate) hidden: usize,
     pub(crate) resident: Box<dyn ResidentHead>,
 }
 

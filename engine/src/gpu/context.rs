@@ -37,6 +37,7 @@ pub(super) struct Gpu(Arc<Guarded<Context>>);
 
 pub(super) struct Context {
     pub name: String,
+    pub driver: String,
     pub abilities: Abilities,
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
@@ -83,7 +84,7 @@ impl Gpu {
                 count => format!("no such adapter; this machine's are 0 to {}", count - 1),
             },
         })?;
-        let name = adapter.get_info().name;
+        let wgpu::AdapterInfo { name, driver, driver_info, backend, .. } = adapter.get_info();
         let abilities = restrict(Abilities::of(adapter));
         let (device, queue) = exit::alone(|| abilities.request(adapter)).map_err(|cause| {
             Error::Device { device: name.clone(), problem: format!("cannot be opened: {cause}") }
@@ -111,6 +112,7 @@ impl Gpu {
             recorder: Mutex::new(Recorder::new(submitter)),
             profile: Profile::if_wanted(&name, &abilities),
             ticks: AtomicU64::new(0),
+            driver: format!("{backend} {driver} {driver_info}"),
             name,
             memory,
             abilities,
@@ -178,11 +180,16 @@ impl Context {
 
     /// Waits for all that has been submitted or written.
     pub(super) fn settle(&self) -> Result<()> {
+        self.drain(false)
+    }
+
+    /// As [`Context::settle`]. If `urgent`, it spins at first.
+    pub(super) fn drain(&self, urgent: bool) -> Result<()> {
         let done = Arc::new(OnceLock::new());
         let signal = done.clone();
         self.queue.submit([]);
         self.queue.on_submitted_work_done(move || _ = signal.set(()));
-        self.wait_for(&done, false).copied()
+        self.wait_for(&done, urgent).copied()
     }
 }
 

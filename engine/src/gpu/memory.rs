@@ -17,13 +17,13 @@ use super::{
     exit::Guarded,
     submit::Spares,
 };
-use crate::error::Result;
+use crate::{
+    error::Result,
+    placement::{overhead_bytes, temporary_bytes},
+};
 
 /// The most buffers that a kernel binds, which every adapter allows.
 const MAX_BINDINGS: usize = 8;
-
-/// The most that is set aside for wgpu's staging buffers and half-empty blocks.
-const OVERHEAD: u64 = 256 << 20;
 
 /// A layout, as the bits of its writable bindings, and the buffers' ids.
 type GroupKey = (u32, [u64; MAX_BINDINGS]);
@@ -43,15 +43,15 @@ impl Memory {
         let budget = budget.unwrap_or(u64::MAX);
         Self {
             budget,
-            used: AtomicU64::new(OVERHEAD.min(budget / 16)),
+            used: AtomicU64::new(overhead_bytes(budget)),
             last_id: AtomicU64::new(0),
             groups: Mutex::default(),
             spares: Arc::default(),
         }
     }
 
-    pub(super) fn budget(&self) -> usize {
-        self.budget.try_into().unwrap_or(usize::MAX)
+    pub(super) fn budget(&self) -> u64 {
+        self.budget
     }
 
     /// Bytes of the budget that are not in use.
@@ -100,6 +100,11 @@ impl Buffer {
 }
 
 impl Context {
+    /// The most bytes that one temporary of a slab of rows takes.
+    pub(super) fn temporary(&self) -> usize {
+        (temporary_bytes(self.memory.budget) as usize).min(self.abilities.portion)
+    }
+
     /// Memory for kernels. `purpose` names it if it does not fit.
     pub(super) fn allocate(&self, bytes: usize, purpose: &str) -> Result<Buffer> {
         let limit = self.abilities.binding;
@@ -127,6 +132,12 @@ impl Context {
     pub(super) fn allocate_readable(&self, bytes: usize) -> Result<Buffer> {
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
         self.create(bytes as u64, usage, self.claim(0, "results")?, "results")
+    }
+
+    /// Memory that the host fills for the GPU to copy from. Drivers may put it on the GPU.
+    pub(super) fn allocate_writable(&self, bytes: usize, purpose: &str) -> Result<Buffer> {
+        let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
+        self.create(bytes as u64, usage, self.claim(bytes as u64, purpose)?, purpose)
     }
 
     fn claim(&self, bytes: u64, purpose: &str) -> Result<Claim> {

@@ -29,7 +29,7 @@ mod vulkan {
     }
 }
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 pub use adapter::{Adapter, adapters};
 use context::Gpu;
@@ -37,9 +37,9 @@ use context::Gpu;
 pub(crate) use tests::test_devices;
 
 use crate::{
-    device::{Backend, Device, ResidentHead, ResidentParcel, Trunk},
+    device::{Accelerator, Backend, Device, InRam, ResidentHead, ResidentParcel, Share, Trunk},
     error::Result,
-    grouped::Parcel,
+    grouped::{Parcel, Routes, Rows},
     model::Model,
     weights::Matrix,
 };
@@ -81,5 +81,58 @@ impl Backend for Gpu {
 
     fn load_trunk(&self, model: &Arc<Model>) -> Result<Arc<dyn Trunk>> {
         Ok(Arc::new(trunk::GpuTrunk::load(self, model)?))
+    }
+
+    fn accelerator(&self) -> Option<&dyn Accelerator> {
+        Some(self)
+    }
+
+    fn identity(&self) -> String {
+        format!("{} on {}", self.name, self.driver)
+    }
+}
+
+impl Accelerator for Gpu {
+    fn budget(&self) -> u64 {
+        self.memory.budget()
+    }
+
+    fn room(&self) -> u64 {
+        self.memory.room() as u64
+    }
+
+    fn is_software(&self) -> bool {
+        self.abilities.software
+    }
+
+    fn can_stream(&self, weights: &dyn InRam) -> bool {
+        products::can_stream(self, weights)
+    }
+
+    fn partial(
+        &self,
+        share: Share,
+        (rows, routes): (&Rows, &Routes),
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<(Rows, Duration)> {
+        let (width, per_row) = (rows.width(), routes.per_row());
+        let slab = (self.temporary() / (work::padded(width) * size_of::<f32>())).max(1);
+        let mut sending = Duration::ZERO;
+        let sums =
+            self.round_trip(rows, slab, width, meanwhile, |work, range, input, output| {
+                let routes = (&routes.all()[range.start * per_row..range.end * per_row], per_row);
+                sending += self.apply_share(work, share, input, routes, output.overwritten())?;
+                Ok(())
+            })?;
+        Ok((sums, sending))
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.work()?.finish()?;
+        self.drain(true)
+    }
+
+    fn tidy(&self) -> Result<()> {
+        self.work()?.tidy()
     }
 }

@@ -28,7 +28,7 @@ pub(super) static HELPERS: LazyLock<usize> =
 
 /// How many of `rows` rows, `bytes` in all, one thread copies.
 fn share(rows: usize, bytes: usize) -> usize {
-    rows.div_ceil((bytes / SHARE).clamp(1, *HELPERS))
+    rows.div_ceil((bytes / SHARE).clamp(1, *HELPERS)).max(1)
 }
 
 /// Runs `task` on all of `shares` at once, the first on this thread.
@@ -85,12 +85,14 @@ impl Work<'_> {
     }
 
     /// Submits all that has been recorded, lets go of the device, and waits. Appends the rows of
-    /// `view` to `values`, and returns the bytes of `others`, one after another.
+    /// `view` to `values`, and returns the bytes of `others`, one after another. `meanwhile` is
+    /// called while the GPU works.
     pub(super) fn read(
         mut self,
         view: &View,
         others: &[(&Buffer, Range<usize>)],
         values: &mut Vec<f32>,
+        meanwhile: impl FnOnce(),
     ) -> Result<Vec<u8>> {
         let (gpu, span, width) = (self.gpu, view.span(), view.width);
         let bytes = span.len() + others.iter().map(|(_, span)| span.len()).sum::<usize>();
@@ -100,16 +102,19 @@ impl Work<'_> {
         };
         let mut at = 0;
         for (buffer, span) in [(&view.buffer, span.clone())].iter().chain(others) {
-            self.copy(buffer, span.clone(), &readable, at);
+            if !span.is_empty() {
+                self.copy(buffer, span.clone(), &readable, at);
+            }
             at += span.len();
         }
         self.finish()?;
 
         // Touching fresh pages and starting threads are slow, so they are done while the GPU works.
         let mapping = gpu.map(&readable, bytes);
+        meanwhile();
         let done = values.len();
         values.resize(done + view.count() * width, 0.0);
-        let (share, row_bytes) = (share(view.count(), span.len()), span.len() / view.count());
+        let (share, row_bytes) = (share(view.count(), span.len()), view.slice(0..1).span().len());
         share_out(values[done..].chunks_mut(share * width).enumerate(), |(index, to)| {
             let start = index * share * row_bytes;
             let from = mapping.wait(start..start + to.len() / width * row_bytes)?;
@@ -154,14 +159,17 @@ impl Context {
         Mapping { gpu: self, buffer, mapped }
     }
 
-    /// Computes `rows`, at most `slab` at a time, into rows of `width`.
+    /// Computes `rows`, at most `slab` at a time, into rows of `width`. `meanwhile` is called while
+    /// the GPU works on the first.
     pub(super) fn round_trip(
         &self,
         rows: &Rows,
         slab: usize,
         width: usize,
-        compute: impl Fn(&mut Work, Range<usize>, &View, &View) -> Result<()>,
+        meanwhile: impl FnOnce(),
+        mut compute: impl FnMut(&mut Work, Range<usize>, &View, &View) -> Result<()>,
     ) -> Result<Rows> {
+        let mut meanwhile = Some(meanwhile);
         let mut values = Vec::with_capacity(rows.count() * width);
         for range in slabs(rows.count(), slab) {
             let mut work = self.work()?;
@@ -169,7 +177,7 @@ impl Context {
             let part = &rows.values()[range.start * rows.width()..range.end * rows.width()];
             let input = work.upload(Scratch::Input, part, rows.width())?;
             compute(&mut work, range, &input, &output)?;
-            work.read(&output, &[], &mut values)?;
+            work.read(&output, &[], &mut values, || meanwhile.take().map_or((), |task| task()))?;
         }
         Rows::new(width, values)
     }

@@ -11,9 +11,10 @@ use super::{
     context::{Context, lock},
     kernels::Variant,
     memory::Buffer,
+    products::Streamer,
     submit::{Command, Submitter},
 };
-use crate::error::Result;
+use crate::{error::Result, placement::spare_bytes};
 
 /// Commands in the first batch after the GPU fell idle, and the most in any. Batches double, so
 /// that the GPU starts at once and yet there are few submissions.
@@ -89,6 +90,12 @@ pub(super) enum Scratch {
     Mixed,
     /// What is still to be summed.
     Partials,
+    /// The routes of all rows, when kernels take them a slab at a time.
+    AllRoutes,
+    /// Weights as they arrive from RAM, and the bank that they go to.
+    Strips,
+    StreamedWeights,
+    StreamedTerms,
 }
 
 pub(super) struct Recorder {
@@ -99,6 +106,7 @@ pub(super) struct Recorder {
     scratch: HashMap<Scratch, Buffer>,
     /// Idle buffers for read-backs.
     pub readable: Vec<Buffer>,
+    pub streamer: Streamer,
 }
 
 impl Recorder {
@@ -109,6 +117,7 @@ impl Recorder {
             ahead: 0,
             scratch: HashMap::new(),
             readable: Vec::new(),
+            streamer: Streamer::default(),
         }
     }
 }
@@ -196,6 +205,14 @@ impl Work<'_> {
         self.gpu.settle()
     }
 
+    /// Frees all temporaries.
+    pub(super) fn tidy(&mut self) -> Result<()> {
+        self.settle()?;
+        self.recorder.scratch.clear();
+        self.recorder.streamer = Streamer::default();
+        Ok(())
+    }
+
     /// A temporary of at least `bytes`, with no particular contents.
     pub(super) fn scratch(&mut self, which: Scratch, bytes: usize) -> Result<Buffer> {
         match self.recorder.scratch.get(&which) {
@@ -213,7 +230,7 @@ impl Work<'_> {
 
     /// `bytes` and, if memory is plentiful, some more, so that what grows is not replaced often.
     pub(super) fn roomy(&self, bytes: usize) -> usize {
-        let more = (bytes / 4).max(4096);
+        let more = spare_bytes(bytes as u64, self.gpu.memory.budget()) as usize;
         let plenty = bytes.saturating_add(more).saturating_mul(4) < self.gpu.memory.room();
         if plenty {
             bytes.saturating_add(more).min(self.gpu.abilities.binding).max(bytes)

@@ -212,4 +212,10 @@ impl Parcel {
     pub fn bytes(&self) -> usize {
         self.pieces.iter().map(|(_, piece)| piece.bytes()).sum()
     }
+
+    /// The pieces of the experts that are `kept`.
+    pub(crate) fn only(&self, kept: impl Fn(usize) -> bool) -> Self {
+        let pieces = self.pieces.iter().filter(|(expert, _)| kept(*expert)).cloned().collect();
+        Self { pieces, ..*self }
+    }
 }

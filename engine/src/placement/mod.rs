@@ -1,7 +1,21 @@
-//! Where and how an operation runs.
+//! Where and how an operation runs. `docs/placement.md` explains the design.
+//!
+//! `memory` says what fits on a GPU and `costs` what each device takes. `decide` turns those into
+//! a choice, the `placer` carries it out, and the `ledger` keeps the account.
 
-mod cost;
+mod costs;
+mod decide;
+mod ledger;
+mod memory;
+mod placer;
 mod vocabulary;
 
-pub use cost::Cost;
-pub use vocabulary::{DataflowPolicy, DecisionReason, OpComplexity, ProviderOperationFamily};
+pub use costs::{Cost, Measurement, Profile, ProfileStore};
+pub use ledger::{Account, Lap, Recording, Tally};
+#[cfg(feature = "gpu")]
+pub(crate) use memory::footprint::*;
+pub use memory::{GpuBudget, Spill, Usage};
+pub use placer::{Calibration, DecoderSite, ExpertsOn, Placer, PlacerOptions, Speeds};
+pub use vocabulary::{
+    DataflowPolicy, DecisionReason, OpComplexity, Processor, ProviderOperationFamily,
+};

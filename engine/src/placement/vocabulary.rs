@@ -59,3 +59,37 @@ pub enum DataflowPolicy {
     /// Weights stay while the rows pass.
     WeightStationary,
 }
+
+/// Which of a machine's two devices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Processor {
+    /// Its threads.
+    Cpu,
+    /// Its graphics card.
+    Gpu,
+}
+
+impl Processor {
+    pub(super) fn gpu_if(on_gpu: bool) -> Self {
+        if on_gpu { Self::Gpu } else { Self::Cpu }
+    }
+}
+
+impl OpComplexity {
+    /// The number of elements from which an operation is taken to be faster on a GPU.
+    pub const fn threshold(self) -> usize {
+        match self {
+            Self::Low => 100_000_000,
+            Self::Medium => 100_000,
+            Self::High => 10_000,
+        }
+    }
+}
+
+impl DataflowPolicy {
+    /// One row's sums stay in registers while the weights pass. More rows pass each block of weights.
+    pub(crate) fn on_cpu(rows: usize) -> Self {
+        if rows == 1 { Self::OutputStationary } else { Self::WeightStationary }
+    }
+}

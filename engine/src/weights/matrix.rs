@@ -22,6 +22,24 @@ pub struct Matrix {
     source: Arc<dyn Source>,
 }
 
+/// What a matrix is like, wherever and however its values lie.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    pub format: Format,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Shape {
+    pub(crate) fn values(self) -> usize {
+        self.rows * self.columns
+    }
+
+    pub(crate) fn bytes(self) -> usize {
+        self.rows * self.format.bytes(self.columns)
+    }
+}
+
 impl Matrix {
     /// A matrix over little-endian `bytes` that are already in `format`.
     pub fn from_bytes(
@@ -74,7 +92,11 @@ impl Matrix {
 
     /// The size of the stored values.
     pub fn bytes(&self) -> usize {
-        self.rows() * self.format.bytes(self.columns())
+        self.shape().bytes()
+    }
+
+    pub(crate) fn shape(&self) -> Shape {
+        Shape { format: self.format, rows: self.rows(), columns: self.columns() }
     }
 
     /// Reads the stored values, row after row.

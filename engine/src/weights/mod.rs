@@ -9,5 +9,5 @@ mod tests;
 mod views;
 
 pub use format::Format;
-pub(crate) use matrix::Source;
 pub use matrix::{Linear, Matrix};
+pub(crate) use matrix::{Shape, Source};

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use partita_engine::{ExpertLayer, Format, OpenOptions};
+use partita_engine::{ExpertLayer, ExpertsOn, Format, OpenOptions};
 
 use super::{Coordinator, Loaded, Progress};
 use crate::{
@@ -34,6 +34,7 @@ pub struct Builder {
     pub(crate) options: OpenOptions,
     pub(crate) topology: Arc<dyn Topology>,
     pub(crate) machine: Machine,
+    pub(crate) experts: ExpertsOn,
     pub(crate) limits: Limits,
     pub(crate) queue: usize,
     pub(crate) faults: Vec<Fault>,
@@ -47,6 +48,7 @@ impl Default for Builder {
             options: OpenOptions::default(),
             topology: Arc::new(Simulated::Equal(1)),
             machine: Machine::default(),
+            experts: ExpertsOn::Auto,
             limits: Limits::default(),
             queue: DEFAULT_QUEUE,
             faults: Vec::new(),
@@ -87,7 +89,7 @@ impl Builder {
         self
     }
 
-    /// What the decoder and this machine's ranks compute on.
+    /// What the decoder and this machine's ranks compute on. By default [`DeviceChoice::Auto`].
     pub fn device(mut self, device: DeviceChoice) -> Self {
         self.machine.device = device;
         self
@@ -97,6 +99,11 @@ impl Builder {
     pub fn gpu_memory(mut self, bytes: u64) -> Self {
         self.machine.gpu_memory = Some(bytes);
         self
+    }
+
+    /// Overrules where the coordinator's own rank computes its experts, for comparisons.
+    pub fn experts(self, experts: ExpertsOn) -> Self {
+        Self { experts, ..self }
     }
 
     /// The longest sequence, prompt and answer together. By default the model's own.
@@ -111,7 +118,8 @@ impl Builder {
         self
     }
 
-    /// The most prompt tokens in one step. By default 512.
+    /// The most prompt tokens in one step. By default 512, or 2,048 beside a GPU that is too
+    /// small for the model. It is lowered to fit a GPU's memory.
     pub fn chunk(mut self, tokens: usize) -> Self {
         self.limits.chunk = Some(tokens);
         self

@@ -4,13 +4,13 @@ use std::{fmt, sync::Arc};
 
 use futures::Stream;
 use kameo::actor::ActorRef;
-use partita_engine::{Routes, Rows, Sampler, Tokenizer};
+use partita_engine::{Recording, Routes, Rows, Sampler, Tokenizer};
 use tokio::sync::{Semaphore, broadcast::error::RecvError, mpsc, oneshot, watch};
 
 use super::{stops::Stops, *};
 use crate::{
     Error, Result,
-    coordinator::{Apply, CoordinatorActor, Monitor, Running, Setup, Submit},
+    coordinator::{Apply, CoordinatorActor, Explain, Monitor, Record, Running, Setup, Submit},
     scheduler::{Answering, Goal, Sequence},
 };
 
@@ -61,7 +61,7 @@ impl Coordinator {
         queue: usize,
         stop: watch::Sender<bool>,
     ) -> Self {
-        let model = setup.workload.model().zip(setup.capacity).map(|(model, capacity)| {
+        let model = setup.workload.model().zip(setup.capacity()).map(|(model, capacity)| {
             let mut stop_tokens = model.stop_tokens().to_vec();
             stop_tokens.extend(tokenizer.iter().flat_map(Tokenizer::stop_tokens));
             stop_tokens.sort_unstable();
@@ -69,7 +69,8 @@ impl Coordinator {
             let (family, vocabulary) = (model.family().into(), model.vocabulary());
             ModelInfo { name, family, vocabulary, context: capacity.context, stop_tokens }
         });
-        let places = queue.saturating_add(setup.capacity.map_or(0, |capacity| capacity.sequences));
+        let places =
+            queue.saturating_add(setup.capacity().map_or(0, |capacity| capacity.sequences));
         Self(Arc::new(Shared {
             actor: running.actor.clone(),
             monitor: setup.monitor.clone(),
@@ -209,6 +210,16 @@ impl Coordinator {
     /// one of the model's feed-forward layers.
     pub async fn apply(&self, layer: usize, rows: Rows, routes: Routes) -> Result<Rows> {
         Ok(self.0.actor.ask(Apply { layer, rows, routes }).await?)
+    }
+
+    /// Starts afresh the account of where the time goes, on every rank that now holds weights.
+    pub async fn record(&self, recording: Recording) -> Result<()> {
+        Ok(self.0.actor.ask(Record(recording)).await?)
+    }
+
+    /// The account since [`Coordinator::record`], without that of any rank that was lost since.
+    pub async fn explain(&self) -> Result<Explanation> {
+        Ok(self.0.actor.ask(Explain).await?)
     }
 
     /// How the cluster is doing. It does not wait for a step to end.

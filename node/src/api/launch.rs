@@ -7,13 +7,13 @@ use tokio::sync::{oneshot, watch};
 
 use super::{Builder, Coordinator, DEFAULT_MODEL, Progress, Source};
 use crate::{
-    DeviceChoice, Error, Result,
+    Error, Result,
     cluster::Seating,
-    coordinator::{Monitor, Running, Setup},
+    coordinator::{Habits, Lodging, Monitor, Running, Setup},
     hub,
     rank::Hardware,
+    records::Record,
     runtime::{Threads, on_own_thread},
-    scheduler::Capacity,
 };
 
 /// A model or some layers, opened but not read.
@@ -57,27 +57,22 @@ impl Builder {
         let Seating { home: hardware, seats, plans } = self.topology.seating(self.machine)?;
         let networked = seats.iter().any(|seat| seat.connector.is_some());
         let executor = Threads::start(networked, hardware.spin)?;
+        let hardware = Hardware { experts: self.experts, ..hardware };
         let home = hardware.open(executor.clone())?;
-        let host = match hardware.device {
-            DeviceChoice::Cpu => home.device.clone(),
-            _ => Hardware { spin: false, ..hardware }.cpu()?,
-        };
         let builder = self.clone();
         let loaded = executor.aside(move || builder.open()).await?;
         let workload = loaded.workload.clone();
-        let capacity = workload.model().map(|model| {
-            let weights = workload.total_bytes() + model.trunk_bytes() as u64;
-            Capacity::new(model, self.limits, home.info.memory, weights)
-        });
+        let model = serde_json::json!([loaded.name, workload.stages(), workload.total_bytes()]);
+        let habits = hardware.cache.map(|folder| Record::new(&folder.join("usage"), &model));
         let setup = Setup {
             monitor: Monitor::new(seats.iter().map(|seat| seat.name.clone()), self.progress),
-            capacity: capacity.transpose()?,
+            lodging: Lodging::find(&workload, self.limits, &home.info)?,
+            habits: Habits::new(habits),
             always_measure: false,
             faults: self.faults,
             workload,
             seats,
             home,
-            host,
             plans,
         };
         Ok((setup, loaded))

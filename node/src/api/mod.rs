@@ -2,6 +2,7 @@
 
 mod answer;
 mod builder;
+mod explanation;
 mod handle;
 mod launch;
 mod request;
@@ -11,6 +12,7 @@ mod stops;
 pub use answer::{Answer, Completion, Delta, Finish, FinishReason, Score, Token};
 pub(crate) use builder::Source;
 pub use builder::{Builder, DEFAULT_MODEL};
+pub use explanation::{Explanation, Placement, Timeline, Wait};
 pub use handle::{Coordinator, ModelInfo};
 pub(crate) use launch::Loaded;
 pub use request::{Constraint, Prompt, Request};

@@ -10,6 +10,7 @@ use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 use serde_json::json;
 
 use super::{
+    explain::Explain,
     load::{Load, with_coordinator},
     output,
 };
@@ -38,15 +39,18 @@ pub(super) struct Bench {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    explain: Explain,
+    #[command(flatten)]
     load: Load,
 }
 
 /// Enough to touch every kernel, and for a GPU to compile them.
 const WARM_UP_TOKENS: usize = 8;
-const WARM_UP_PROMPT: usize = 512;
+const WARM_UP_PROMPT: usize = 2048;
 
 impl Bench {
     pub(super) async fn execute(self) -> Result<()> {
+        self.explain.check()?;
         let builder = self.load.builder()?.max_sequences(self.sequences.get());
         let builder = if self.random_weights { builder.random_weights() } else { builder };
         with_coordinator(builder, async |coordinator| self.measure(coordinator).await).await
@@ -58,34 +62,36 @@ impl Bench {
         ensure!(longest <= context, "{longest} tokens do not fit in the context of {context}");
         let mut runner =
             Runner { coordinator, context, bench: self, rng: ChaCha8Rng::seed_from_u64(0) };
-        let (mut prefill, mut decode) = (Vec::new(), Vec::new());
         if self.prompt_tokens > 0 {
             runner.prefill(self.prompt_tokens.min(WARM_UP_PROMPT)).await.into_diagnostic()?;
-            for _ in 0..self.repeat.get() {
-                prefill.push(runner.prefill(self.prompt_tokens).await.into_diagnostic()?);
-            }
         }
         if self.new_tokens > 0 {
             runner.decode(0, self.new_tokens.min(WARM_UP_TOKENS)).await.into_diagnostic()?;
-            for _ in 0..self.repeat.get() {
-                decode.push(runner.decode(self.depth, self.new_tokens).await.into_diagnostic()?);
+        }
+        self.explain.begin(coordinator).await?;
+        let (mut prefill, mut decode) = (Vec::new(), Vec::new());
+        while self.prompt_tokens > 0 && prefill.len() < self.repeat.get() {
+            prefill.push(runner.prefill(self.prompt_tokens).await.into_diagnostic()?);
+        }
+        while self.new_tokens > 0 && decode.len() < self.repeat.get() {
+            decode.push(runner.decode(self.depth, self.new_tokens).await.into_diagnostic()?);
+        }
+        let object = json!({
+            "prefill_tokens_per_second": median(&prefill),
+            "decode_tokens_per_second": median(&decode),
+            "prefill_runs": prefill,
+            "decode_runs": decode,
+            "ranks": output::ranks(coordinator),
+        });
+        for (name, runs) in [("prefill", prefill), ("decode", decode)] {
+            if !self.json && !runs.is_empty() {
+                output::line(&format!(
+                    "{name:8}{:10.1} tokens/s   runs: {runs:.1?}",
+                    median(&runs)
+                ))?;
             }
         }
-        if self.json {
-            return output::json(&json!({
-                "prefill_tokens_per_second": median(&prefill),
-                "decode_tokens_per_second": median(&decode),
-                "prefill_runs": prefill,
-                "decode_runs": decode,
-                "ranks": output::ranks(coordinator),
-            }));
-        }
-        for (name, runs) in
-            [("prefill", prefill), ("decode", decode)].iter().filter(|r| !r.1.is_empty())
-        {
-            output::line(&format!("{name:8}{:10.1} tokens/s   runs: {runs:.1?}", median(runs)))?;
-        }
-        Ok(())
+        self.explain.finish(coordinator, self.json.then_some(object)).await
     }
 }
 

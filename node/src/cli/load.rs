@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use bytesize::ByteSize;
 use clap::Args;
 use miette::{IntoDiagnostic, LabeledSpan, MietteDiagnostic, NamedSource, Report, Result};
-use partita::{Builder, Cluster, ClusterFileError, Coordinator, DeviceChoice, Format};
+use partita::{Builder, Cluster, ClusterFileError, Coordinator, DeviceChoice, ExpertsOn, Format};
 
 use super::terminal;
 
@@ -34,13 +34,16 @@ pub(super) struct Load {
     /// The most GPU memory to use, the KV cache included [default: what is free]
     #[arg(long, value_name = "SIZE")]
     gpu_memory: Option<ByteSize>,
+    /// Overrule where experts run beside a GPU: cpu keeps all in RAM, gpu streams all that spill
+    #[arg(long, value_name = "WHERE", default_value = "auto", value_parser = experts_on)]
+    experts: ExpertsOn,
     /// The longest sequence, in tokens [default: the model's own]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
     /// The most that the KV cache may grow to, such as 2GiB
     #[arg(long, value_name = "SIZE")]
     kv_memory: Option<ByteSize>,
-    /// The most prompt tokens in one step [default: 512]
+    /// The most prompt tokens in one step [default: 512, or 2048 if the GPU is too small]
     #[arg(long, value_name = "N")]
     chunk: Option<usize>,
     /// Quantise a safetensors checkpoint while loading it: q8_0, q4_0 or q4_k
@@ -64,7 +67,8 @@ impl Load {
         fn with<T>(builder: Builder, value: Option<T>, set: fn(Builder, T) -> Builder) -> Builder {
             value.into_iter().fold(builder, set)
         }
-        let mut builder = Coordinator::builder().ranks(self.ranks).device(self.device);
+        let mut builder =
+            Coordinator::builder().ranks(self.ranks).device(self.device).experts(self.experts);
         let cluster = self.cluster.as_ref().map(Self::cluster_file).transpose()?;
         builder = with(builder, cluster, Builder::cluster);
         builder = with(builder, self.model.clone(), Builder::model);
@@ -76,6 +80,15 @@ impl Load {
         builder = with(builder, self.kv_memory.map(|size| size.0), Builder::kv_memory);
         builder = with(builder, self.chunk, Builder::chunk);
         Ok(with(builder, self.quantize, Builder::quantize))
+    }
+}
+
+fn experts_on(name: &str) -> Result<ExpertsOn, &'static str> {
+    match name.trim().to_lowercase().as_str() {
+        "auto" => Ok(ExpertsOn::Auto),
+        "cpu" => Ok(ExpertsOn::Cpu),
+        "gpu" => Ok(ExpertsOn::Gpu),
+        _ => Err("use auto, cpu or gpu"),
     }
 }
 

@@ -1,9 +1,11 @@
 //! The command line. Results go to standard output; progress, logs and errors to standard error.
 
 mod bench;
+mod calibrate;
 mod chat;
 mod devices;
 mod doctor;
+mod explain;
 mod init;
 #[cfg(feature = "server")]
 mod jobs;
@@ -58,6 +60,8 @@ enum Command {
     Doctor(doctor::Doctor),
     /// List what this machine can compute on.
     Devices(devices::Devices),
+    /// Measure what this machine's devices cost, for placing work on them.
+    Calibrate(calibrate::Calibrate),
 }
 
 impl Command {
@@ -78,11 +82,13 @@ impl Command {
             Self::Plan(plan) => plan.execute().await,
             Self::Doctor(doctor) => doctor.execute().await,
             Self::Devices(devices) => devices.execute(),
+            Self::Calibrate(calibrate) => calibrate.execute(),
         }
     }
 }
 
 pub(crate) fn main() -> ExitCode {
+    quieten_mesa();
     let Arguments { command } = Arguments::parse();
     match &command {
         Command::Rank(rank) => rank.install_log(),
@@ -101,5 +107,14 @@ pub(crate) fn main() -> ExitCode {
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,
+    }
+}
+
+/// Mesa looks for a display to order its adapters by, and on a server complains that there is none.
+#[allow(unsafe_code)]
+fn quieten_mesa() {
+    if std::env::var_os("XDG_RUNTIME_DIR").is_none() {
+        // SAFETY: this is the first thing that the process does, so it has no other thread.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
     }
 }

@@ -6,9 +6,10 @@ use clap::Args;
 use futures::StreamExt;
 use miette::{IntoDiagnostic, Result};
 use partita::{Answer, Chat, Coordinator, Message, Prompt};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
+    explain::Explain,
     load::{Load, with_coordinator},
     output,
     sampling::SamplingFlags,
@@ -31,19 +32,23 @@ pub(super) struct Run {
     #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
+    explain: Explain,
+    #[command(flatten)]
     load: Load,
 }
 
 impl Run {
     pub(super) async fn execute(self) -> Result<()> {
+        self.explain.check()?;
         with_coordinator(self.load.builder()?, async |coordinator| {
+            self.explain.begin(coordinator).await?;
             let request = self.sampling.request(self.prompt());
             let answer = coordinator.generate(request).await.into_diagnostic()?;
-            if self.json {
-                print_json(coordinator, answer).await
-            } else {
-                stream(answer).await.map(drop)
-            }
+            let object = match self.json {
+                true => Some(describe(coordinator, answer).await?),
+                false => stream(answer).await.map(|_| None)?,
+            };
+            self.explain.finish(coordinator, object).await
         })
         .await
     }
@@ -68,12 +73,12 @@ pub(super) async fn stream(mut answer: Answer) -> Result<String> {
     output::line("").map(|()| text)
 }
 
-async fn print_json(coordinator: &Coordinator, answer: Answer) -> Result<()> {
+async fn describe(coordinator: &Coordinator, answer: Answer) -> Result<Value> {
     let prompt_ids = answer.prompt_ids().to_vec();
     let completion = answer.complete().await.into_diagnostic()?;
     let finish = completion.finish;
     let rate = |tokens: usize, time: Duration| tokens as f64 / time.as_secs_f64().max(1e-9);
-    output::json(&json!({
+    Ok(json!({
         "text": completion.text,
         "prompt_ids": prompt_ids,
         "token_ids": completion.tokens.iter().map(|token| token.id).collect::<Vec<_>>(),

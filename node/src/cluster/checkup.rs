@@ -87,7 +87,8 @@ impl RankCheckup {
         let (info, ours) = (&member.info, version().release);
         self.version = Some(info.release.clone());
         (self.device, self.free_memory) = (Some(info.device.clone()), Some(info.memory));
-        self.weight_bytes_per_second = Some(1.0 / member.measure(Format::Q8_0).await?.per_byte);
+        let speeds = member.measure(Format::Q8_0).await?;
+        self.weight_bytes_per_second = Some(1.0 / speeds.on_gpu.unwrap_or(speeds.in_ram).per_byte);
         if info.release != ours {
             self.advice.push(format!("it runs {}, and the coordinator {ours}", info.release));
         }

@@ -1,5 +1,6 @@
 //! Where the ranks are, and how each is started and reached.
 
+mod calibration;
 mod checkup;
 mod file;
 mod folders;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{folders, keys, network::Address};
 use crate::{
-    DeviceChoice, Error, Result,
+    DeviceChoice, Error, ExpertsOn, Result,
     rank::{Cache, Hardware, Listener, cores},
 };
 
@@ -17,7 +17,7 @@ const DEFAULT_CACHE_BYTES: u64 = 64 << 30;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RankOptions {
-    /// What it computes on. By default the processor.
+    /// What it computes on. By default [`DeviceChoice::Auto`].
     pub device: Option<DeviceChoice>,
     /// Its compute threads. By default its part of the cores that it may use.
     pub threads: Option<usize>,
@@ -25,7 +25,7 @@ pub struct RankOptions {
     pub memory: Option<u64>,
     /// The most bytes of its GPU that it uses. By default what is free.
     pub gpu_memory: Option<u64>,
-    /// Where it keeps weights between runs. By default `~/.cache/partita`.
+    /// Where it keeps weights and profiles between runs. By default `~/.cache/partita`.
     pub cache: Option<PathBuf>,
     /// The most bytes that it keeps there: by default 64 GiB, and 0 for no cache.
     pub cache_size: Option<u64>,
@@ -49,6 +49,8 @@ impl RankOptions {
             spin: may_spin && threads <= cores(),
             memory: self.memory,
             gpu_memory: self.gpu_memory,
+            experts: ExpertsOn::Auto,
+            cache: cache_folder(self.cache.as_deref()),
         }
     }
 

@@ -77,9 +77,11 @@ async fn preview(setup: Arc<Setup>) -> Result<PlanPreview> {
     let (division, plan) = roster.choose(candidates.clone(), true).await?;
     let forecast = Forecaster::new(workload, &candidates).forecast(&plan);
     let (held, sharded_bytes) = (plan.bytes(workload, candidates.len()), workload.total_bytes());
+    let decoder_bytes = workload.model().map_or(0, |model| model.trunk_bytes() as u64);
+    let kv_bytes = setup.capacity().map_or(0, |capacity| capacity.bytes);
     let rank = |(seat, candidate): (usize, &crate::planner::Candidate)| {
         // The own rank's memory is what the decoder has left.
-        let decoder = setup.seats[seat].connector.as_ref().map_or(0, |_| setup.decoder_bytes());
+        let decoder = setup.seats[seat].connector.as_ref().map_or(0, |_| decoder_bytes + kv_bytes);
         RankPreview {
             name: candidate.name.clone(),
             device: roster.member(seat).map(|member| member.info.device.clone()),
@@ -92,14 +94,13 @@ async fn preview(setup: Arc<Setup>) -> Result<PlanPreview> {
             prefill_seconds: forecast.ranks[seat].prefill,
         }
     };
-    let kv_bytes = setup.capacity.map_or(0, |capacity| capacity.bytes);
     Ok(PlanPreview {
         ranks: candidates.iter().enumerate().map(rank).collect(),
         whole_experts: division.split == Split::WholeExperts,
         sharded_bytes,
-        decoder_bytes: setup.decoder_bytes() - kv_bytes,
+        decoder_bytes,
         kv_bytes,
-        context: setup.capacity.map_or(0, |capacity| capacity.context),
+        context: setup.capacity().map_or(0, |capacity| capacity.context),
         decode_seconds: forecast.whole.decode,
         prefill_seconds: forecast.whole.prefill,
     })

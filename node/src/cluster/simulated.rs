@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::{
-    Machine, Seating, Topology,
+    Machine, Seating, Topology, folders,
     loopback::{Loopback, PATIENCE},
 };
 use crate::{
-    Error, Result,
+    Error, ExpertsOn, Result,
     coordinator::Seat,
     limits::MAX_RANKS,
     rank::{Hardware, cores},
@@ -43,6 +43,8 @@ impl Topology for Simulated {
             spin: threads.max(ranks) <= cores(),
             memory: None,
             gpu_memory: gpu_memory.map(|bytes| bytes / ranks as u64),
+            experts: ExpertsOn::Auto,
+            cache: folders::cache(),
         };
         let seat = |rank: usize| Seat {
             name: rank.to_string(),

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use kameo::{mailbox, prelude::*};
-use partita_engine::{Decoder, Routes, Rows};
+use partita_engine::{Decoder, Recording, Routes, Rows};
 use tracing::Instrument;
 
 use super::{
     Setup,
     exchange::Exchanger,
     forward::forward,
+    recorder::Recorder,
     table::{Routing, Table},
 };
 use crate::{
-    Error, Result,
+    Error, Explanation, Result,
     scheduler::{Scheduler, Sequence},
 };
 
@@ -24,6 +25,7 @@ pub(crate) struct CoordinatorActor {
     /// `None` without a model.
     decoding: Option<(Decoder, Scheduler)>,
     next_exchange: u64,
+    recorder: Option<Recorder>,
     /// Whether a [`Tick`] is in the mailbox.
     ticking: bool,
 }
@@ -34,8 +36,9 @@ impl CoordinatorActor {
         routing: Arc<Routing>,
         decoder: Option<Decoder>,
     ) -> ActorRef<Self> {
-        let decoding = decoder.zip(setup.capacity.map(Scheduler::new));
-        let actor = Self { setup, routing, decoding, next_exchange: 0, ticking: false };
+        let decoding = decoder.zip(setup.capacity().map(Scheduler::new));
+        let actor =
+            Self { setup, routing, decoding, next_exchange: 0, recorder: None, ticking: false };
         actor.report();
         // The handle bounds the number of requests.
         Self::spawn_with_mailbox(actor, mailbox::unbounded())
@@ -133,5 +136,31 @@ impl Message<Apply> for CoordinatorActor {
         let mut exchanger =
             Exchanger { setup: &self.setup, table: &table, next_id: &mut self.next_exchange };
         exchanger.layer(layer, rows, routes).await.finish().await
+    }
+}
+
+/// Starts the account of all ranks afresh.
+pub(crate) struct Record(pub Recording);
+
+impl Message<Record> for CoordinatorActor {
+    type Reply = Result<()>;
+
+    async fn handle(&mut self, record: Record, _: &mut Context<Self, Self::Reply>) -> Self::Reply {
+        let table = self.routing.table.borrow().clone()?;
+        self.recorder = Some(Recorder::start(&self.setup, &table, record.0).await);
+        Ok(())
+    }
+}
+
+pub(crate) struct Explain;
+
+impl Message<Explain> for CoordinatorActor {
+    type Reply = Result<Explanation>;
+
+    async fn handle(&mut self, _: Explain, _: &mut Context<Self, Self::Reply>) -> Self::Reply {
+        match &self.recorder {
+            Some(recorder) => Ok(recorder.explain(&self.setup).await),
+            None => Ok(Explanation::default()),
+        }
     }
 }

@@ -45,7 +45,9 @@ fn partial(
         |piece: &Piece| routes.all().iter().any(|route| route.expert as usize == piece.expert);
     let pieces: Vec<_> = parts.into_iter().flat_map(pieces).filter(routed).collect();
     let largest = pieces.iter().map(|piece| layer.bytes(piece)).max().unwrap_or(0);
-    let compute = |pieces| ShardOperation::load(&setup.host, layer, pieces)?.partial(rows, routes);
+    let compute = |pieces| {
+        ShardOperation::load(setup.home.placer.cpu(), layer, pieces)?.partial(rows, routes)
+    };
     let mut batches = pieces.chunks((BATCH_BYTES / largest.max(1)).max(1));
     let first = compute(batches.next().unwrap_or_default())?;
     Ok(batches.try_fold(first, |sum, batch| sum.merge(&compute(batch)?))?)
@@ -57,7 +59,7 @@ fn logits(setup: &Setup, stage: usize, part: &Part, rows: &Rows) -> Result<Rows>
     };
     let (mut logits, mut first) = (Rows::zeros(rows.count(), head.rows()), 0);
     for band in head.bands(BATCH_BYTES) {
-        place(&mut logits, first, &setup.host.load_head(&band)?.logits(rows)?);
+        place(&mut logits, first, &setup.home.placer.cpu().load_head(&band)?.logits(rows)?);
         first += band.rows();
     }
     Ok(logits)

@@ -9,6 +9,7 @@ use tracing::{Instrument, Span};
 
 use super::{
     Setup, cover,
+    monitor::Waited,
     table::{Post, Table},
 };
 use crate::{
@@ -157,7 +158,7 @@ impl<'a> Exchange<'a> {
             if remote && rows <= SMALL_ROWS {
                 setup.home.executor.expect_packet();
             }
-            let waiting = Instant::now();
+            let (seat, start) = (errand.posts[0].member().seat, Instant::now());
             let computed = match errand.answer.take() {
                 Some(answer) => answer.instrument(span.clone()).await,
                 None => None,
@@ -165,12 +166,13 @@ impl<'a> Exchange<'a> {
             let answer = match computed {
                 Some(Computed { answer, time }) => {
                     setup.monitor.update(|status| {
-                        let rank = &mut status.ranks[errand.posts[0].member().seat];
+                        let rank = &mut status.ranks[seat];
                         rank.exchanges += 1;
                         rank.compute_time = rank.compute_time.saturating_add(time);
-                        rank.wait_time +=
-                            if remote { waiting.elapsed() } else { Default::default() };
                     });
+                    if remote {
+                        setup.monitor.waited(Waited { seat, start, end: Instant::now() });
+                    }
                     answer
                 }
                 None => {

@@ -4,11 +4,11 @@
 use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt, future::join_all, stream::FuturesOrdered};
-use partita_engine::{Assignment, Division, Plan};
+use partita_engine::{Assignment, Division, Plan, Spill};
 use tokio::sync::watch;
 
 use super::{
-    Roster, Setup,
+    Roster, Setup, spilling,
     table::{Post, Routing, Table},
 };
 use crate::{Error, Event, Health, Progress, Result, planner::Planner};
@@ -109,12 +109,15 @@ impl Keeper {
         let Self { roster, table, routing, serving, .. } = self;
         let (roster, routing, Setup { workload, monitor, .. }) =
             (&*roster, &**routing, &*roster.setup);
+        let spills = spilling::spills(roster, table, plan)?;
         let (mut moves, mut next) = (FuturesOrdered::new(), 0);
         let (mut arrived, mut done, total) = (0, 0, workload.total_bytes());
         loop {
             while moves.len() < STAGES_IN_FLIGHT && next < workload.stages() && !roster.has_news() {
                 let held = table.stages[next].clone();
-                moves.push_back(fill(roster, next, &plan.stages()[next], held).boxed());
+                moves.push_back(
+                    fill(roster, next, (&plan.stages()[next], &spills[next]), held).boxed(),
+                );
                 next += 1;
             }
             let Some(filled) = moves.next().await else { return Ok(arrived == workload.stages()) };
@@ -163,19 +166,21 @@ fn publish(roster: &Roster, routing: &Routing, table: &Table, health: Health) {
 async fn fill(
     roster: &Roster,
     stage: usize,
-    wanted: &[Assignment],
+    (wanted, spills): (&[Assignment], &[Spill]),
     held: Vec<Arc<Post>>,
 ) -> Result<Option<(usize, Vec<Arc<Post>>)>> {
-    let post = async |wanted: &Assignment| {
+    let post = async |wanted: &Assignment, spill: &Spill| {
         if let Some(post) = held.iter().find(|post| post.serves(wanted)) {
             return Ok::<_, Error>(Some(post.clone()));
         }
         let Some(member) = roster.member(wanted.rank) else { return Ok(None) };
         let cargo = roster.setup.workload.cargo(stage, &wanted.part)?;
-        let holding = member.load(cargo, &*roster.setup.home.executor).await?;
-        Ok(holding.map(|holding| Arc::new(Post { part: wanted.part.clone(), holding })))
+        let holding = member.load(cargo, spill.clone(), &*roster.setup.home.executor).await?;
+        Ok(holding.map(|holding| {
+            Arc::new(Post { part: wanted.part.clone(), spill: spill.clone(), holding })
+        }))
     };
-    let posts = join_all((0..wanted.len()).map(|index| post(&wanted[index]))).await;
+    let posts = join_all((0..wanted.len()).map(|index| post(&wanted[index], &spills[index]))).await;
     let posts = posts.into_iter().collect::<Result<Vec<_>>>()?;
     Ok(posts.into_iter().collect::<Option<_>>().map(|posts| (stage, posts)))
 }

@@ -9,21 +9,25 @@ mod cover;
 mod exchange;
 mod forward;
 mod keeper;
+mod lodging;
 mod monitor;
+mod recorder;
 mod roster;
 mod setup;
+mod spilling;
 mod supervisor;
 mod table;
 
 use std::{sync::Arc, time::Duration};
 
-pub(crate) use actor::{Apply, CoordinatorActor, Submit};
+pub(crate) use actor::{Apply, CoordinatorActor, Explain, Record, Submit};
 use kameo::actor::ActorRef;
 use keeper::Keeper;
+pub(crate) use lodging::Lodging;
 pub(crate) use monitor::Monitor;
-use partita_engine::Decoder;
 pub(crate) use roster::Roster;
 pub(crate) use setup::{Connection, Connector, Fault, Seat, Setup};
+pub(crate) use spilling::Habits;
 use tracing::Instrument;
 
 use crate::{Result, runtime::Task};
@@ -35,7 +39,8 @@ const FAREWELL: Duration = Duration::from_millis(20);
 pub(crate) struct Running {
     pub actor: ActorRef<CoordinatorActor>,
     keeper: Task,
-    networked: bool,
+    _habits: Task,
+    setup: Arc<Setup>,
 }
 
 impl Running {
@@ -44,14 +49,17 @@ impl Running {
         let mut keeper = Keeper::new(Roster::gather(setup.clone()).await?);
         // A model that cannot fit is refused before anything is read.
         keeper.target().await?;
-        let (device, model) = (setup.home.device.clone(), setup.workload.model().cloned());
-        let trunk = move || Ok(model.map(|model| Decoder::load(&device, &model)).transpose()?);
+        let (placer, model) = (setup.home.placer.clone(), setup.workload.model().cloned());
+        let load = move |(model, lodging): (_, Lodging)| placer.load_decoder(&model, lodging.site);
+        let lodged = model.zip(setup.lodging);
+        let trunk = move || Ok(lodged.map(load).transpose()?);
         let load = async { tokio::try_join!(setup.home.executor.aside(trunk), keeper.settle()) };
         let (decoder, ()) = load.instrument(tracing::info_span!("load")).await?;
         Ok(Self {
             actor: CoordinatorActor::start(setup.clone(), keeper.routing(), decoder),
             keeper: Task::spawn(keeper.keep()),
-            networked: setup.seats.iter().any(|seat| seat.connector.is_some()),
+            _habits: Task::spawn(spilling::keep_habits_regularly(setup.clone())),
+            setup,
         })
     }
 
@@ -60,7 +68,8 @@ impl Running {
         self.actor.kill();
         self.keeper.stop().await;
         self.actor.wait_for_shutdown().await;
-        if self.networked {
+        spilling::keep_habits(&self.setup).await;
+        if self.setup.seats.iter().any(|seat| seat.connector.is_some()) {
             Self::farewell().await;
         }
     }

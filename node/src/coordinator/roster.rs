@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use partita_engine::{Division, GroupedOperationRequirement, Plan};
+use partita_engine::{Division, GpuBudget, GroupedOperationRequirement, MAX_STEP_ROWS, Plan};
 use tokio::sync::mpsc;
 
 use super::{
@@ -13,6 +13,7 @@ use crate::{
     Error, Result,
     member::Member,
     planner::{Candidate, Planner, Remembered},
+    protocol::RankInfo,
     runtime::Task,
 };
 
@@ -106,7 +107,10 @@ impl Roster {
             match presence {
                 Presence::Absent(cause) => Candidate { absence: Some(cause.clone()), ..named },
                 Presence::Present(member, speed) => match member.loss() {
-                    None => Candidate { memory: self.memory(member), speed: *speed, ..named },
+                    None => {
+                        let (memory, gpu_room) = (self.memory(member), self.gpu_room(member));
+                        Candidate { memory, gpu_room, speed: *speed, ..named }
+                    }
                     absence => Candidate { absence, ..named },
                 },
             }
@@ -125,9 +129,31 @@ impl Roster {
         // A rank that was restarted saw less, because the others had loaded by then.
         let mut free = sharers().map(|other| other.info.memory).max().unwrap_or(0);
         if self.setup.home.info.memory_pool == *pool {
-            free = free.saturating_sub(self.setup.decoder_bytes());
+            free = free.saturating_sub(self.setup.lodging.map_or(0, |it| it.ram_bytes));
         }
-        bound.min(free / sharers().count().max(1) as u64)
+        // A GPU that does not say how large it is may well be using that very RAM.
+        let on_gpu = member.info.gpu.as_ref().filter(|gpu| gpu.memory < u64::MAX);
+        let on_gpu = on_gpu.map_or(0, |gpu| {
+            let streaming = GpuBudget(gpu.memory).streaming_bytes(&self.setup.workload);
+            self.gpu_room(member).saturating_sub(streaming)
+        });
+        bound.min((free / sharers().count().max(1) as u64).saturating_add(on_gpu))
+    }
+
+    /// The bytes of a member's GPU that are left for weights, shared out as RAM is.
+    pub(super) fn gpu_room(&self, member: &Member) -> u64 {
+        let Some(gpu) = &member.info.gpu else { return 0 };
+        let Setup { workload, lodging, home, .. } = &*self.setup;
+        let shares = |other: &RankInfo| other.gpu.as_ref().is_some_and(|it| it.pool == gpu.pool);
+        let budget = GpuBudget(gpu.memory);
+        let decoder = lodging.filter(|_| shares(&home.info)).map_or(0, |it| it.gpu_bytes);
+        let sharers = self.members().filter(|other| shares(&other.info)).count().max(1) as u64;
+        let rows = lodging.map_or(MAX_STEP_ROWS, |lodging| lodging.capacity.rows());
+        let steps = match self.setup.shares_decoders_gpu(member.seat) {
+            true => 0,
+            false => budget.step_bytes(workload, rows, false),
+        };
+        (budget.usable().saturating_sub(decoder) / sharers).saturating_sub(steps)
     }
 
     /// A fresh plan for `ranks`, unless the remembered one will do. `remember` keeps the choice.
@@ -143,7 +169,7 @@ impl Roster {
             let previous = file.as_ref().and_then(Remembered::read);
             let (division, plan) = Planner { workload, ranks }.choose(previous.clone())?;
             if let Some(file) = file.filter(|_| remember && previous.as_ref() != Some(&division)) {
-                file.write(division.clone());
+                file.write(&division);
             }
             Ok((division, plan))
         };

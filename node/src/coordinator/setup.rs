@@ -3,22 +3,21 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
-use partita_engine::{Device, Workload};
+use partita_engine::{DecoderSite, Workload};
 use partita_transport::Link;
 
-use super::Monitor;
+use super::{Habits, Lodging, Monitor};
 use crate::{Result, rank::Rank, scheduler::Capacity};
 
 pub(crate) struct Setup {
     pub workload: Workload,
     /// In the order of the reduce.
     pub seats: Vec<Seat>,
-    /// The decoder's device and executor, which the coordinator's own rank shares.
+    /// The decoder's devices and executor, which the coordinator's own rank shares.
     pub home: Rank,
-    /// A CPU, to cover for lost ranks.
-    pub host: Device,
     /// `None` without a model.
-    pub capacity: Option<Capacity>,
+    pub lodging: Option<Lodging>,
+    pub habits: Habits,
     /// Whether to measure the ranks even where shares leave nothing to decide.
     pub always_measure: bool,
     /// Where plans are remembered between runs.
@@ -61,9 +60,14 @@ pub(crate) struct Fault {
 }
 
 impl Setup {
-    /// The most that the decoder takes on its device: its weights and the whole KV cache.
-    pub(crate) fn decoder_bytes(&self) -> u64 {
-        let trunk = self.workload.model().map_or(0, |model| model.trunk_bytes() as u64);
-        trunk + self.capacity.map_or(0, |capacity| capacity.bytes)
+    /// `None` without a model.
+    pub(crate) fn capacity(&self) -> Option<Capacity> {
+        self.lodging.map(|lodging| lodging.capacity)
+    }
+
+    /// Whether the rank in `seat` has the very GPU that the decoder is on.
+    pub(super) fn shares_decoders_gpu(&self, seat: usize) -> bool {
+        let on_gpu = self.lodging.is_some_and(|lodging| lodging.site != DecoderSite::Cpu);
+        on_gpu && self.seats[seat].connector.is_none()
     }
 }

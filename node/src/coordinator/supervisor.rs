@@ -83,9 +83,9 @@ impl Supervisor {
             }
         };
         if self.measure && speed.is_none() {
-            let cost = member.measure(self.setup.workload.typical_format()).await?;
+            let devices = member.measure(self.setup.workload.typical_format()).await?;
             let _port = self.port.lock().await;
-            *speed = Some(Speed { cost, link: member.measure_link().await? });
+            *speed = Some(Speed { devices, link: member.measure_link().await? });
         }
         Ok((Arc::new(member), ended))
     }

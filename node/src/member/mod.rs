@@ -11,7 +11,7 @@ use std::sync::{
 
 use futures::{FutureExt, future::BoxFuture};
 use kameo::actor::ActorRef;
-use partita_engine::{Cargo, Cost, Format};
+use partita_engine::{Account, Cargo, Format, Recording, Speeds, Spill};
 use partita_transport::Link;
 pub(crate) use probe::LinkSpeed;
 use remote::Remote;
@@ -129,14 +129,19 @@ impl Member {
     pub(crate) async fn load(
         self: &Arc<Self>,
         cargo: Cargo,
+        spill: Spill,
         reader: &(dyn Executor + 'static),
     ) -> Result<Option<Holding>> {
         let _turn = self.loads.acquire().await;
         let id = self.next_holding.fetch_add(1, Relaxed);
         let resident = match &self.reach {
-            Reach::Own(actor, rank) => Some(RankActor::load(actor, rank, id, cargo).await?),
+            Reach::Own(actor, rank) => {
+                Some(RankActor::load(actor, rank, id, (cargo, spill)).await?)
+            }
             Reach::Remote(remote) => {
-                match shipping::ship(&remote.link, id, &cargo, self.info.caches, reader).await {
+                match shipping::ship(&remote.link, id, (&cargo, spill), self.info.caches, reader)
+                    .await
+                {
                     Ok(sent) => {
                         self.shipped.fetch_add(sent, Relaxed);
                         None
@@ -152,12 +157,23 @@ impl Member {
         Ok(Some(Holding { member: self.clone(), id, resident }))
     }
 
-    /// Times the rank's device on weights in `format`.
-    pub(crate) async fn measure(&self, format: Format) -> Result<Cost> {
+    /// Times the rank's devices on weights in `format`.
+    pub(crate) async fn measure(&self, format: Format) -> Result<Speeds> {
         match &self.reach {
             Reach::Own(_, rank) => rank.measure(format).await,
             Reach::Remote(remote) => probe::device(&remote.link, format).await,
         }
+    }
+
+    /// Has a remote rank begin a new account, and says whether it has.
+    pub(crate) async fn record(&self, recording: Recording) -> bool {
+        let Some(link) = self.link() else { return false };
+        probe::record(link, recording).await.is_ok()
+    }
+
+    /// A remote rank's account, unless it is lost.
+    pub(crate) async fn account(&self) -> Option<Account> {
+        probe::account(self.link()?).await.ok()
     }
 
     /// Times the link, if there is one.

@@ -1,9 +1,9 @@
-//! Timing a remote rank's device and link.
+//! Timing a remote rank's devices and link, and asking for its own timings.
 
 use std::time::Duration;
 
 use bytes::Bytes;
-use partita_engine::{Cost, Format};
+use partita_engine::{Account, Cost, Format, Lap, Recording, Speeds};
 use partita_transport::Link;
 use tokio::time::{Instant, timeout};
 
@@ -27,14 +27,38 @@ async fn patiently<T>(probe: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(PROBE_PATIENCE, probe).await.unwrap_or_else(|_| Err(slow()))
 }
 
-pub(super) async fn device(link: &Link, format: Format) -> Result<Cost> {
+pub(super) async fn device(link: &Link, format: Format) -> Result<Speeds> {
     patiently(async {
         let (mut writer, mut reader) = link.open().await?;
         writer.send(&Purpose::Measure(format), &[]).await?;
-        let cost = reader.expect::<Measured>().await?.0.map_err(Error::Rank)?;
-        let sane =
-            [cost.fixed, cost.per_byte, cost.per_operation].iter().all(|x| (0.0..60.0).contains(x));
-        sane.then_some(cost).ok_or_else(|| malformed(format!("it claims {cost:?}")))
+        let speeds = reader.expect::<Measured>().await?.0.map_err(Error::Rank)?;
+        let sound = speeds.on_gpu.iter().chain([&speeds.in_ram]).all(Cost::is_sound);
+        sound.then_some(speeds).ok_or_else(|| malformed(format!("it claims {speeds:?}")))
+    })
+    .await
+}
+
+pub(super) async fn record(link: &Link, recording: Recording) -> Result<()> {
+    patiently(async {
+        let (mut writer, mut reader) = link.open().await?;
+        writer.send(&Purpose::Record(recording), &[]).await?;
+        Ok(reader.expect().await?.0)
+    })
+    .await
+}
+
+pub(super) async fn account(link: &Link) -> Result<Account> {
+    patiently(async {
+        let (mut writer, mut reader) = link.open().await?;
+        writer.send(&Purpose::Account, &[]).await?;
+        let mut account = Account { tallies: reader.expect().await?.0, laps: Vec::new() };
+        while account.laps.len() <= Account::MAX_LAPS {
+            match reader.expect::<Vec<Lap>>().await?.0 {
+                laps if laps.is_empty() => return Ok(account),
+                laps => account.laps.extend(laps),
+            }
+        }
+        Err(malformed("its timeline has no end"))
     })
     .await
 }

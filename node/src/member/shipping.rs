@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use partita_engine::{Cargo, Matrix};
+use partita_engine::{Cargo, Matrix, Spill};
 use partita_transport::{FrameWriter, Link};
 
 use crate::{Error, Result, limits::BAND_BYTES, protocol::*, runtime::Executor};
@@ -17,7 +17,7 @@ const LOAD_PATIENCE: Duration = Duration::from_secs(60);
 pub(super) async fn ship(
     link: &Link,
     id: HoldingId,
-    cargo: &Cargo,
+    (cargo, spill): (&Cargo, Spill),
     caches: bool,
     disk: &(dyn Executor + 'static),
 ) -> Result<u64> {
@@ -28,7 +28,7 @@ pub(super) async fn ship(
 
     let (writer, mut reader) = link.open().await?;
     let mut writer = writer.in_background();
-    writer.send(&Purpose::Load { id, layout: Layout::of(cargo), key }, &[]).await?;
+    writer.send(&Purpose::Load { id, layout: Layout::of(cargo), spill, key }, &[]).await?;
     let mut answer = async || {
         let slow = |_| Error::Rank(format!("it has not loaded its weights in {patience:.0?}"));
         Ok::<_, Error>(tokio::time::timeout(patience, reader.expect()).await.map_err(slow)??.0)

@@ -1,6 +1,6 @@
 //! The cost model: how long a plan takes to decode a token and to prefill a prompt.
 
-use partita_engine::{Assignment, Cost, ExpertLayer, Part, Piece, Plan, Workload};
+use partita_engine::{Assignment, Cost, ExpertLayer, Part, Piece, Plan, Speeds, Workload};
 use rand::{SeedableRng, rngs::ChaCha8Rng, seq::index::sample};
 
 use super::{Candidate, Speed, fill::Vessel};
@@ -13,8 +13,7 @@ const ANSWER_TOKENS: f64 = 128.0;
 const SAMPLES: usize = 8;
 
 /// Stands in where nothing was measured, and then only equals are compared.
-const UNMEASURED: Speed =
-    Speed { cost: Cost { fixed: 0.0, per_byte: 1e-10, per_operation: 1e-11 }, link: None };
+const UNMEASURED: Cost = Cost { fixed: 0.0, per_byte: 1e-10, per_operation: 1e-11 };
 
 /// Predicted seconds.
 #[derive(Clone, Copy, Debug, Default)]
@@ -73,53 +72,70 @@ impl<'a> Forecaster<'a> {
         let mut whole = Times { decode: trunk.decode, prefill: 0.0 };
         let mut ranks = vec![Times::default(); self.ranks.len()];
         let rng = &mut ChaCha8Rng::seed_from_u64(0);
+        let held = plan.bytes(self.workload, self.ranks.len());
+        let on_gpu =
+            |(rank, held): (&Candidate, u64)| rank.gpu_room.min(held) as f64 / held.max(1) as f64;
+        let on_gpu = &Vec::from_iter(self.ranks.iter().zip(held).map(on_gpu));
         for (stage, assignments) in plan.stages().iter().enumerate() {
             let (prefill, decodes) = self.errands(stage, assignments, rng);
             // The decoder attends to one half of a prompt while the ranks work on the other.
             let attention = trunk.prefill / plan.stages().len() as f64;
-            whole.prefill += self.exchange(&prefill, attention, |r, time| ranks[r].prefill += time);
+            whole.prefill +=
+                self.exchange(&prefill, on_gpu, attention, |r, time| ranks[r].prefill += time);
             for errands in &decodes {
                 let weight = 1.0 / decodes.len() as f64;
                 let busy = |rank: usize, time: f64| ranks[rank].decode += weight * time;
-                whole.decode += weight * self.exchange(errands, 0.0, busy);
+                whole.decode += weight * self.exchange(errands, on_gpu, 0.0, busy);
             }
         }
         Forecast { whole, ranks }
     }
 
-    /// A rank's time for a request, as a line in its share of slices.
-    pub(super) fn vessel(&self, rank: usize) -> Vessel {
+    /// A rank's time for a request, as two lines in its share of slices: while they fit on its GPU,
+    /// if it has one, and then in RAM.
+    pub(super) fn vessels(&self, rank: usize) -> [Vessel; 2] {
+        let Candidate { memory, gpu_room, .. } = self.ranks[rank];
+        let (on_gpu, bytes) =
+            (gpu_room > 0, if gpu_room > 0 { gpu_room.min(memory) } else { memory });
+        let first = self.vessel(rank, f64::from(u8::from(on_gpu)), bytes);
+        let base = first.level(first.room.min(1.0));
+        [first, Vessel { base, ..self.vessel(rank, 0.0, memory - bytes) }]
+    }
+
+    fn vessel(&self, rank: usize, on_gpu: f64, bytes: u64) -> Vessel {
         let (mut idle, mut full) = (Times::default(), Times::default());
         for (layer, routes) in self.workload.layers() {
             let pieces = layer.pieces();
             let decode = errand(rank, layer, &pieces, *routes, 1.0);
             let prefill = errand(rank, layer, &pieces, *routes, PROMPT_TOKENS);
-            let empty = |errand| self.seconds(&Errand { bytes: 0.0, operations: 0.0, ..errand });
+            let empty =
+                |errand| self.seconds(&Errand { bytes: 0.0, operations: 0.0, ..errand }, on_gpu);
             idle.decode += empty(decode);
             idle.prefill += empty(prefill);
-            full.decode += self.seconds(&decode);
-            full.prefill += self.seconds(&prefill);
+            full.decode += self.seconds(&decode, on_gpu);
+            full.prefill += self.seconds(&prefill, on_gpu);
         }
         let attention = if self.speed(rank).link.is_none() { self.trunk().prefill } else { 0.0 };
         Vessel {
             base: idle.request_seconds() + attention,
             slope: (full.request_seconds() - idle.request_seconds()).max(1e-9),
-            room: self.ranks[rank].memory as f64 / self.workload.total_bytes().max(1) as f64,
+            room: bytes as f64 / self.workload.total_bytes().max(1) as f64,
         }
     }
 
     fn speed(&self, rank: usize) -> Speed {
-        self.ranks[rank].speed.unwrap_or(UNMEASURED)
+        let devices = Speeds { in_ram: UNMEASURED, on_gpu: None };
+        self.ranks[rank].speed.unwrap_or(Speed { devices, link: None })
     }
 
     /// The decoder's own time, at the speed of the rank that shares its device.
     fn trunk(&self) -> Times {
         let mut speeds = self.ranks.iter().filter_map(|rank| rank.speed);
         let own = speeds.find(|speed| speed.link.is_none());
-        let (Some(model), Some(Speed { cost, .. })) = (self.workload.model(), own) else {
+        let (Some(model), Some(Speed { devices, .. })) = (self.workload.model(), own) else {
             return Times::default();
         };
-        let bytes = model.trunk_bytes() as f64;
+        let (cost, bytes) = (devices.on_gpu.unwrap_or(devices.in_ram), model.trunk_bytes() as f64);
         let operations = 2.0 * bytes * 256.0 / self.workload.typical_format().bytes(256) as f64;
         let seconds = |rows: f64| cost.seconds(bytes, operations * rows);
         Times { decode: seconds(1.0), prefill: seconds(PROMPT_TOKENS) }
@@ -162,19 +178,28 @@ impl<'a> Forecaster<'a> {
         Errand { rank: *rank, sent: 4.0 * hidden, returned: 4.0 * tokens, bytes, operations }
     }
 
-    fn seconds(&self, errand: &Errand) -> f64 {
-        let Speed { cost, link } = self.speed(errand.rank);
+    /// For a rank that has the part `on_gpu` of its weights on its GPU.
+    fn seconds(&self, errand: &Errand, on_gpu: f64) -> f64 {
+        let Speed { devices: Speeds { in_ram, on_gpu: gpu }, link } = self.speed(errand.rank);
         let travel = link.map_or(0.0, |link| {
             link.round_trip.as_secs_f64() + (errand.sent + errand.returned) / link.bytes_per_second
         });
-        travel + cost.seconds(errand.bytes, errand.operations)
+        let [gpu, cpu] =
+            [gpu.unwrap_or(in_ram), in_ram].map(|it| it.seconds(errand.bytes, errand.operations));
+        travel + on_gpu * gpu + (1.0 - on_gpu) * cpu
     }
 
     /// The time until the last answer is in, while the decoder's device has `other` work as well.
-    fn exchange(&self, errands: &[Errand], other: f64, mut busy: impl FnMut(usize, f64)) -> f64 {
+    fn exchange(
+        &self,
+        errands: &[Errand],
+        on_gpu: &[f64],
+        other: f64,
+        mut busy: impl FnMut(usize, f64),
+    ) -> f64 {
         let (mut last, mut queue) = (other, 0.0);
         for errand in errands {
-            let seconds = self.seconds(errand);
+            let seconds = self.seconds(errand, on_gpu[errand.rank]);
             busy(errand.rank, seconds);
             if self.speed(errand.rank).link.is_none() {
                 last = last.max(seconds + other);

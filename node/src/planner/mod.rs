@@ -6,7 +6,7 @@ mod remembered;
 
 use fill::{Vessel, fill};
 pub(crate) use forecast::Forecaster;
-use partita_engine::{Cost, Division, Plan, Split, Workload};
+use partita_engine::{Division, Plan, Speeds, Split, Workload};
 pub(crate) use remembered::Remembered;
 
 use crate::{Error, Result, member::LinkSpeed};
@@ -17,7 +17,7 @@ const WORTH_CHANGING: f64 = 1.1;
 /// A rank's measured speed.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Speed {
-    pub cost: Cost,
+    pub devices: Speeds,
     /// `None` inside the coordinator.
     pub link: Option<LinkSpeed>,
 }
@@ -29,6 +29,8 @@ pub(crate) struct Candidate {
     /// The user's, where 1 is an average rank's.
     pub share: Option<f64>,
     pub memory: u64,
+    /// How much of that is on its GPU.
+    pub gpu_room: u64,
     /// `None` where nothing was left to decide.
     pub speed: Option<Speed>,
     /// Why it is absent, if it is.
@@ -98,15 +100,18 @@ impl Planner<'_> {
         };
         let given: Vec<_> = self.ranks.iter().map(given).collect();
         let mut open: Vec<_> = (0..given.len()).filter(|&seat| given[seat].is_none()).collect();
-        let vessel = |seat: usize| forecaster.vessel(seat);
-        open.sort_by(|&a, &b| vessel(a).level(1.0).total_cmp(&vessel(b).level(1.0)));
+        let alone = |seat: usize| forecaster.vessels(seat)[0].level(1.0);
+        open.sort_by(|&a, &b| alone(a).total_cmp(&alone(b)));
 
         let rest = 1.0 - given.iter().flatten().sum::<f64>();
         let shares_over = |count: usize| {
             let mut shares: Vec<_> = given.iter().map(|share| share.unwrap_or(0.0)).collect();
             if count > 0 {
-                let vessels: Vec<_> = open[..count].iter().map(|&seat| vessel(seat)).collect();
-                open.iter().zip(fill(rest, &vessels)?).for_each(|(&seat, s)| shares[seat] = s);
+                let vessels: Vec<_> =
+                    open[..count].iter().flat_map(|&seat| forecaster.vessels(seat)).collect();
+                for (&seat, amounts) in open.iter().zip(fill(rest, &vessels)?.chunks(2)) {
+                    shares[seat] = amounts.iter().sum();
+                }
             }
             Some(shares)
         };

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use partita_engine::{Activation, Expert, ExpertLayer, Format, Matrix};
+use partita_engine::{Activation, Cost, Expert, ExpertLayer, Format, Matrix};
 
 use super::*;
 
@@ -22,7 +22,8 @@ fn rank(speed: f64, link: Option<(u64, f64)>, memory: u64) -> Candidate {
         round_trip: Duration::from_micros(micros),
         bytes_per_second: gigabits * 125e6,
     });
-    Candidate { memory: memory * MIB, speed: Some(Speed { cost, link }), ..Default::default() }
+    let devices = Speeds { in_ram: cost, on_gpu: None };
+    Candidate { memory: memory * MIB, speed: Some(Speed { devices, link }), ..Default::default() }
 }
 
 const FAST: Option<(u64, f64)> = Some((10, 100.0));
@@ -38,6 +39,15 @@ fn held(ranks: &[Candidate]) -> Vec<u64> {
 fn shares_follow_speed() {
     let held = held(&[rank(1.0, FAST, 999), rank(2.0, FAST, 999)]);
     assert!(held[0].abs_diff(128) <= 1 && held[1].abs_diff(256) <= 1, "{held:?}");
+}
+
+#[test]
+fn a_fast_gpu_is_filled_and_the_rest_follows_the_processors() {
+    let mut small_gpu = Candidate { gpu_room: 184 * MIB, ..rank(1.0, FAST, 999) };
+    let fast = rank(1000.0, FAST, 0).speed.map(|speed| speed.devices.in_ram);
+    small_gpu.speed.iter_mut().for_each(|speed| speed.devices.on_gpu = fast);
+    let held = held(&[small_gpu, rank(1.0, FAST, 999)]);
+    assert!(held[0].abs_diff(284) <= 3 && held[1].abs_diff(100) <= 3, "{held:?}");
 }
 
 #[test]

@@ -8,7 +8,7 @@ mod cargo;
 mod tensors;
 
 pub(crate) use cargo::{CargoKey, Layout, matrices};
-use partita_engine::{Cost, Format, GroupedOperationRequirement};
+use partita_engine::{Format, GroupedOperationRequirement, Recording, Speeds, Spill};
 use partita_transport::Version;
 use serde::{Deserialize, Serialize};
 pub(crate) use tensors::{Answer, Work};
@@ -32,14 +32,20 @@ pub(crate) enum Purpose {
     /// Answered with a [`RankInfo`]; then [`Order`]s go out and [`Report`]s come back.
     Work,
     /// Answered with a [`Loading`]. After `Send`, the matrices follow in order, band by band.
-    Load { id: HoldingId, layout: Layout, key: Option<CargoKey> },
+    Load { id: HoldingId, layout: Layout, spill: Spill, key: Option<CargoKey> },
     /// Answered with a [`Measured`].
     Measure(Format),
     /// Answered, as is each further frame, with an empty frame: for timing the link.
     Echo,
+    /// Answered with an empty frame, once the rank has begun a new account.
+    Record(Recording),
+    /// Answered with the account's tallies, then lists of its laps, of which the last is empty.
+    Account,
 }
 
-pub(crate) type Measured = Result<Cost, String>;
+pub(crate) const LAPS_PER_FRAME: usize = 10_000;
+
+pub(crate) type Measured = Result<Speeds, String>;
 
 /// What a rank says of itself.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -47,14 +53,23 @@ pub(crate) struct RankInfo {
     pub release: String,
     pub device: String,
     pub operations: Vec<GroupedOperationRequirement>,
-    /// The bytes that it may fill with weights.
+    /// The bytes of RAM that it may fill with weights. Without a pool, this bounds its GPU's too.
     pub memory: u64,
     /// Ranks that name the same pool have counted the same free memory.
     pub memory_pool: Option<String>,
+    pub gpu: Option<GpuOffer>,
     /// Whether it keeps weights on disk, so that sending their keys is worth the hashing.
     pub caches: bool,
     /// The receive buffer that its system granted.
     pub socket_buffer: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct GpuOffer {
+    /// The bytes that the rank may use in all, or `u64::MAX` if the driver does not say.
+    pub memory: u64,
+    /// Ranks that name the same pool have counted the same free memory.
+    pub pool: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use kameo::{mailbox, prelude::*};
-use partita_engine::{Cargo, LoadedHead, LoadedParcel};
+use partita_engine::{Cargo, LoadedHead, LoadedParcel, Spill};
 use tokio::time::Instant;
 
 use super::Rank;
@@ -48,12 +48,12 @@ impl RankActor {
         actor: &ActorRef<Self>,
         rank: &Rank,
         id: HoldingId,
-        cargo: Cargo,
+        (cargo, spill): (Cargo, Spill),
     ) -> Result<Arc<Held>> {
-        let device = rank.device.clone();
+        let placer = rank.placer.clone();
         let load = move || match cargo {
-            Cargo::Experts(parcel) => Ok(Held::Parcel(device.load_parcel(&parcel)?)),
-            Cargo::Head(head) => Ok(Held::Head(device.load_head(&head)?)),
+            Cargo::Experts(parcel) => Ok(Held::Parcel(placer.load_parcel(&parcel, &spill)?)),
+            Cargo::Head(head) => Ok(Held::Head(placer.load_head(&head, &spill)?)),
         };
         let held = Arc::new(rank.executor.aside(load).await?);
         actor.tell(Hold(id, held.clone())).await.map_err(|_| Error::Stopped)?;

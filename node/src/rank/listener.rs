@@ -6,7 +6,7 @@ use partita_transport::{Endpoint, Keys, Socket};
 use tokio::sync::{oneshot, watch};
 
 use super::{
-    Cache, DeviceChoice, Hardware, Rank,
+    Cache, Hardware, Rank,
     listen::Host,
     machine::{free_memory, return_memory},
     serve,
@@ -49,7 +49,7 @@ impl Listener {
             let socket = bind()?;
             let mut rank = hardware.open(Threads::start(true, hardware.spin)?)?;
             rank.info.socket_buffer = Some(socket.buffer_bytes() as u64);
-            let recounts = hardware.device == DeviceChoice::Cpu && hardware.memory.is_none();
+            let recounts = hardware.memory.is_none();
             let endpoint = Endpoint::server(socket, &keys, version())?;
             Ok((endpoint, Station { rank, cache, recounts, visits: counter }))
         };

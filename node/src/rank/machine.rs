@@ -1,24 +1,30 @@
 //! What this machine offers a rank.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{fmt, path::PathBuf, str::FromStr, sync::Arc};
 
-use partita_engine::{CpuOptions, Device};
+use partita_engine::{CpuOptions, Device, ExpertsOn, Placer, PlacerOptions};
 use serde::{Deserialize, Serialize};
 use sysinfo::System;
 
-use super::Rank;
-use crate::{Error, Result, limits::MAX_THREADS, protocol::RankInfo, runtime::Executor};
+use super::{Rank, profiles::Profiles};
+use crate::{
+    Error, Result,
+    limits::MAX_THREADS,
+    protocol::{GpuOffer, RankInfo},
+    runtime::Executor,
+};
 
 /// What a rank computes on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum DeviceChoice {
     /// The processor.
-    #[default]
     Cpu,
-    /// The adapter with this index, or the best one; a software adapter will do.
+    /// The adapter with this index, or the best one; a software adapter will do. What does not fit
+    /// on it stays with the processor.
     Gpu(Option<usize>),
-    /// A real GPU if there is one, and otherwise the processor.
+    /// As `Gpu` if there is a real one that is not known to be the slower, and otherwise `Cpu`.
+    #[default]
     Auto,
 }
 
@@ -67,85 +73,91 @@ pub(crate) struct Hardware {
     pub memory: Option<u64>,
     /// `None` for what is free.
     pub gpu_memory: Option<u64>,
-}
-
-/// A device, with the memory that is free on it and a name for that memory.
-struct Opened {
-    device: Device,
-    free: u64,
-    pool: String,
+    pub experts: ExpertsOn,
+    /// The folder under which profiles are kept.
+    pub cache: Option<PathBuf>,
 }
 
 impl Hardware {
-    /// Opens the device, which can take a moment.
+    /// Opens the devices, which can take a moment.
     pub(crate) fn open(&self, executor: Arc<dyn Executor>) -> Result<Rank> {
-        let Opened { device, free, pool } = match self.device {
-            DeviceChoice::Cpu => self.open_cpu()?,
-            DeviceChoice::Gpu(index) => self.open_gpu(index)?,
-            DeviceChoice::Auto => match real_gpu() {
-                Some(index) => self.open_gpu(Some(index))?,
-                None => self.open_cpu()?,
-            },
+        let placer = self.placer()?;
+        // Machines cloned from one image share a name, but hardly the second of their boot.
+        let (host, boot) =
+            (System::host_name().unwrap_or_default(), System::boot_time().unwrap_or(0));
+        let pool = |memory: String| format!("{memory} of {host}, booted at {boot}");
+        let gpu = |memory| GpuOffer {
+            memory,
+            pool: pool(match (self.gpu_memory, self.device) {
+                // A bound is this rank's alone, so no other may name its pool.
+                (Some(_), _) => format!("bound {:x}", rand::random::<u64>()),
+                (None, DeviceChoice::Gpu(Some(index))) => format!("GPU {index}"),
+                (None, _) => "GPU 0".into(),
+            }),
         };
-        let host = System::host_name().unwrap_or_default();
         let info = RankInfo {
             release: crate::protocol::version().release,
-            device: device.name(),
-            operations: device.operations().to_vec(),
-            memory: self.memory.unwrap_or(free),
-            // Machines cloned from one image share a name, but hardly the second of their boot.
-            memory_pool: (self.memory.is_none()).then(|| {
-                format!("{pool} of {host}, booted at {}", System::boot_time().unwrap_or(0))
-            }),
+            device: placer.main_device().name(),
+            operations: placer.main_device().operations().to_vec(),
+            memory: self.memory.unwrap_or_else(free_memory),
+            memory_pool: self.memory.is_none().then(|| pool("RAM".into())),
+            gpu: placer.gpu_budget().map(gpu),
             caches: false,
             socket_buffer: None,
         };
-        Ok(Rank { device, executor, disk: None, info })
+        Ok(Rank { placer, executor, disk: None, info })
     }
 
-    pub(crate) fn cpu(&self) -> Result<Device> {
-        let Self { threads, spin, .. } = *self;
+    pub(crate) fn placer(&self) -> Result<Placer> {
+        let Self { threads, spin, experts, .. } = *self;
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::Settings(format!(
                 "a rank has 1 to {MAX_THREADS} threads, not {threads}"
             )));
         }
-        Ok(Device::cpu(CpuOptions { threads, spin })?)
-    }
-
-    fn open_cpu(&self) -> Result<Opened> {
-        Ok(Opened { device: self.cpu()?, free: free_memory(), pool: "RAM".into() })
+        let cpu = Device::cpu(CpuOptions { threads, spin })?;
+        let profiles = self.cache.as_ref().map(|it| Arc::new(Profiles(it.join("profiles"))) as _);
+        let options = PlacerOptions { gpu: None, experts, profiles };
+        let with = |gpu| Placer::new(cpu.clone(), PlacerOptions { gpu, ..options.clone() });
+        match self.device {
+            DeviceChoice::Cpu => Ok(with(None)),
+            DeviceChoice::Gpu(index) => Ok(with(Some(self.open_gpu(index)?))),
+            DeviceChoice::Auto => {
+                let opened = best_gpu(false).map(|index| self.open_gpu(Some(index))).transpose();
+                let gpu =
+                    opened.inspect_err(|cause| tracing::warn!("the GPU is not used: {cause}"));
+                let placer = with(gpu.ok().flatten());
+                if !placer.gpu_is_slower() {
+                    return Ok(placer);
+                }
+                tracing::info!(
+                    "{} was measured to be slower than the CPU",
+                    placer.main_device().name()
+                );
+                Ok(with(None))
+            }
+        }
     }
 
     #[cfg(feature = "gpu")]
-    fn open_gpu(&self, index: Option<usize>) -> Result<Opened> {
-        let options = partita_engine::GpuOptions { index, memory: self.gpu_memory };
-        let device = Device::gpu(options)?;
-        let adapters = partita_engine::adapters();
-        let best = || adapters.iter().find(|adapter| !adapter.software).or(adapters.first());
-        let adapter = index.map_or_else(best, |index| adapters.get(index));
-        // Where the driver does not say, the device itself reports when it is full.
-        let free = self.gpu_memory.or(adapter.and_then(|adapter| adapter.free_memory));
-        let pool = format!("GPU {}", adapter.map_or(0, |adapter| adapter.index));
-        // A bound is this rank's alone, so no other may name its pool.
-        let pool = self.gpu_memory.map_or(pool, |_| format!("bound {:x}", rand::random::<u64>()));
-        Ok(Opened { device, free: free.unwrap_or_else(free_memory), pool })
+    fn open_gpu(&self, index: Option<usize>) -> Result<Device> {
+        Ok(Device::gpu(partita_engine::GpuOptions { index, memory: self.gpu_memory })?)
     }
 
     #[cfg(not(feature = "gpu"))]
-    fn open_gpu(&self, _index: Option<usize>) -> Result<Opened> {
-        let _ = self.gpu_memory;
+    fn open_gpu(&self, _index: Option<usize>) -> Result<Device> {
         Err(Error::Settings("this build has no GPU support: turn on the `gpu` feature".into()))
     }
 }
 
+/// The index of the best adapter, which may be a `software` one or not.
 #[cfg(feature = "gpu")]
-fn real_gpu() -> Option<usize> {
-    partita_engine::adapters().iter().find(|adapter| !adapter.software).map(|adapter| adapter.index)
+pub(crate) fn best_gpu(software: bool) -> Option<usize> {
+    partita_engine::adapters().iter().position(|adapter| software || !adapter.software)
 }
 
 #[cfg(not(feature = "gpu"))]
-fn real_gpu() -> Option<usize> {
+pub(crate) fn best_gpu(_software: bool) -> Option<usize> {
     None
 }
 

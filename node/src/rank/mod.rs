@@ -5,6 +5,7 @@ mod cache;
 mod listen;
 mod listener;
 mod machine;
+mod profiles;
 mod session;
 
 use std::sync::Arc;
@@ -15,8 +16,8 @@ pub(crate) use cache::Cache;
 pub(crate) use listen::serve;
 pub use listener::Listener;
 pub use machine::DeviceChoice;
-pub(crate) use machine::{Hardware, cores};
-use partita_engine::{Cost, Device, Format};
+pub(crate) use machine::{Hardware, best_gpu, cores};
+use partita_engine::{Format, Placer, Speeds};
 
 use crate::{
     Result,
@@ -27,7 +28,7 @@ use crate::{
 /// All that a rank needs from the world around it.
 #[derive(Clone)]
 pub(crate) struct Rank {
-    pub device: Device,
+    pub placer: Placer,
     pub executor: Arc<dyn Executor>,
     pub disk: Option<Arc<dyn Disk>>,
     pub info: RankInfo,
@@ -48,11 +49,11 @@ impl Rank {
         Self { disk: Some(disk), ..self }
     }
 
-    pub(crate) async fn measure(&self, format: Format) -> Result<Cost> {
-        if let Some(cost) = self.executor.modelled_cost() {
-            return Ok(cost);
+    pub(crate) async fn measure(&self, format: Format) -> Result<Speeds> {
+        if let Some(in_ram) = self.executor.modelled_cost() {
+            return Ok(Speeds { in_ram, on_gpu: None });
         }
-        let device = self.device.clone();
-        self.executor.aside(move || Ok(Cost::measure(&device, format)?)).await
+        let placer = self.placer.clone();
+        self.executor.aside(move || Ok(placer.speeds(format)?)).await
     }
 }

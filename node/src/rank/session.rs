@@ -1,14 +1,16 @@
 //! A rank's side of one link. The shard lives exactly as long as the link does.
 
-use std::pin::pin;
+use std::{pin::pin, sync::Arc};
 
 use bytes::Bytes;
+use futures::future::OptionFuture;
 use kameo::actor::ActorRef;
+use partita_engine::{Account, Recording, Spill};
 use partita_transport::{FrameReader, FrameWriter, Link};
 use tokio::task::JoinSet;
 use tracing::Instrument;
 
-use super::{Compute, Computed, Rank, RankActor, Release};
+use super::{Compute, Computed, Disk, Rank, RankActor, Release};
 use crate::{
     Error, Result,
     limits::{PULSE, SMALL_ROWS},
@@ -17,6 +19,7 @@ use crate::{
 
 /// Serves `link` until it ends or its peer breaks the protocol, and says why it stopped.
 pub(super) async fn run(link: &Link, rank: Rank) -> Error {
+    rank.placer.record(Recording::Off);
     let actor = RankActor::start(rank.clone());
     let mut channels = JoinSet::new();
     loop {
@@ -54,8 +57,8 @@ impl Channel {
     async fn serve(&mut self) -> Result<()> {
         match self.reader.expect().await?.0 {
             Purpose::Work => self.work().await,
-            Purpose::Load { id, layout, key } => {
-                let loaded = self.load(id, layout, key).await;
+            Purpose::Load { id, layout, spill, key } => {
+                let loaded = self.load(id, layout, spill, key).await;
                 let outcome =
                     loaded.map_or_else(|e| Loading::Failed(e.to_string()), |()| Loading::Loaded);
                 // A coordinator that could not read its checkpoint has stopped listening.
@@ -65,6 +68,18 @@ impl Channel {
             Purpose::Measure(format) => {
                 let cost: Measured = self.rank.measure(format).await.map_err(|e| e.to_string());
                 Ok(self.writer.send(&cost, &[]).await?)
+            }
+            Purpose::Record(recording) => {
+                self.rank.placer.record(recording);
+                Ok(self.writer.send(&(), &[]).await?)
+            }
+            Purpose::Account => {
+                let Account { tallies, laps } = self.rank.placer.account();
+                self.writer.send(&tallies, &[]).await?;
+                for laps in laps.chunks(LAPS_PER_FRAME).chain([&[][..]]) {
+                    self.writer.send(&laps, &[]).await?;
+                }
+                Ok(())
             }
             Purpose::Echo => loop {
                 self.writer.send(&(), &[]).await?;
@@ -103,22 +118,30 @@ impl Channel {
     async fn compute(&mut self, work: Work) -> Result<Computed> {
         let Self { actor, rank, writer, .. } = self;
         let mut computed = pin!(actor.ask(Compute(work)).send());
-        let mut progress = rank.executor.progress(&rank.device);
+        let mut progress = rank.executor.progress(&rank.placer);
         loop {
             if let Ok(computed) = tokio::time::timeout(PULSE, &mut computed).await {
                 return Ok(computed?);
             }
-            let before = std::mem::replace(&mut progress, rank.executor.progress(&rank.device));
+            let before = std::mem::replace(&mut progress, rank.executor.progress(&rank.placer));
             if progress != before {
                 writer.send(&Report::Pulse, &[]).await?;
             }
         }
     }
 
-    async fn load(&mut self, id: HoldingId, layout: Layout, key: Option<CargoKey>) -> Result<()> {
+    async fn load(
+        &mut self,
+        id: HoldingId,
+        layout: Layout,
+        spill: Spill,
+        key: Option<CargoKey>,
+    ) -> Result<()> {
         let lengths = layout.lengths();
         let total = lengths.iter().fold(0usize, |total, &length| total.saturating_add(length));
-        if total as u64 / 2 > self.rank.info.memory {
+        let gpu =
+            self.rank.info.gpu.as_ref().map(|gpu| gpu.memory).filter(|&bytes| bytes < u64::MAX);
+        if total as u64 / 2 > self.rank.info.memory.saturating_add(gpu.unwrap_or(0)) {
             return Err(malformed(format!(
                 "it offers {total} bytes, far more than there is room for"
             )));
@@ -130,18 +153,22 @@ impl Channel {
             }
             None => None,
         };
-        let matrices = match cached {
-            Some(mut joined) => lengths.iter().map(|&length| joined.split_to(length)).collect(),
+        let (matrices, keeping) = match cached {
+            Some(mut joined) => {
+                (lengths.iter().map(|&length| joined.split_to(length)).collect(), None)
+            }
             None => {
                 let matrices = self.receive_matrices(&lengths).await?;
-                if let Some((disk, key)) = cache {
-                    let parts = matrices.clone();
-                    self.rank.executor.run_aside(Box::new(move || disk.write(&key, &parts))).await;
-                }
-                matrices
+                let parts = matrices.clone();
+                let keep = |(disk, key): (Arc<dyn Disk>, _)| {
+                    self.rank.executor.run_aside(Box::new(move || disk.write(&key, &parts)))
+                };
+                (matrices, cache.map(keep))
             }
         };
-        RankActor::load(&self.actor, &self.rank, id, layout.assemble(matrices)?).await.map(drop)
+        let loading =
+            RankActor::load(&self.actor, &self.rank, id, (layout.assemble(matrices)?, spill));
+        tokio::join!(loading, OptionFuture::from(keeping)).0.map(drop)
     }
 
     async fn receive_matrices(&mut self, lengths: &[usize]) -> Result<Vec<Bytes>> {

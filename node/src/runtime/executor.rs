@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use futures::future::BoxFuture;
-use partita_engine::{Cost, Device};
+use partita_engine::{Cost, Placer};
 use tokio::sync::oneshot;
 
 use crate::{Error, Result};
@@ -23,8 +23,8 @@ pub(crate) trait Executor: Send + Sync {
     fn expect_packet(&self) {}
 
     /// A number that grows while the arithmetic advances.
-    fn progress(&self, device: &Device) -> u64 {
-        device.progress()
+    fn progress(&self, devices: &Placer) -> u64 {
+        devices.progress()
     }
 
     /// The device's cost where time is simulated, and so cannot be measured.

@@ -85,4 +85,9 @@ impl Capacity {
             reuses_prefixes: state == 0,
         })
     }
+
+    /// The most rows in one step.
+    pub(crate) fn rows(&self) -> usize {
+        self.chunk + self.sequences
+    }
 }

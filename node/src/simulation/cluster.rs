@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Builder, Coordinator, Error, Event, Result,
-    coordinator::{Connection, Connector, Monitor, Running, Seat, Setup},
+    coordinator::{Connection, Connector, Lodging, Monitor, Running, Seat, Setup},
     limits::DEFAULT_PATIENCE,
     protocol::version,
     scheduler::Capacity,
@@ -77,11 +77,14 @@ impl Cluster {
         let loaded = builder.open()?;
         let workload = loaded.workload.clone();
         // A machine's memory bounds its shard alone.
-        let capacity = workload.model().map(|m| Capacity::new(m, builder.limits, u64::MAX, 0));
+        let lodge = |model| {
+            Capacity::new(model, builder.limits, u64::MAX, 0).map(|it| Lodging::in_ram(model, it))
+        };
+        let lodging = workload.model().map(|model| lodge(model)).transpose()?;
         let setup = Arc::new(Setup {
             monitor: Monitor::new(seats.iter().map(|seat| seat.name.clone()), builder.progress),
-            capacity: capacity.transpose()?,
-            host: device.clone(),
+            lodging,
+            habits: Default::default(),
             always_measure: false,
             plans: None,
             faults: builder.faults,

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use partita_engine::Device;
+use partita_engine::{Device, Placer};
 
 use super::{Machine, disk::MemoryDisk, processor::Processor};
 use crate::{protocol::RankInfo, rank::Rank};
@@ -52,10 +52,11 @@ impl Host {
             operations: machine.operations.clone(),
             memory: machine.memory,
             memory_pool: None,
+            gpu: None,
             caches: false,
             socket_buffer: None,
         };
         let executor = Arc::new(Processor::new(self.clone(), machine.compute_time));
-        Rank { device: device.clone(), executor, disk: None, info }
+        Rank { placer: Placer::new(device.clone(), Default::default()), executor, disk: None, info }
     }
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures::{FutureExt, future::BoxFuture};
-use partita_engine::{Cost, Device};
+use partita_engine::{Cost, Placer};
 use tokio::{sync::Mutex, time::sleep};
 
 use super::host::{GLANCE, Host, lock};
@@ -75,7 +75,7 @@ impl Executor for Processor {
         })
     }
 
-    fn progress(&self, _: &Device) -> u64 {
+    fn progress(&self, _: &Placer) -> u64 {
         self.progress.load(Relaxed)
     }
 

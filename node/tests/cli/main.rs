@@ -1,5 +1,7 @@
 //! The `partita` command as a user runs it, on tiny checkpoints.
 
+mod placement;
+
 use std::{
     fs,
     io::Write,

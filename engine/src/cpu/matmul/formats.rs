@@ -8,10 +8,11 @@ use super::{
     float::{self, Float},
     float_formats::{BF16, F16, F32},
     integer::{self, Column, Lanes, Quantized, Run},
-    pack::{Packer, interleave_blocks, interleave_floats},
+    pack::{interleave_blocks, interleave_floats},
 };
 use crate::{
     cpu::simd::{LINE, Simd},
+    device::Packer,
     weights::Format,
 };
 

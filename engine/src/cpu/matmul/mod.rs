@@ -32,7 +32,7 @@ use super::{
     simd::{CACHE_LINE, Isa, LINE, Line, prefetch},
     tasks::Core,
 };
-use crate::placement::DataflowPolicy;
+use crate::{device::Strips, placement::DataflowPolicy, weights::Shape};
 
 /// Enough rows to repay unpacking the weights, and few enough to stay in a core's own cache.
 pub(super) const SLAB_ROWS: usize = 96;
@@ -53,11 +53,6 @@ enum Kernel {
     Integer(Kernels<ByteLine>),
 }
 
-/// One row's sums stay in registers while the weights pass. More rows pass each block of weights.
-fn dataflow(rows: usize) -> DataflowPolicy {
-    if rows == 1 { DataflowPolicy::OutputStationary } else { DataflowPolicy::WeightStationary }
-}
-
 /// A matrix in strips, with its bias.
 pub(super) struct Packed {
     memory: Arc<MmapMut>,
@@ -65,7 +60,7 @@ pub(super) struct Packed {
     strip_bytes: usize,
     /// The size of one block of each row of a strip.
     block_bytes: usize,
-    outputs: usize,
+    shape: Shape,
     kernel: Kernel,
     /// One line per strip, or none.
     bias: Vec<Line>,
@@ -73,11 +68,21 @@ pub(super) struct Packed {
 
 impl Packed {
     pub(super) fn outputs(&self) -> usize {
-        self.outputs
+        self.shape.rows
     }
 
     pub(super) fn strips(&self) -> usize {
-        self.outputs.div_ceil(LINE)
+        self.outputs().div_ceil(LINE)
+    }
+
+    /// The matrix as it lies, for a GPU to fetch.
+    pub(super) fn lend(&self) -> Strips<'_> {
+        Strips {
+            shape: self.shape,
+            bytes: &self.memory[self.start..][..self.strips() * self.strip_bytes],
+            bias: bytemuck::cast_slice(&self.bias),
+            packer: formats::codec(self.shape.format).0,
+        }
     }
 
     /// The form in which it takes its input.
@@ -112,7 +117,7 @@ impl Packed {
         out: &mut [Line],
     ) {
         let rows = out.len() / strips.len();
-        let pairs = match dataflow(rows) {
+        let pairs = match DataflowPolicy::on_cpu(rows) {
             DataflowPolicy::OutputStationary => strips.len() / 2,
             DataflowPolicy::WeightStationary => 0,
         };

@@ -30,9 +30,6 @@ const READ_BYTES: usize = 256 << 10;
 /// Less than this for each thread does not repay starting it.
 const THREAD_BYTES: usize = 2 << 20;
 
-/// Writes up to 32 rows of the given length in bytes into a strip of zeros.
-pub(super) type Packer = fn(&[u8], usize, &mut [u8]);
-
 /// Packs all the matrices, in order, into one mapping.
 ///
 /// It starts threads of its own, because the device's may be computing.
@@ -111,7 +108,7 @@ fn describe<'a>(linears: impl Iterator<Item = &'a Linear>, memory: &Arc<MmapMut>
             start,
             strip_bytes: strip_bytes(weight),
             block_bytes: LINE * format.bytes(format.block_values()),
-            outputs: weight.rows(),
+            shape: weight.shape(),
             kernel: codec(format).1,
             bias: bias.iter().flat_map(|bias| bias.chunks(LINE)).map(Line::padded).collect(),
         }

@@ -63,11 +63,15 @@ pub(in crate::gpu) struct Formats(u32);
 
 impl FromIterator<Format> for Formats {
     fn from_iter<I: IntoIterator<Item = Format>>(formats: I) -> Self {
-        Self(formats.into_iter().fold(0, |set, format| set | 1 << Layout::of(format).id))
+        Self::of_ids(formats.into_iter().map(|format| Layout::of(format).id))
     }
 }
 
 impl Formats {
+    pub(in crate::gpu) fn of_ids(ids: impl Iterator<Item = u32>) -> Self {
+        Self(ids.fold(0, |set, id| set | 1 << id))
+    }
+
     /// Whether rounding to f16, as tiled products do, would lose what someone chose to store.
     pub(in crate::gpu) fn need_full_precision(self) -> bool {
         self.members().any(|(format, _)| format == Format::F32)

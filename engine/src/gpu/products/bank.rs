@@ -11,13 +11,13 @@ use crate::{
     error::Result,
     gpu::{
         context::{Context, lock},
-        kernels::{Formats, Kernel, Layout, THREADS},
+        kernels::{Formats, Kernel, Layout, THREADS, Variant},
         memory::Buffer,
         submit::encode,
         transfer::{HELPERS, share_out},
         work::{CHUNK, padded, slabs},
     },
-    weights::{Linear, Matrix},
+    weights::{Linear, Matrix, Shape},
 };
 
 pub(super) const BAND: usize = 8;
@@ -37,18 +37,65 @@ pub(super) struct Bank {
     pub table: Vec<[u32; 4]>,
     /// Padded rows in all matrices together.
     pub rows: usize,
+    /// Of `weights`, those in use.
+    pub bytes: usize,
     pub biased: bool,
 }
 
-fn band_bytes(matrix: &Matrix) -> usize {
-    let Layout { values, planes, rest, .. } = Layout::of(matrix.format());
-    let blocks = matrix.columns().div_ceil(values) * BAND;
+pub(super) fn band_bytes(shape: Shape) -> usize {
+    let Layout { values, planes, rest, .. } = Layout::of(shape.format);
+    let blocks = shape.columns.div_ceil(values) * BAND;
     blocks * planes.len() + (blocks * rest.len()).next_multiple_of(VECTOR)
 }
 
-/// The size of `matrix` in a bank.
-pub(super) fn banked_bytes(matrix: &Matrix) -> usize {
-    padded(matrix.rows()) / BAND * band_bytes(matrix)
+/// The size of a matrix in a bank.
+pub(super) fn banked_bytes(shape: Shape) -> usize {
+    padded(shape.rows) / BAND * band_bytes(shape)
+}
+
+/// The size of the table of `entries` matrices. Bands start on a cache line.
+pub(super) fn table_bytes(entries: usize) -> usize {
+    (entries * VECTOR).next_multiple_of(BAND * VECTOR)
+}
+
+/// Where a bank's matrices lie, before any is there.
+pub(super) struct Outline {
+    table: Vec<[u32; 4]>,
+    pub terms: Vec<[f32; 2]>,
+    pub bytes: usize,
+    biased: bool,
+}
+
+impl Outline {
+    /// For matrices with these shapes and biases. The table has an empty entry for each `None`.
+    pub(super) fn new<'a>(
+        matrices: impl ExactSizeIterator<Item = Option<(Shape, &'a [f32])>>,
+    ) -> Self {
+        let bytes = table_bytes(matrices.len());
+        let mut outline = Self { table: Vec::new(), terms: Vec::new(), bytes, biased: false };
+        for matrix in matrices {
+            let entry = matrix.map_or([0; 4], |(shape, bias)| outline.push(shape, bias));
+            outline.table.push(entry);
+        }
+        outline
+    }
+
+    fn push(&mut self, shape: Shape, bias: &[f32]) -> [u32; 4] {
+        let (rows, chunks) = (padded(shape.rows), padded(shape.columns) / CHUNK);
+        let (start, first_row) = (self.bytes, self.terms.len());
+        self.terms.extend(bias.iter().map(|&bias| [bias, 1.0]));
+        self.terms.resize(first_row + rows, [0.0, 1.0]);
+        self.biased |= !bias.is_empty();
+        self.bytes += banked_bytes(shape);
+        let kind = chunks << 8 | Layout::of(shape.format).id as usize;
+        [start / VECTOR, rows, kind, first_row].map(|value| value as u32)
+    }
+
+    /// The bank in these buffers, whose contents are still to be written.
+    pub(super) fn into_bank(self, weights: Buffer, row_terms: Buffer) -> Bank {
+        let Self { table, terms, bytes, biased } = self;
+        Bank { weights, row_terms, table, rows: terms.len(), bytes, biased }
+    }
 }
 
 /// Some rows of a matrix, and the byte of the bank that they go to.
@@ -61,42 +108,39 @@ struct Upload<'a> {
 impl Bank {
     /// Reads `linears` into a bank, whose table has an empty entry for each `None`.
     pub(super) fn load(gpu: &Context, linears: &[Option<&Linear>]) -> Result<Self> {
-        let (mut table, mut terms, mut uploads) = (Vec::new(), Vec::new(), Vec::new());
-        // Bands start on a cache line.
-        let mut end = (linears.len() * VECTOR).next_multiple_of(BAND * VECTOR);
-        for linear in linears {
-            let Some(Linear { weight: matrix, bias }) = linear else {
-                table.push([0; 4]);
-                continue;
-            };
-            let (rows, chunks) = (padded(matrix.rows()), padded(matrix.columns()) / CHUNK);
-            let shape = chunks << 8 | Layout::of(matrix.format()).id as usize;
-            let first_row = terms.len();
-            table.push([end / VECTOR, rows, shape, first_row].map(|value| value as u32));
-            terms.extend(bias.iter().flatten().map(|&bias| [bias, 1.0]));
-            terms.resize(first_row + rows, [0.0, 1.0]);
-
-            let band = band_bytes(matrix);
+        let outline = Outline::new(linears.iter().map(|linear| {
+            linear.map(|Linear { weight, bias }| (weight.shape(), bias.as_deref().unwrap_or(&[])))
+        }));
+        let weights = gpu.allocate(outline.bytes, "weights")?;
+        let row_terms = gpu.constant(&outline.terms, "weights")?;
+        let bank = outline.into_bank(weights, row_terms);
+        let mut uploads = Vec::new();
+        for (index, linear) in linears.iter().enumerate() {
+            let Some(Linear { weight: matrix, .. }) = linear else { continue };
+            let (start, band) = (bank.start(index), band_bytes(matrix.shape()));
             let at_once = (UPLOAD / band * BAND).max(1).next_multiple_of(CHUNK);
             let upload =
-                |rows: Range<usize>| Upload { matrix, at: end + rows.start / BAND * band, rows };
+                |rows: Range<usize>| Upload { matrix, at: start + rows.start / BAND * band, rows };
             uploads.extend(slabs(matrix.rows(), at_once).map(upload));
-            end += banked_bytes(matrix);
         }
-        let weights = gpu.allocate(end, "weights")?;
-        let row_terms = gpu.constant(&terms, "weights")?;
-        gpu.queue.write_buffer(&weights, 0, bytemuck::cast_slice(&table));
-        send(gpu, &weights, uploads, end)?;
-
-        let formats: Formats = linears.iter().flatten().map(|l| l.weight.format()).collect();
-        let tallest = table.iter().map(|entry| entry[1] as usize).max().unwrap_or(0);
-        let grid = [tallest.div_ceil(THREADS), table.len(), 1];
-        let measure = Kernel::Measure.of(THREADS).reading(formats);
-        let measure = gpu.command(measure, &[&weights, &row_terms], &(), grid)?;
+        gpu.queue.write_buffer(&bank.weights, 0, bytemuck::cast_slice(&bank.table));
+        send(gpu, &bank.weights, uploads, bank.bytes)?;
+        let (variant, grid) = bank.measuring();
+        let measure = gpu.command(variant, &[&bank.weights, &bank.row_terms], &(), grid)?;
         gpu.queue.submit([encode(&gpu.device, &[measure], None).finish()]);
-        gpu.check()?;
-        let biased = linears.iter().flatten().any(|linear| linear.bias.is_some());
-        Ok(Self { weights, row_terms, table, rows: terms.len(), biased })
+        gpu.check().map(|()| bank)
+    }
+
+    /// The byte at which an entry's matrix starts.
+    pub(super) fn start(&self, entry: usize) -> usize {
+        self.table[entry][0] as usize * VECTOR
+    }
+
+    /// The kernel and grid that find each row's scale, once the weights are there.
+    pub(super) fn measuring(&self) -> (Variant, [usize; 3]) {
+        let tallest = self.table.iter().map(|entry| entry[1] as usize).max().unwrap_or(0);
+        let variant = Kernel::Measure.of(THREADS).reading(formats(&self.table));
+        (variant, [tallest.div_ceil(THREADS), self.table.len(), 1])
     }
 
     /// The buffers of a product's kernel: the bank's, then `output`, then `operands`.
@@ -107,6 +151,12 @@ impl Bank {
     ) -> Vec<&'a Buffer> {
         [&[&self.weights, &self.row_terms, output], operands].concat()
     }
+}
+
+/// The formats of some entries of a table.
+pub(super) fn formats<'a>(entries: impl IntoIterator<Item = &'a [u32; 4]>) -> Formats {
+    let present = entries.into_iter().filter(|[_, rows, ..]| *rows > 0);
+    Formats::of_ids(present.map(|[_, _, kind, _]| kind & 255))
 }
 
 /// Reads, arranges and writes `uploads`, on several threads if their `bytes` repay it.
@@ -131,16 +181,16 @@ fn send(gpu: &Context, weights: &Buffer, uploads: Vec<Upload>, bytes: usize) -> 
 }
 
 /// Reads `matrix` into `arranged`, band after band.
-fn arrange(matrix: &Matrix, arranged: &mut Vec<u8>) -> Result<()> {
+pub(super) fn arrange(matrix: &Matrix, arranged: &mut Vec<u8>) -> Result<()> {
     let Layout { values, planes, rest, .. } = Layout::of(matrix.format());
     let (block_bytes, blocks) = (planes.len() + rest.len(), matrix.columns().div_ceil(values));
     let stored = matrix.read()?;
     arranged.clear();
-    arranged.resize(banked_bytes(matrix), 0);
+    arranged.resize(banked_bytes(matrix.shape()), 0);
     let row_bytes = matrix.format().bytes(matrix.columns());
     let mut whole_blocks = vec![0; blocks * block_bytes];
-    for (band, rows) in arranged.chunks_mut(band_bytes(matrix)).zip(stored.chunks(BAND * row_bytes))
-    {
+    let bands = arranged.chunks_mut(band_bytes(matrix.shape()));
+    for (band, rows) in bands.zip(stored.chunks(BAND * row_bytes)) {
         let (vectors, rests) = band.split_at_mut(blocks * BAND * planes.len());
         let vectors = vectors.as_chunks_mut::<VECTOR>().0.as_chunks_mut::<BAND>().0;
         for (index, mut row) in rows.chunks(row_bytes).enumerate() {

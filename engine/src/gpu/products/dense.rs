@@ -15,15 +15,12 @@ use crate::{
     },
     grouped::Rows,
     limits::MAX_STEP_ROWS,
-    placement::DataflowPolicy,
+    placement::{DataflowPolicy, LOGIT_BYTES},
     weights::Linear,
 };
 
 /// The matrices that one dispatch can name.
 const STACK: usize = 3;
-
-/// The most bytes of logits that are held on the GPU at once.
-const LOGITS: usize = 64 << 20;
 
 /// One or more linears. Their outputs lie side by side, each padded.
 pub(in crate::gpu) struct Dense {
@@ -40,10 +37,10 @@ impl Dense {
         let mut stacks: Vec<Vec<Linear>> = Vec::new();
         let mut room = 0;
         for linear in linears {
-            let chunk_of_rows = banked_bytes(&linear.weight.slice_rows(0..1));
+            let chunk_of_rows = banked_bytes(linear.weight.slice_rows(0..1).shape());
             let most_rows = (portion / chunk_of_rows * CHUNK).clamp(CHUNK, MAX_ROWS * 2);
             for part in slabs(linear.weight.rows(), most_rows).map(|rows| linear.slice_rows(rows)) {
-                let bytes = banked_bytes(&part.weight);
+                let bytes = banked_bytes(part.weight.shape());
                 let rows = |stack: &[Linear]| stack.iter().map(|l| l.weight.rows()).sum::<usize>();
                 match stacks.last_mut() {
                     Some(stack)
@@ -112,14 +109,18 @@ impl Dense {
     /// How many rows to compute at a time when this is an output head.
     pub(in crate::gpu) fn slab(&self) -> usize {
         let row = padded(self.width.max(self.input_width)) * size_of::<f32>();
-        (LOGITS.min(self.gpu.abilities.portion) / row).clamp(1, MAX_STEP_ROWS)
+        (self.gpu.temporary().min(LOGIT_BYTES) / row).clamp(1, MAX_STEP_ROWS)
     }
 }
 
 impl ResidentHead for Dense {
     fn logits(&self, rows: &Rows) -> Result<Rows> {
-        self.gpu.round_trip(rows, self.slab(), self.width, |work, _, input, output| {
-            self.apply(work, input.plain(), output.overwritten())
-        })
+        self.gpu.round_trip(
+            rows,
+            self.slab(),
+            self.width,
+            || (),
+            |work, _, input, output| self.apply(work, input.plain(), output.overwritten()),
+        )
     }
 }

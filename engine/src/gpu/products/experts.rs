@@ -4,11 +4,11 @@ use std::{f32::consts::PI, ops::Range};
 
 use super::{
     Halves, Input, Output, Product, Routed,
-    bank::{Bank, MAX_ROWS, VECTOR, banked_bytes},
+    bank::{Bank, MAX_ROWS, VECTOR, banked_bytes, formats, table_bytes},
     shapes::{Stream, Tile, grouped_dataflow},
 };
 use crate::{
-    device::ResidentParcel,
+    device::{Accelerator, ResidentParcel, Share},
     error::{Error, Result},
     gpu::{
         context::Gpu,
@@ -22,9 +22,6 @@ use crate::{
 
 /// Routes in one slab of rows, so that a grid's side stays under 65,536.
 const MAX_SLOTS: usize = 1 << 15;
-
-/// The most bytes that one temporary of a slab takes.
-const TEMPORARY: usize = 256 << 20;
 
 /// `UP` and `DOWN` in `product.wgsl`.
 const UP: usize = 1;
@@ -46,7 +43,7 @@ pub(in crate::gpu) struct Experts {
 struct Group {
     bank: Bank,
     pieces: usize,
-    /// Of the widest piece.
+    /// Of the widest piece, padded.
     width: usize,
     up_formats: Formats,
     down_formats: Formats,
@@ -55,7 +52,7 @@ struct Group {
 }
 
 fn piece_bytes(piece: &Expert) -> usize {
-    piece.linears().map(|linear| banked_bytes(&linear.weight)).sum()
+    piece.linears().map(|linear| banked_bytes(linear.weight.shape())).sum()
 }
 
 /// Cuts `piece` along its intermediate axis into parts of at most `portion` bytes.
@@ -92,9 +89,26 @@ impl Experts {
                 room = room.saturating_sub(bytes);
             }
         }
-        let load = |pieces: &Vec<_>| Group::load(gpu, parcel.layer_experts(), pieces);
+        let load = |pieces: &Vec<(usize, Expert)>| {
+            let mut table: Vec<[Option<&Linear>; 3]> = vec![[None; 3]; parcel.layer_experts()];
+            for (expert, Expert { gate, up, down }) in pieces {
+                table[*expert] = [gate.as_ref(), Some(up), Some(down)];
+            }
+            Bank::load(gpu, table.as_flattened())
+        };
+        let banks = groups.iter().map(load).collect::<Result<_>>()?;
+        Ok(Self::new(gpu, parcel.activation(), [parcel.hidden(), parcel.layer_experts()], banks))
+    }
+
+    /// Each of `banks` has three entries for each expert of the layer.
+    pub(super) fn new(
+        gpu: &Gpu,
+        activation: Activation,
+        [hidden, layer_experts]: [usize; 2],
+        banks: Vec<Bank>,
+    ) -> Self {
         let mut product = Product::default();
-        if let Activation::GatedProduct(gated) = parcel.activation() {
+        if let Activation::GatedProduct(gated) = activation {
             let root = (8.0 / PI).sqrt();
             (product.linear, product.cubic) = match gated.gate {
                 Gate::Swish { alpha } => (alpha, 0.0),
@@ -103,14 +117,13 @@ impl Experts {
             product.limit = gated.limit.unwrap_or(f32::MAX).min(f32::MAX);
             product.offset = gated.offset;
         }
-        Ok(Self {
-            gpu: gpu.clone(),
-            hidden: parcel.hidden(),
-            layer_experts: parcel.layer_experts(),
-            gated: parcel.activation() != Activation::Relu2,
-            product,
-            groups: groups.iter().map(load).collect::<Result<_>>()?,
-        })
+        let groups = banks.into_iter().map(Group::new).collect();
+        let gated = activation != Activation::Relu2;
+        Self { gpu: gpu.clone(), hidden, layer_experts, gated, product, groups }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.groups.is_empty()
     }
 
     /// Whether this could be the whole of a layer with rows of `hidden` and `experts` experts.
@@ -128,8 +141,8 @@ impl Experts {
             let problem = format!("a GPU takes at most {MAX_SLOTS} routes for a row");
             return Err(Error::Unsupported(problem));
         }
-        let bytes = TEMPORARY.min(self.gpu.abilities.portion).min(self.gpu.memory.budget() / 32);
-        let slots = bytes / (padded(self.widest().max(self.hidden)) * size_of::<f32>());
+        let slots =
+            self.gpu.temporary() / (padded(self.widest().max(self.hidden)) * size_of::<f32>());
         Ok((slots.min(MAX_SLOTS) / per_row).max(1))
     }
 
@@ -260,27 +273,20 @@ impl Experts {
 }
 
 impl Group {
-    fn load(gpu: &Gpu, layer_experts: usize, pieces: &[(usize, Expert)]) -> Result<Self> {
-        let mut table: Vec<[Option<&Linear>; 3]> = vec![[None; 3]; layer_experts];
-        for (expert, Expert { gate, up, down }) in pieces {
-            table[*expert] = [gate.as_ref(), Some(up), Some(down)];
-        }
-        let formats = |which: Range<usize>| {
-            let linears = table.iter().flat_map(|entry| &entry[which.clone()]).flatten();
-            linears.map(|linear| linear.weight.format()).collect()
-        };
-        let bank = Bank::load(gpu, table.as_flattened())?;
+    fn new(bank: Bank) -> Self {
+        let experts: &[[[u32; 4]; 3]] = bank.table.as_chunks().0;
         let shapes = |entries: &[[u32; 4]; 3]| entries.map(|[_, rows, shape, _]| (rows, shape));
-        let experts = bank.table.as_chunks().0;
         let alike = experts.iter().all(|entries| shapes(entries) == shapes(&experts[0]));
-        Ok(Self {
-            stride: if alike { (piece_bytes(&pieces[0].1) / VECTOR) as u32 } else { 0 },
+        let stride = (bank.bytes - table_bytes(bank.table.len())) / experts.len() / VECTOR;
+        let widths = experts.iter().map(|entries| entries[UP][1] as usize);
+        Self {
+            stride: if alike { stride as u32 } else { 0 },
+            pieces: widths.clone().filter(|&width| width > 0).count(),
+            width: widths.max().unwrap_or(0),
+            up_formats: formats(experts.iter().flat_map(|entries| &entries[..DOWN])),
+            down_formats: formats(experts.iter().map(|entries| &entries[DOWN])),
             bank,
-            pieces: pieces.len(),
-            width: pieces.iter().map(|(_, piece)| piece.width()).max().unwrap_or(0),
-            up_formats: formats(0..DOWN),
-            down_formats: formats(DOWN..3),
-        })
+        }
     }
 
     /// What the group's kernels share, with the settings of `activation`.
@@ -297,20 +303,7 @@ impl Group {
 
 impl ResidentParcel for Experts {
     fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Rows> {
-        if self.groups.is_empty() {
-            return Ok(Rows::zeros(rows.count(), self.hidden));
-        }
-        let per_row = routes.per_row();
-        self.gpu.round_trip(rows, self.slab(per_row)?, self.hidden, |work, range, input, output| {
-            let routes = &routes.all()[range.start * per_row..range.end * per_row];
-            let buffer = work.scratch(Scratch::Routes, size_of_val(routes))?;
-            work.write(&buffer, routes)?;
-            self.apply(
-                work,
-                input.plain(),
-                &mut Routed::given(buffer, per_row),
-                output.overwritten(),
-            )
-        })
+        let share = Share { resident: Some(self), streamed: None };
+        Ok(self.gpu.partial(share, (rows, routes), &mut || ())?.0)
     }
 }

@@ -5,11 +5,15 @@ mod dense;
 mod experts;
 mod router;
 mod shapes;
+mod share;
+mod streaming;
+mod unstrip;
 
 use bytemuck::{Pod, Zeroable};
 pub(super) use dense::Dense;
 pub(super) use experts::Experts;
 pub(super) use router::{GpuRouter, Routed};
+pub(super) use streaming::{Streamer, can_stream};
 
 use super::{
     context::Context,

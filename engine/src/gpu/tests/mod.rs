@@ -3,6 +3,7 @@
 mod blocks;
 mod experts;
 mod failures;
+mod sharing;
 
 use std::sync::{Arc, OnceLock};
 

@@ -8,7 +8,7 @@ use crate::{
         kernels::{Kernel, THREADS},
         memory::Buffer,
         products::{Experts, Gain, GpuRouter, Output, Routed},
-        work::{View, Work, padded},
+        work::{Scratch, View, Work, padded},
     },
     grouped::Routes,
     limits::MAX_STEP_ROWS,
@@ -71,6 +71,19 @@ impl GpuFeedForward {
         let Some(biases) = &self.down_biases else { return Ok(()) };
         routed.choose(work, residual.view.count())?;
         add(work, biases, Some(&routed), residual)
+    }
+
+    /// Adds the post-reduce term of routes that the host has.
+    pub(super) fn add_post_reduce(
+        &self,
+        work: &mut Work,
+        routes: &Routes,
+        residual: Output,
+    ) -> Result<()> {
+        let Some(biases) = &self.down_biases else { return Ok(()) };
+        let buffer = work.scratch(Scratch::Routes, size_of_val(routes.all()))?;
+        work.write(&buffer, routes.all())?;
+        add(work, biases, Some(&Routed::given(buffer, self.per_row)), residual)
     }
 }
 

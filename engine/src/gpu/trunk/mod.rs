@@ -83,9 +83,14 @@ impl GpuTrunk {
         };
         let ample_pages = ample(pages, FIRST_PAGES, self.model.page_bytes());
         let ample_slots = ample(slots, 1, self.model.state_bytes());
+        self.grow_to(work, [pages, ample_pages], [slots, ample_slots])
+    }
+
+    /// Each pair is what is needed, and what to take if that is not there.
+    fn grow_to(&self, work: &mut Work, pages: [usize; 2], slots: [usize; 2]) -> Result<()> {
         self.blocks.iter().try_for_each(|block| match block {
-            GpuBlock::Attention(block) => block.cache.grow(work, pages, ample_pages),
-            GpuBlock::Mamba(block) => block.states.grow(work, slots, ample_slots),
+            GpuBlock::Attention(block) => block.cache.grow(work, pages),
+            GpuBlock::Mamba(block) => block.states.grow(work, slots),
             GpuBlock::FeedForward(_) => Ok(()),
         })
     }
@@ -97,6 +102,10 @@ impl Trunk for GpuTrunk {
         let mut work = gpu.work()?;
         self.grow(&mut work, batch)?;
         Ok(Box::new(Step::begin(self, &mut work, batch, &embedded)?))
+    }
+
+    fn reserve(&self, pages: usize, states: usize) -> Result<()> {
+        self.grow_to(&mut self.gpu.work()?, [1, pages], [1, states])
     }
 }
 
@@ -117,7 +126,7 @@ impl Growing {
     }
 
     /// Grows to `ample` units unless it has the `needed` ones.
-    fn grow(&self, work: &mut Work, needed: usize, ample: usize) -> Result<()> {
+    fn grow(&self, work: &mut Work, [needed, ample]: [usize; 2]) -> Result<()> {
         let mut buffer = lock(&self.buffer);
         let [needed, ample] = [needed, ample].map(|units| units.saturating_mul(self.unit));
         if buffer.bytes() >= needed {

@@ -1,11 +1,11 @@
 //! One step's residual stream. Nothing waits for the GPU until the host needs some rows.
 
-use std::{any::Any, ops::Range, sync::Arc};
+use std::{any::Any, ops::Range, sync::Arc, time::Duration};
 
 use super::{GpuBlock, GpuFeedForward, GpuTrunk, feed_forward::add};
 use crate::{
     decoder::Batch,
-    device::{Activations, ResidentHead, ResidentParcel},
+    device::{Activations, ResidentHead, ResidentParcel, Share},
     error::{Error, Result},
     gpu::{
         context::lock,
@@ -89,6 +89,22 @@ impl Step {
         }
     }
 
+    /// A feed-forward block's routes, and its input or else no rows.
+    fn read_routes(&self, block: usize, with_input: bool) -> Result<(Rows, Routes)> {
+        let (block, count) = (self.feed_forward_block(block), self.residual.count());
+        let mut work = self.trunk.gpu.work()?;
+        let mut routed = block.route(&mut work, &self.residual)?;
+        routed.choose(&mut work, count)?;
+        let input = match with_input {
+            true => self.residual.normed(&block.norm).to_floats(&mut work)?,
+            false => self.residual.slice(0..0),
+        };
+        let span = 0..count * block.per_row * size_of::<Route>();
+        let mut values = Vec::new();
+        let routes = self.read(work, &input, Some((&routed.routes, span)), &mut values)?;
+        Ok((Rows::new(input.width, values)?, Routes::new(block.per_row, routes)?))
+    }
+
     /// Appends the rows of `view` to `values`, and returns the routes in `routes`.
     fn read(
         &self,
@@ -99,7 +115,7 @@ impl Step {
     ) -> Result<Vec<Route>> {
         let flag = (&self.trunk.overflowed, 0..size_of::<u32>());
         let others: Vec<_> = [flag.clone()].into_iter().chain(routes).collect();
-        let others = work.read(view, &others, values)?;
+        let others = work.read(view, &others, values, || ())?;
         let (overflowed, routes) = others.split_at(flag.1.end);
         if overflowed == [0; 4] {
             return Ok(bytemuck::pod_collect_to_vec(routes));
@@ -146,15 +162,22 @@ impl Activations for Step {
     }
 
     fn route(&mut self, block: usize) -> Result<(Rows, Routes)> {
-        let block = self.feed_forward_block(block);
-        let mut work = self.trunk.gpu.work()?;
-        let mut routed = block.route(&mut work, &self.residual)?;
-        routed.choose(&mut work, self.residual.count())?;
-        let normed = self.residual.normed(&block.norm).to_floats(&mut work)?;
-        let span = 0..normed.count() * block.per_row * size_of::<Route>();
-        let mut values = Vec::new();
-        let routes = self.read(work, &normed, Some((&routed.routes, span)), &mut values)?;
-        Ok((Rows::new(normed.width, values)?, Routes::new(block.per_row, routes)?))
+        self.read_routes(block, true)
+    }
+
+    fn routes(&mut self, block: usize) -> Result<Routes> {
+        Ok(self.read_routes(block, false)?.1)
+    }
+
+    fn add_share(&mut self, block: usize, share: Share, routes: &Routes) -> Result<Duration> {
+        let (block, gpu) = (self.feed_forward_block(block), &self.trunk.gpu);
+        let mut work = gpu.work()?;
+        let input = self.residual.normed(&block.norm).to_floats(&mut work)?;
+        let output = self.residual.increased(self.trunk.model.residual_scale);
+        let sending =
+            gpu.apply_share(&mut work, share, &input, (routes.all(), routes.per_row()), output)?;
+        block.add_post_reduce(&mut work, routes, output)?;
+        work.flush().map(|()| sending)
     }
 
     fn add(&mut self, output: &Rows) -> Result<()> {

@@ -1,0 +1,120 @@
+//! Whether `auto` chooses well: one layer of experts, resident on the GPU and not, beside the same
+//! layer forced onto each device. The three take turns, host to host, with fresh routes.
+//!
+//! `cargo run --release -p partita-benches --bin placement [FORMAT]`
+
+use std::time::{Duration, Instant};
+
+use partita_benches::{LayerShape, chosen_format, median};
+use partita_engine::*;
+use rand::{SeedableRng, rngs::ChaCha8Rng};
+
+const ROWS: [usize; 8] = [1, 4, 16, 32, 64, 128, 512, 2048];
+
+/// Calls that compile kernels and correct the profile.
+const WARM_UP: usize = 8;
+const LEAST_CALLS: usize = 5;
+const LEAST_TIME: Duration = Duration::from_millis(400);
+
+/// A choice that is this many times slower than `auto` is not timed again.
+const HOPELESS: f64 = 5.0;
+
+struct Outcome {
+    /// Median seconds of auto, the CPU and the GPU.
+    seconds: [f64; 3],
+    chosen: Tally,
+    /// Predicted over measured time: from calibration alone, and after the corrections.
+    predictions: [f64; 2],
+}
+
+fn predicted(placer: &Placer) -> f64 {
+    placer.account().tallies.iter().flat_map(|tally| tally.predicted_seconds).sum()
+}
+
+fn compare(
+    auto: &Placer,
+    parcels: [&LoadedParcel; 3],
+    shape: LayerShape,
+    count: usize,
+) -> Result<Outcome> {
+    let (rows, rng) = (shape.rows(count)?, &mut ChaCha8Rng::seed_from_u64(0));
+    let mut call = |parcel: &LoadedParcel| {
+        let (routes, began) = (shape.routes(count, rng)?, Instant::now());
+        parcel.partial(&rows, &routes).map(|_| began.elapsed().as_secs_f64())
+    };
+    auto.record(Recording::Totals);
+    call(parcels[0])?;
+    let first = predicted(auto);
+    (0..WARM_UP).try_for_each(|_| call(parcels[0]).map(drop))?;
+    call(parcels[2])?;
+    auto.record(Recording::Totals);
+    let (mut times, began) = ([const { Vec::new() }; 3], Instant::now());
+    while times[0].len() < LEAST_CALLS || began.elapsed() < LEAST_TIME {
+        for (index, parcel) in parcels.into_iter().enumerate() {
+            if times[index].len() < 2 || times[index][1] < HOPELESS * times[0][1] {
+                // The first call wakes the threads or the card, as the layer before would have.
+                if times[index].last().is_some_and(|&seconds| seconds < 0.01) {
+                    call(parcel)?;
+                }
+                let seconds = call(parcel)?;
+                times[index].push(seconds);
+            }
+        }
+    }
+    let chosen = auto
+        .account()
+        .tallies
+        .into_iter()
+        .filter(|it| it.family == ProviderOperationFamily::MatrixMultiply);
+    let chosen: Vec<_> = chosen.collect();
+    let calls: u64 = chosen.iter().map(|tally| tally.calls).sum();
+    let seconds = times.map(median);
+    let predictions = [first, predicted(auto) / calls as f64].map(|it| it / seconds[0]);
+    let chosen = chosen.into_iter().max_by_key(|tally| tally.calls).expect("auto has computed");
+    Ok(Outcome { seconds, chosen, predictions })
+}
+
+fn main() -> Result<()> {
+    let (format, shapes) = chosen_format()?;
+    let (cpu, gpu) = (Device::cpu(CpuOptions::default())?, Device::gpu(GpuOptions::default())?);
+    println!("{format:?} on {cpu:?} and {gpu:?}; median microseconds");
+    println!("{:14} weights   rows     auto      cpu      gpu  ratio  predicted/measured", "");
+    let placer = |experts| {
+        Placer::new(cpu.clone(), PlacerOptions { gpu: Some(gpu.clone()), experts, profiles: None })
+    };
+    let (mut ratios, mut errors) = (Vec::new(), [Vec::new(), Vec::new()]);
+    for shape in shapes {
+        let parcel = shape.parcel(format)?;
+        let on_cpu = cpu.load_parcel(&parcel)?;
+        for (place, spill) in [("GPU", Spill::default()), ("RAM", Spill::of(0..shape.experts))] {
+            let auto = placer(ExpertsOn::Auto);
+            for processor in [Processor::Cpu, Processor::Gpu] {
+                auto.calibrate(processor, &[format], Duration::MAX)?;
+            }
+            let placed = auto.load_parcel(&parcel, &spill)?;
+            let on_gpu = placer(ExpertsOn::Gpu).load_parcel(&parcel, &spill)?;
+            for count in ROWS {
+                let Outcome { seconds, chosen, predictions } =
+                    compare(&auto, [&placed, &on_cpu, &on_gpu], shape, count)?;
+                let [auto, cpu, gpu] = seconds.map(|seconds| 1e6 * seconds);
+                let ratio = auto / cpu.min(gpu);
+                println!(
+                    "{:14} {place:7} {count:6} {auto:8.0} {cpu:8.0} {gpu:8.0} {ratio:6.2}  {predictions:.2?} {:?} {:?}",
+                    shape.name, chosen.device, chosen.reason
+                );
+                ratios.push(ratio);
+                errors
+                    .iter_mut()
+                    .zip(predictions)
+                    .for_each(|(all, it)| all.push(100.0 * (it - 1.0).abs()));
+            }
+        }
+    }
+    let (worst, [first, corrected]) =
+        (ratios.iter().copied().fold(0.0, f64::max), errors.map(median));
+    println!("auto over the better forced choice: median {:.2}, worst {worst:.2}", median(ratios));
+    println!(
+        "median error of predictions: {first:.0}% from calibration, {corrected:.0}% corrected"
+    );
+    Ok(())
+}

@@ -1,0 +1,86 @@
+//! Layers that are split between the GPU and RAM, against the naive operation.
+
+use super::*;
+use crate::grouped::naive;
+
+/// Experts of unequal widths, with biases, whose down matrices are in a format of their own.
+fn ragged(format: Format, down: Format) -> ExpertLayer {
+    let unit = |format: Format| format.block_values().max(20);
+    let hidden = 2 * unit(format);
+    let expert = |index: u64| {
+        let width = unit(down) * (1 + index as usize % 3);
+        let biased = |seed, rows| Linear {
+            bias: Some(values(seed, rows, 0.3)),
+            ..linear(format, seed, rows, hidden)
+        };
+        let (gate, up) = (Some(biased(3 * index, width)), biased(3 * index + 1, width));
+        Expert { gate, up, down: linear(down, 3 * index + 2, hidden, width) }
+    };
+    ExpertLayer::new(Activation::swiglu(), (0..5).map(expert).collect()).unwrap()
+}
+
+/// The layer's output with `spill` in RAM, what it should be, and who computed what.
+fn run(
+    placer: &Placer,
+    layer: &ExpertLayer,
+    spill: &Spill,
+    count: usize,
+) -> (Rows, Rows, Vec<Tally>) {
+    let rows = Rows::new(layer.hidden(), values(99, count * layer.hidden(), 1.0)).unwrap();
+    let route = |index: usize| Route { expert: [0, 3, 4, 1, 3, 0, 4][index % 7], weight: 0.5 };
+    let routes = Routes::new(2, (0..2 * count).map(route).collect()).unwrap();
+    let parcel = placer.load_parcel(&layer.parcel(&layer.pieces()).unwrap(), spill).unwrap();
+    placer.record(Recording::Totals);
+    let partial = parcel.partial(&rows, &routes).unwrap();
+    let found = reduce([partial], layer.post_reduce(&routes).unwrap()).unwrap();
+    let expected = naive::whole(layer, &rows, &routes).into_iter().map(|it| it as f32).collect();
+    (found, Rows::new(layer.hidden(), expected).unwrap(), placer.account().tallies)
+}
+
+fn placer(memory: u64, experts: ExpertsOn) -> Option<Placer> {
+    let gpu = Some(Device(Arc::new(open(Some(memory), |abilities| abilities)?)));
+    Some(Placer::new(cpu(), PlacerOptions { gpu, experts, profiles: None }))
+}
+
+#[test]
+fn every_format_streams_from_the_cpus_layout() {
+    let Some(placer) = placer(24 << 20, ExpertsOn::Gpu) else { return };
+    let mixed = (Format::Q4_K, Format::Q6_K);
+    for (format, down) in Format::ALL.iter().map(|&it| (it, it)).chain([mixed]) {
+        let (found, expected, tallies) = run(&placer, &ragged(format, down), &Spill::of(0..5), 3);
+        assert_close(&found, &expected, &format!("{format} and {down}"));
+        assert!(tallies.iter().all(|tally| tally.device == Processor::Gpu));
+        assert_eq!(tallies[0].family, ProviderOperationFamily::Upload);
+    }
+}
+
+#[test]
+fn many_rows_stay_while_several_banks_pass() {
+    let Some(placer) = placer(1 << 20, ExpertsOn::Auto) else { return };
+    let layer = ragged(Format::F16, Format::BF16);
+    let (found, expected, tallies) = run(&placer, &layer, &Spill::of([0, 2, 3, 4]), 300);
+    assert_close(&found, &expected, "streamed beside a resident expert");
+    let placed = |tally: &Tally| (tally.device, tally.dataflow, tally.reason);
+    let streamed = (Processor::Gpu, DataflowPolicy::OutputStationary, DecisionReason::Threshold);
+    assert!(tallies.iter().all(|tally| placed(tally) == streamed), "{tallies:?}");
+}
+
+#[test]
+fn few_rows_meet_each_expert_where_it_lies() {
+    let Some(placer) = placer(1 << 20, ExpertsOn::Auto) else { return };
+    let (found, expected, tallies) =
+        run(&placer, &ragged(Format::F32, Format::F32), &Spill::of([3]), 2);
+    assert_close(&found, &expected, "split");
+    let placed: Vec<_> = tallies.iter().map(|tally| (tally.device, tally.reason)).collect();
+    use {DecisionReason::*, Processor::*};
+    assert_eq!(placed, [(Cpu, FusionOverride), (Cpu, SmallBatchGuard), (Gpu, Residency)]);
+}
+
+#[test]
+fn what_was_meant_for_a_full_gpu_stays_in_ram() {
+    let Some(placer) = placer(1 << 10, ExpertsOn::Gpu) else { return };
+    let (found, expected, tallies) =
+        run(&placer, &ragged(Format::F32, Format::F32), &Spill::default(), 40);
+    assert_close(&found, &expected, "in RAM");
+    assert!(tallies.iter().all(|tally| tally.reason == DecisionReason::Disabled), "{tallies:?}");
+}

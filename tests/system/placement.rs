@@ -1,0 +1,74 @@
+//! Every tiny checkpoint against transformers, on a GPU that holds only some of it.
+
+use partita::{
+    Builder, Coordinator, DataflowPolicy, DeviceChoice, ExpertsOn, Processor, Recording, Tally,
+};
+
+use crate::{reference::*, tiny::has_adapter};
+
+/// How the checkpoints were placed: with resident weights, streamed ones, and work for the CPU.
+async fn check_all(settings: Builder, gpu_memory: impl Fn(u64) -> u64) -> Vec<[bool; 3]> {
+    let mut placements = Vec::new();
+    for folder in fixture("tiny").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        let size = folder.join("model.safetensors").metadata().unwrap().len();
+        let settings = settings.clone().device(DeviceChoice::Gpu(None)).context(96);
+        let settings = settings.gpu_memory(gpu_memory(size)).model(folder.to_str().unwrap());
+        let context = format!("{} with {settings:?}", folder.display());
+        let expected: Expected = read(&folder.join("expected.json"));
+        let coordinator = settings.start().await.expect(&context);
+        coordinator.record(Recording::Totals).await.unwrap();
+        let score = coordinator.score(expected.ids).await.expect(&context);
+        assert_within_rounding(&score.logprobs, &expected.logprobs, &context);
+        assert_every_rank_computed(&coordinator, &context);
+
+        let placement = coordinator.explain().await.unwrap().placement;
+        let any = |wanted: &dyn Fn(&Tally) -> bool| placement.iter().any(|row| wanted(&row.tally));
+        let on_gpu = |dataflow| any(&|it| (it.device, it.dataflow) == (Processor::Gpu, dataflow));
+        let resident = on_gpu(DataflowPolicy::WeightStationary);
+        let streamed = on_gpu(DataflowPolicy::OutputStationary);
+        placements.push([resident, streamed, any(&|it| it.device == Processor::Cpu)]);
+    }
+    placements
+}
+
+#[track_caller]
+fn assert_several(placements: Vec<[bool; 3]>, wanted: [bool; 3]) {
+    assert!(placements.iter().filter(|&&it| it == wanted).count() >= 4, "{placements:?}");
+}
+
+/// Room for the decoder, its steps and the streaming, and for about half of the experts.
+fn half(checkpoint: u64) -> u64 {
+    (360 << 10) + checkpoint
+}
+
+#[tokio::test]
+async fn decode_shares_each_layer_between_the_devices() {
+    if has_adapter() {
+        let placements =
+            check_all(Coordinator::builder().chunk(1), |size| size + (100 << 10)).await;
+        assert_several(placements, [true, false, true]);
+    }
+}
+
+#[tokio::test]
+async fn prefill_streams_what_is_not_resident() {
+    if has_adapter() {
+        let settings = Coordinator::builder().experts(ExpertsOn::Gpu);
+        assert_several(check_all(settings, half).await, [true, true, false]);
+    }
+}
+
+#[tokio::test]
+async fn ranks_spill_too_and_the_decoder_gives_way() {
+    if has_adapter() {
+        let placements = check_all(Coordinator::builder().ranks(2).chunk(9), |size| size).await;
+        assert_several(placements, [true, false, true]);
+    }
+}
+
+#[tokio::test]
+async fn a_gpu_with_no_room_is_no_obstacle() {
+    if has_adapter() {
+        assert_several(check_all(Coordinator::builder(), |_| 100).await, [false, false, true]);
+    }
+}
