@@ -1,4 +1,4 @@
-"""Measures how a cluster of real processes fails over, balances, loads and idles.
+"""Measures how a cluster of real processes fails over, balances, loads and idles, and how well it is predicted.
 
     python3 benches/cluster.py target/release/partita [--model M] [--only NAME ...]
 
@@ -9,12 +9,17 @@ It needs Linux with two cores, taskset, unshare and iproute2, and no privileges.
 import argparse
 import json
 import os
+import select
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -22,6 +27,7 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+EQUAL = "share = 1\n"
 HERE = "[[rank]]\nshare = 1\n"
 CHILD = "[[rank]]\nstart = 'process'\nshare = 1\n"
 
@@ -87,35 +93,87 @@ def failover(bench: Bench, prefix: Sequence[str] = ()) -> Figures:
     return {"killed_seconds": killed, "frozen_seconds": frozen, "met": max(killed, frozen) < 3}
 
 
-def balance(bench: Bench) -> Figures:
-    """One of two ranks shares its core with a busy loop, and so has half the speed."""
-    own, other = (["taskset", "-c", str(core)] for core in sorted(os.sched_getaffinity(0))[:2])
+def pinned() -> list[list[str]]:
+    """What puts a command on the first core, and on the second."""
+    return [["taskset", "-c", str(core)] for core in sorted(os.sched_getaffinity(0))[:2]]
+
+
+@contextmanager
+def listening(bench: Bench, prefix: Sequence[str]) -> Iterator[str]:
+    """A rank that is running already, and its address."""
     keys = str(bench.folder / "keys.pem")
     report([bench.binary, "init", str(bench.folder / "cluster.toml"), "--keys", keys])
     listen = ["rank", "--listen", "127.0.0.1:0", "--keys", keys, "--cache-size", "0", "--json"]
-    with (
-        running([*other, bench.binary, *listen]) as rank,
-        running([*other, "sh", "-c", "while :; do :; done"]),
-    ):
+    with running([*prefix, bench.binary, *listen]) as rank:
         assert rank.stdout
-        address = json.loads(rank.stdout.readline())["address"]
+        yield json.loads(rank.stdout.readline())["address"]
 
-        def prefill(share: str) -> Any:
-            tables = f"keys = 'keys.pem'\n[[rank]]\n{share}[[rank]]\naddress = '{address}'\n{share}"
-            return report(
-                [*own, *bench.command(tables, "bench", "--new-tokens", "0", "--repeat", "2")]
-            )
 
-        equal, measured = prefill("share = 1\n"), prefill("")
+def pair(address: str, share: str) -> str:
+    return f"keys = 'keys.pem'\n[[rank]]\n{share}[[rank]]\naddress = '{address}'\n{share}"
+
+
+def balance(bench: Bench, slowed: int) -> Figures:
+    """One of two ranks shares its core with a busy loop, and so has half the speed."""
+    cores = pinned()
+    with listening(bench, cores[1]) as address, running([*cores[slowed], "sh", "-c", "while :; do :; done"]):
+        prefill = ["bench", "--new-tokens", "0", "--repeat", "2"]
+        equal, measured = (report([*cores[0], *bench.command(pair(address, it), *prefill)]) for it in [EQUAL, ""])
     before, after = (run["prefill_tokens_per_second"] for run in (equal, measured))
-    fast, slow = (rank["shard_bytes"] for rank in measured["ranks"])
+    shards = [rank["shard_bytes"] for rank in measured["ranks"]]
     return {
         "equal_tokens_per_second": before,
         "measured_tokens_per_second": after,
-        "slow_rank_share": slow / (fast + slow),
+        "slow_rank_share": shards[slowed] / sum(shards),
         "ratio": after / before,
         "met": after / before >= 1.25,
     }
+
+
+@contextmanager
+def delayed(address: str, seconds: float) -> Iterator[str]:
+    """An address from which packets reach `address` late by `seconds`, and come back as late."""
+    host, port = address.split(":")
+    rank, stop = (host, int(port)), threading.Event()
+
+    def relay(middle: socket.socket) -> None:
+        waiting: deque[tuple[float, bytes, object]] = deque()
+        coordinator: object = None
+        while not stop.is_set():
+            if select.select([middle], [], [], max(waiting[0][0] - time.monotonic(), 0) if waiting else 0.1)[0]:
+                packet, sender = middle.recvfrom(1 << 16)
+                coordinator = coordinator if sender == rank else sender
+                waiting.append((time.monotonic() + seconds, packet, coordinator if sender == rank else rank))
+            while waiting and waiting[0][0] <= time.monotonic():
+                _, packet, receiver = waiting.popleft()
+                assert isinstance(receiver, tuple)
+                middle.sendto(packet, receiver)
+
+    with socket.socket(type=socket.SOCK_DGRAM) as middle, ThreadPoolExecutor() as threads:
+        middle.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8 << 20)
+        middle.bind(("127.0.0.1", 0))
+        threads.submit(relay, middle)
+        try:
+            yield f"127.0.0.1:{middle.getsockname()[1]}"
+        finally:
+            stop.set()
+
+
+def prediction(bench: Bench) -> Figures:
+    """What `plan` predicts for two ranks on a delayed link, over what `bench` then measures."""
+    figures: Figures = {}
+    cores = pinned()
+    with listening(bench, cores[1]) as direct:
+        for milliseconds in [1, 4]:
+            with delayed(direct, milliseconds / 2e3) as address:
+                plan, run = (
+                    report([*cores[0], *bench.command(pair(address, EQUAL), *command)])
+                    for command in [["plan"], ["bench", "--repeat", "1", "--new-tokens", "32"]]
+                )
+            name = f"{milliseconds}_ms"
+            figures[f"prefill_{name}"] = 512 / plan["prefill_seconds"] / run["prefill_tokens_per_second"]
+            figures[f"decode_{name}"] = 1 / plan["decode_seconds"] / run["decode_tokens_per_second"]
+    return {**figures, "met": all(abs(ratio - 1) <= 0.25 for ratio in figures.values())}
 
 
 def loading(bench: Bench) -> Figures:
@@ -163,7 +221,9 @@ def idle(bench: Bench, seconds: float = 5) -> Figures:
 BENCHMARKS: dict[str, Callable[[Bench], Figures]] = {
     "failover": failover,
     "failover-gigabit": lambda bench: failover(bench, GIGABIT),
-    "balance": balance,
+    "balance-slow-helper": lambda bench: balance(bench, 1),
+    "balance-slow-coordinator": lambda bench: balance(bench, 0),
+    "prediction": prediction,
     "loading": loading,
     "idle": idle,
 }

@@ -1,6 +1,8 @@
 #!/usr/bin/env python3
 """Measure Partita beside llama.cpp, in turns, on the same model, and print Markdown tables.
 
+With --write, the tables and the chart go into docs/ too.
+
 Usage: benches/peers.py PEER [SECTION ...], where PEER is the folder that benches/llama-cpp.sh made.
 Build first with `cargo build --release --workspace`, and run nothing else meanwhile.
 """
@@ -12,11 +14,14 @@ import os
 import socket
 import statistics
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+
+from report import DOCS, Ratios, chart, publish, table
 
 RELEASE = Path(__file__).resolve().parent.parent / "target" / "release"
 # What one decoded token reads, in MB. Of Granite's BF16, 253 MB are the coordinator's.
@@ -24,6 +29,8 @@ MEGABYTES_PER_TOKEN = {"BF16": 859, "Q8_0": 458, "Q4_0": 257, "Q4_K_M": 272}
 COORDINATOR_MEGABYTES = 253
 # Twelve layers of 10.6 MB attention, 1 MB router and 21.2 MB experts, and the 175 MB head.
 QWEN_MEGABYTES_PER_TOKEN = 570
+# The arithmetic of one prefilled token.
+GRANITE_GFLOP, QWEN_GFLOP = 0.76, 1.37
 CHECKPOINT_BYTES = 2_669_283_096
 
 
@@ -35,13 +42,6 @@ class Speed:
 
 def output(*command: object) -> str:
     return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
-
-
-def ratio(ours: list[float], theirs: list[float]) -> str:
-    """The median of the rounds' ratios, with their range."""
-    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
-    return f"**{statistics.median(ratios):.2f}**{spread}"
 
 
 def rates(speeds: list[Speed]) -> str:
@@ -57,14 +57,31 @@ def decodes(speeds: list[Speed]) -> list[float]:
     return [speed.decode for speed in speeds]
 
 
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+def faster(ours: list[Speed], theirs: list[Speed]) -> tuple[Ratios, Ratios]:
+    return Ratios.of(prefills(ours), prefills(theirs)), Ratios.of(decodes(ours), decodes(theirs))
 
 
-def header(*cells: str) -> None:
-    print()
-    row(*cells)
-    print("|---" * len(cells) + "|")
+@dataclass(frozen=True)
+class Limits:
+    """Megabytes a second that one thread reads and that two do, and the f32 GFLOP/s of two."""
+
+    one_thread: float
+    two_threads: float
+    arithmetic: float
+
+    @classmethod
+    def measure(cls) -> "Limits":
+        limits = json.loads(output(RELEASE / "cpu_limits", 2))
+        reading = limits["read_gb_per_second"]
+        return cls(1000 * reading["one"], 1000 * reading["all"], limits["f32_gflop_per_second"]["all"])
+
+    def __str__(self) -> str:
+        reading = f"{self.one_thread / 1e3:.1f} GB/s on one thread and {self.two_threads / 1e3:.1f} on two"
+        return f"Memory is read at {reading}; two threads peak at {self.arithmetic:.0f} GFLOP/s in f32."
+
+
+def processor() -> str:
+    return str(json.loads(output(RELEASE / "partita", "devices", "--json"))["devices"][0]["features"][0])
 
 
 @contextlib.contextmanager
@@ -86,12 +103,14 @@ def rpc_worker(peer: Path, core: int) -> Iterator[str]:
 class Comparison:
     peer: Path
     rounds: int
+    write: bool
 
     def granite(self, kind: str) -> Path:
         return self.peer / f"granite-{kind}.gguf"
 
     def partita(self, model: Path, *flags: object, threads: int = 2) -> Speed:
-        command = [RELEASE / "partita", "bench", "--json", "--device", "cpu", "--repeat", 1]
+        command = [RELEASE / "partita", "bench", "--json", "--device", "cpu"]
+        command += [] if "--repeat" in flags else ["--repeat", 1]
         result = json.loads(output(*command, "--model", model, "--threads", threads, *flags))
         return Speed(result["prefill_tokens_per_second"], result["decode_tokens_per_second"])
 
@@ -111,29 +130,27 @@ class Comparison:
         rounds = [[run() for run in runs] for _ in range(self.rounds)]
         return [list(speeds) for speeds in zip(*rounds, strict=True)]
 
-    def bandwidth(self) -> tuple[float, float]:
-        """Megabytes a second that one thread reads, and two."""
-        limits = json.loads(output(RELEASE / "cpu_limits", 2))
-        print(f"\nThis machine's limits: `{json.dumps(limits)}`")
-        return 1000 * limits["read_gb_per_second"]["one"], 1000 * limits["read_gb_per_second"]["all"]
-
-    def one_rank(self) -> None:
-        _, bandwidth = self.bandwidth()
-        header("Two threads", "Partita", "llama.cpp", "Prefill ratio", "Decode ratio", "Of memory limit")
+    def one_rank(self) -> str:
         models = {f"Granite {kind}": self.granite(kind) for kind in MEGABYTES_PER_TOKEN}
         if (qwen := self.peer / "qwen3-12.gguf").exists():
             models["Qwen3-30B-A3B Q4_K, 12 layers"] = qwen
+        rows, bars, limits = [], {}, Limits.measure()
         for name, model in models.items():
             ours, theirs = self.in_turns(partial(self.partita, model), partial(self.llama, model, "-p", 512, "-n", 64))
             read = MEGABYTES_PER_TOKEN.get(name.removeprefix("Granite "), QWEN_MEGABYTES_PER_TOKEN)
-            limit = statistics.median(decodes(ours)) * read / bandwidth
-            faster = ratio(prefills(ours), prefills(theirs)), ratio(decodes(ours), decodes(theirs))
-            row(name, rates(ours), rates(theirs), *faster, f"{limit:.0%}")
+            computed = GRANITE_GFLOP if name.startswith("Granite") else QWEN_GFLOP
+            of_peak = Ratios([speed * computed / limits.arithmetic for speed in prefills(ours)])
+            of_limit = Ratios([speed * read / limits.two_threads for speed in decodes(ours)])
+            bars[name] = faster(ours, theirs)
+            rows.append([name, rates(ours), rates(theirs), *bars[name], of_peak, of_limit])
+        if self.write:
+            (DOCS / "speed.svg").write_text(chart(f"Times the speed of llama.cpp, on one {processor()}", bars))
+        ratios = ["Prefill ratio", "Decode ratio", "Prefill of f32 peak", "Decode of memory limit"]
+        return f"{table(['Two threads', 'Partita', 'llama.cpp', *ratios], rows)}\n\n{limits}"
 
-    def ranks(self) -> None:
-        one_thread, two_threads = self.bandwidth()
-        experts = MEGABYTES_PER_TOKEN["BF16"] - COORDINATOR_MEGABYTES
-        limit = 1 / (COORDINATOR_MEGABYTES / one_thread + experts / two_threads)
+    def ranks(self) -> str:
+        limits, experts = Limits.measure(), MEGABYTES_PER_TOKEN["BF16"] - COORDINATOR_MEGABYTES
+        limit = 1 / (COORDINATOR_MEGABYTES / limits.one_thread + experts / limits.two_threads)
         bf16, q4, no_prefill = self.granite("BF16"), self.granite("Q4_K_M"), ("--prompt-tokens", 0)
         one, single, two, uneven, three, rpc, q4_two, q4_rpc = self.in_turns(
             partial(self.partita, bf16, *no_prefill),
@@ -145,18 +162,32 @@ class Comparison:
             partial(self.partita, q4, "--ranks", 2, *no_prefill),
             partial(self.llama_on_two_workers, q4),
         )
-        header("Ranks of one thread", "Tokens/s", "Compared with", "Tokens/s", "Ratio")
-        for name, ours, other, theirs in [
-            ("Two, BF16 decode", decodes(two), "the two-rank limit", [limit] * self.rounds),
-            ("Two, BF16 decode", decodes(two), "llama.cpp on two RPC workers", decodes(rpc)),
-            ("Two, Q4_K_M decode", decodes(q4_two), "llama.cpp on two RPC workers", decodes(q4_rpc)),
-            ("Three, BF16 decode", decodes(three), "one rank of two threads", decodes(one)),
-            ("Two, BF16 prefill, shares 37:63", prefills(uneven), "one rank of one thread", prefills(single)),
-        ]:
-            row(name, f"{statistics.median(ours):.1f}", other, f"{statistics.median(theirs):.1f}", ratio(ours, theirs))
+        rows = [
+            [name, f"{statistics.median(ours):.1f}", other, f"{statistics.median(theirs):.1f}", Ratios.of(ours, theirs)]
+            for name, ours, other, theirs in [
+                ("Two, BF16 decode", decodes(two), "the two-rank limit", [limit] * self.rounds),
+                ("Two, BF16 decode", decodes(two), "llama.cpp on two RPC workers", decodes(rpc)),
+                ("Two, Q4_K_M decode", decodes(q4_two), "llama.cpp on two RPC workers", decodes(q4_rpc)),
+                ("Three, BF16 decode", decodes(three), "one rank of two threads", decodes(one)),
+                ("Two, BF16 prefill, shares 37:63", prefills(uneven), "one rank of one thread", prefills(single)),
+            ]
+        ]
+        return table(["Ranks of one thread", "Tokens/s", "Compared with", "Tokens/s", "Ratio"], rows)
 
-    def long(self) -> None:
-        header("5,120 tokens, then decode", "Partita", "llama.cpp", "Prefill ratio", "Decode ratio")
+    def exchange(self) -> str:
+        """A model of many layers and next to no weights, decoded beside its rank and then through it."""
+        layers, sizes = 63, {"hidden_size": 1024, "intermediate_size": 32, "head_dim": 32, "vocab_size": 32}
+        config = {"model_type": "llama", "num_hidden_layers": layers, "num_attention_heads": 1, **sizes}
+        with tempfile.TemporaryDirectory() as folder:
+            (Path(folder) / "config.json").write_text(json.dumps(config))
+            decode = partial(self.partita, Path(folder), "--random-weights", "--prompt-tokens", 0, "--repeat", 9)
+            near, far = self.in_turns(partial(decode, threads=1), partial(decode, "--shares", "0,1"))
+        added = sorted(1e6 * (1 / b - 1 / a) / (layers + 1) for a, b in zip(decodes(near), decodes(far), strict=True))
+        spread = f"({added[0]:.0f}–{added[-1]:.0f})"
+        return f"An exchange of one row of 1,024 values adds **{statistics.median(added):.0f} µs** {spread}."
+
+    def long(self) -> str:
+        rows = []
         for kind in ["BF16", "Q4_K_M"]:
             model = self.granite(kind)
             ours, prefill, decode = self.in_turns(
@@ -165,28 +196,29 @@ class Comparison:
                 partial(self.llama, model, "-p", 0, "-n", 64, "-d", 5120),
             )
             theirs = list(map(Speed, prefills(prefill), decodes(decode)))
-            faster = ratio(prefills(ours), prefills(theirs)), ratio(decodes(ours), decodes(theirs))
-            row(f"Granite {kind}", rates(ours), rates(theirs), *faster)
+            rows.append([f"Granite {kind}", rates(ours), rates(theirs), *faster(ours, theirs)])
+        return table(["5,120 tokens, then decode", "Partita", "llama.cpp", "Prefill ratio", "Decode ratio"], rows)
 
-    def start(self) -> None:
-        header("Start", "First token", "Peak memory", "Times the checkpoint")
+    def start(self) -> str:
         cases: list[tuple[str, list[str], int]] = [
-            (f"Granite safetensors, {ranks} ranks", ["--ranks", str(ranks)], CHECKPOINT_BYTES) for ranks in [1, 2, 3, 7]
+            (f"Granite safetensors, --ranks {ranks}", ["--ranks", str(ranks)], CHECKPOINT_BYTES) for ranks in [1, 3, 7]
         ]
         q4 = self.granite("Q4_K_M")
-        cases.append(("Granite Q4_K_M, 1 rank", ["--model", str(q4)], q4.stat().st_size))
-        first_token([])  # warms the file cache
+        cases.append(("Granite Q4_K_M", ["--model", str(q4)], q4.stat().st_size))
+        rows = []
         for name, flags, size in cases:
+            first_token(flags)  # warms the file cache
             runs = [first_token(flags) for _ in range(self.rounds)]
             seconds, peak = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
-            row(name, f"{seconds:.1f} s", f"{peak / 1e6:,.0f} MB", f"{peak / size:.2f}")
+            rows.append([name, f"{seconds:.1f} s", f"{peak / 1e6:,.0f} MB", f"{peak / size:.2f}"])
+        return table(["Start", "First token", "Peak memory", "Times the checkpoint"], rows)
 
 
 def first_token(flags: list[str]) -> tuple[float, int]:
     """Seconds from starting to the first byte of an answer, and the peak of resident bytes."""
     command = [str(RELEASE / "partita"), "run", "--prompt", "Why is the sky blue?", "--max-tokens", "8"]
     start = time.perf_counter()
-    with subprocess.Popen([*command, "--device", "cpu", *flags], stdout=subprocess.PIPE) as run:
+    with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE) as run:
         assert run.stdout and run.stdout.read(1), "no answer"
         seconds = time.perf_counter() - start
         run.stdout.read()
@@ -196,20 +228,25 @@ def first_token(flags: list[str]) -> tuple[float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path)
-    parser.add_argument("sections", nargs="*", help="one-rank, ranks, long or start; by default all")
+    parser.add_argument("sections", nargs="*", help="one-rank, ranks, exchange, long or start; by default all")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md and its chart")
     arguments = parser.parse_args()
-    comparison = Comparison(arguments.peer, arguments.rounds)
+    comparison = Comparison(arguments.peer, arguments.rounds, arguments.write)
     sections = {
         "one-rank": comparison.one_rank,
         "ranks": comparison.ranks,
+        "exchange": comparison.exchange,
         "long": comparison.long,
         "start": comparison.start,
     }
     if unknown := set(arguments.sections) - set(sections):
         parser.error(f"there is no section {unknown.pop()}")
     for name in arguments.sections or sections:
-        sections[name]()
+        text = sections[name]()
+        print(f"{text}\n", flush=True)
+        if arguments.write:
+            publish(name, text)
 
 
 if __name__ == "__main__":

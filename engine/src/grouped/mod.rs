@@ -14,6 +14,7 @@
 //! ```
 
 mod activation;
+mod halves;
 mod layer;
 #[cfg(test)]
 pub(crate) mod naive;

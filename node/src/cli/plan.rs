@@ -3,7 +3,8 @@
 use bytesize::ByteSize;
 use clap::Args;
 use miette::{IntoDiagnostic, Result};
-use partita::PlanPreview;
+use partita::{PlanPreview, ScalePreview};
+use serde_json::json;
 
 use super::{load::Load, output, terminal};
 
@@ -12,6 +13,9 @@ pub(super) struct Plan {
     /// Plan from the model's config.json alone, without downloading its weights
     #[arg(long)]
     random_weights: bool,
+    /// Instead, predict 1 to 64 machines with this one's processor, on four kinds of network
+    #[arg(long, conflicts_with_all = ["cluster", "ranks", "shares"])]
+    scale: bool,
     /// Print the plan as JSON
     #[arg(long)]
     json: bool,
@@ -25,12 +29,33 @@ impl Plan {
         let builder = if self.random_weights { builder.random_weights() } else { builder };
         let bar = terminal::bar("{binary_bytes}/{binary_total_bytes}");
         let shown = bar.clone();
-        let plan =
-            builder.on_progress(move |progress| terminal::show(&shown, progress)).plan().await;
+        let builder = builder.on_progress(move |progress| terminal::show(&shown, progress));
+        let described = match self.scale {
+            true => builder.predict_scale().await.map(|it| (tabulate(&it), json!({"scale": it}))),
+            false => builder.plan().await.map(|plan| (describe(&plan), json!(plan))),
+        };
         bar.finish_and_clear();
-        let plan = plan.into_diagnostic()?;
-        if self.json { output::json(&plan) } else { output::line(&describe(&plan).join("\n")) }
+        let (lines, object) = described.into_diagnostic()?;
+        if self.json { output::json(&object) } else { output::line(&lines.join("\n")) }
     }
+}
+
+/// A row for each network, and a column for each number of machines.
+fn tabulate(previews: &[ScalePreview]) -> Vec<String> {
+    let networks: Vec<_> = previews.chunk_by(|a, b| a.network == b.network).collect();
+    let row = |name: &str, cells: &[ScalePreview], cell: fn(&ScalePreview) -> String| {
+        format!(
+            "{name:10}{}",
+            String::from_iter(cells.iter().map(|it| format!("{:>13}", cell(it))))
+        )
+    };
+    let speeds = |it: &ScalePreview| {
+        format!("{:.0} / {:.1}", it.prefill_tokens_per_second, it.decode_tokens_per_second)
+    };
+    let mut lines = vec!["Predicted tokens/s, prefill / decode".into()];
+    lines.push(row("machines", networks[0], |it| it.ranks.to_string()));
+    lines.extend(networks.iter().map(|cells| row(&cells[0].network, cells, speeds)));
+    lines
 }
 
 fn describe(plan: &PlanPreview) -> Vec<String> {

@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{
     Error, Explanation, Result,
+    protocol::Precision,
     scheduler::{Scheduler, Sequence},
 };
 
@@ -135,7 +136,7 @@ impl Message<Apply> for CoordinatorActor {
         let table = self.routing.table.borrow().clone()?;
         let mut exchanger =
             Exchanger { setup: &self.setup, table: &table, next_id: &mut self.next_exchange };
-        exchanger.layer(layer, rows, routes).await.finish().await
+        exchanger.layer(layer, rows, routes, Precision::Full).await.finish().await
     }
 }
 

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Error, Result,
     limits::SMALL_ROWS,
-    protocol::{Answer, Ticket, Work},
+    protocol::{Answer, Precision, Ticket, Work},
     rank::Computed,
 };
 
@@ -57,6 +57,7 @@ impl<'a> Exchanger<'a> {
         layer: usize,
         rows: Rows,
         routes: Routes,
+        precision: Precision,
     ) -> LayerExchange<'a> {
         let (rows, routes) = (Arc::new(rows), Arc::new(routes));
         let experts = self.setup.workload.layers()[layer].0.experts().len();
@@ -72,7 +73,7 @@ impl<'a> Exchanger<'a> {
             };
             Some(Errand {
                 posts,
-                work: Work::Partial { parcels, rows, routes },
+                work: Work::Partial { parcels, rows, routes, precision },
                 selection,
                 answer: None,
             })

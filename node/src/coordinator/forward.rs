@@ -9,7 +9,7 @@ use super::{
     exchange::{Exchanger, LayerExchange},
     table::Table,
 };
-use crate::{Result, rank::Held};
+use crate::{Result, protocol::Precision, rank::Held};
 
 /// From this many rows on, a batch goes in two halves, so that the decoder attends to one while
 /// the ranks work on the other. With fewer, reading the weights twice costs more than that gains.
@@ -69,7 +69,9 @@ pub(super) async fn forward(
         match pause {
             Pause::Layer { step, layer, rows, routes } => {
                 let (count, span) = (rows.count(), tracing::debug_span!("layer", layer));
-                let exchange = exchanger.layer(layer, rows, routes).instrument(span).await;
+                let precision = Precision::of_step(exchanger.setup.workload.layer(layer)?, count);
+                let exchange =
+                    exchanger.layer(layer, rows, routes, precision).instrument(span).await;
                 lanes.push_back(Lane { step, layer, rows: count, exchange });
             }
             Pause::Head(rows) => outputs.extend(rows.into_values()),

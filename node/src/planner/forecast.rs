@@ -4,6 +4,7 @@ use partita_engine::{Assignment, Cost, ExpertLayer, Part, Piece, Plan, Speeds, W
 use rand::{SeedableRng, rngs::ChaCha8Rng, seq::index::sample};
 
 use super::{Candidate, Speed, fill::Vessel};
+use crate::protocol::Precision;
 
 /// The request that plans are chosen for.
 pub(crate) const PROMPT_TOKENS: f64 = 512.0;
@@ -11,6 +12,9 @@ const ANSWER_TOKENS: f64 = 128.0;
 
 /// Random routings tried per layer: with whole experts, the unluckiest rank sets the pace.
 const SAMPLES: usize = 8;
+
+/// What the coordinator's one thread spends on each rank of an exchange, however small.
+const MESSAGE_SECONDS: f64 = 20e-6;
 
 /// Stands in where nothing was measured, and then only equals are compared.
 const UNMEASURED: Cost = Cost { fixed: 0.0, per_byte: 1e-10, per_operation: 1e-11 };
@@ -206,7 +210,7 @@ impl<'a> Forecaster<'a> {
             } else {
                 // All rows leave through the coordinator's one port, and all answers come in by it.
                 last = last.max(queue + seconds);
-                queue += errand.sent.max(errand.returned) / self.port_speed;
+                queue += MESSAGE_SECONDS + errand.sent.max(errand.returned) / self.port_speed;
             }
         }
         last
@@ -221,7 +225,9 @@ fn errand(rank: usize, layer: &ExpertLayer, pieces: &[Piece], routes: usize, row
     let bytes: usize = pieces.iter().map(|piece| layer.bytes(piece)).sum();
     let columns = |p: &Piece| p.columns.len() * layer.experts()[p.expert].linears().count();
     let weights = pieces.iter().map(columns).sum::<usize>() * layer.hidden();
-    let sent = rows * visits_rank * (layer.hidden() * size_of::<f32>()) as f64;
+    let sent = rows
+        * visits_rank
+        * Precision::of_step(layer, rows as usize).row_bytes(layer.hidden()) as f64;
     Errand {
         rank,
         sent,

@@ -5,7 +5,7 @@ mod forecast;
 mod remembered;
 
 use fill::{Vessel, fill};
-pub(crate) use forecast::Forecaster;
+pub(crate) use forecast::{Forecaster, PROMPT_TOKENS};
 use partita_engine::{Division, Plan, Speeds, Split, Workload};
 pub(crate) use remembered::Remembered;
 

@@ -11,7 +11,7 @@ pub(crate) use cargo::{CargoKey, Layout, matrices};
 use partita_engine::{Format, GroupedOperationRequirement, Recording, Speeds, Spill};
 use partita_transport::Version;
 use serde::{Deserialize, Serialize};
-pub(crate) use tensors::{Answer, Work};
+pub(crate) use tensors::{Answer, Precision, Work};
 
 /// Raised whenever anything in this module changes its encoding or meaning.
 const PROTOCOL: u32 = 1;
@@ -102,7 +102,7 @@ pub(crate) enum Order {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Task {
-    Partial { parcels: Vec<HoldingId>, routes_per_row: usize },
+    Partial { parcels: Vec<HoldingId>, routes_per_row: usize, precision: Precision },
     Logits { head: HoldingId },
 }
 

@@ -101,10 +101,11 @@ impl Channel {
                 }
                 Order::Compute { ticket, width, rows, task } => {
                     let work = Work::decode(width, rows, task, &payload)?;
+                    let precision = work.precision();
                     let span = tracing::debug_span!("exchange", id = ticket.exchange, rows);
                     let Computed { answer, time } = self.compute(work).instrument(span).await?;
                     let report = Report::Computed { ticket, nanoseconds: time.as_nanos() as u64 };
-                    self.writer.send(&report, &[answer.encode()]).await?;
+                    self.writer.send(&report, &[answer.encode(precision)]).await?;
                     if rows <= SMALL_ROWS {
                         self.rank.executor.expect_packet();
                     }

@@ -119,6 +119,14 @@ fn bench_needs_only_a_config_for_random_weights() {
 }
 
 #[test]
+fn more_machines_are_predicted_to_be_slower_on_a_slower_network() {
+    let prediction = object(&fixture(), "plan --scale --threads 1");
+    let eight = prediction["scale"].as_array().unwrap().iter().filter(|it| it["ranks"] == 8);
+    let speeds: Vec<_> = eight.flat_map(|it| it["decode_tokens_per_second"].as_f64()).collect();
+    assert!(speeds.len() == 4 && speeds.is_sorted() && speeds[0] < speeds[3], "{speeds:?}");
+}
+
+#[test]
 fn rust_log_shows_the_spans() {
     let mut command = partita(&fixture(), "score --token-ids 1,2 --ranks 2");
     let log = String::from_utf8(command.env("RUST_LOG", "partita=debug").output().unwrap().stderr)

@@ -1,0 +1,68 @@
+"""Tables and a chart for docs/performance.md."""
+
+import re
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+
+
+@dataclass(frozen=True)
+class Ratios:
+    """One for each round."""
+
+    values: Sequence[float]
+
+    @classmethod
+    def of(cls, ours: Sequence[float], theirs: Sequence[float]) -> "Ratios":
+        return cls([a / b for a, b in zip(ours, theirs, strict=True)])
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.values)
+
+    def __str__(self) -> str:
+        spread = f" ({min(self.values):.2f}–{max(self.values):.2f})" if len(self.values) > 1 else ""
+        return f"**{self.median:.2f}**{spread}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [f"| {' | '.join(map(str, cells))} |" for cells in [header, *rows]]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def publish(section: str, text: str) -> None:
+    """Replaces what stands between the section's two marks in the page."""
+    page, mark = DOCS / "performance.md", f"<!-- {section} -->"
+    before, found = re.subn(f"{mark}.*{mark}", lambda _: f"{mark}\n{text}\n\n{mark}", page.read_text(), flags=re.S)
+    if not found:
+        raise SystemExit(f"{page} has no pair of {mark}")
+    page.write_text(before)
+
+
+def chart(title: str, models: Mapping[str, tuple[Ratios, Ratios]]) -> str:
+    """An SVG with two bars for each model, whose whiskers span the rounds."""
+    left, width, top, pitch = 230, 460, 56, 46
+    longest = max(max(ratios.values) for pair in models.values() for ratios in pair)
+    unit, bottom = width / (longest * 1.12), top + pitch * len(models)
+    parts = [f'<text x="12" y="22" font-weight="bold">{title}</text>']
+    for index, (name, pair) in enumerate(models.items()):
+        y = top + pitch * index
+        parts.append(f'<text x="{left - 10}" y="{y + 22}" text-anchor="end">{name}</text>')
+        for row, kind, colour, ratios in zip([y, y + 18], ["prefill", "decode"], ["#1f6feb", "#bc4c00"], pair, strict=True):
+            low, high = (left + unit * end(ratios.values) for end in (min, max))
+            parts += [
+                f'<rect x="{left}" y="{row}" width="{unit * ratios.median:.0f}" height="16" fill="{colour}"/>',
+                f'<text x="{left + 5}" y="{row + 12}" fill="white" font-size="11">{kind}</text>',
+                f'<path d="M{low:.0f} {row + 8}H{high:.0f}" stroke="black" stroke-width="2"/>',
+                f'<text x="{high + 6:.0f}" y="{row + 13}">{ratios.median:.2f}</text>',
+            ]
+    parts += [
+        f'<path d="M{left + unit:.0f} {top - 8}V{bottom}" stroke="black" stroke-dasharray="3"/>',
+        f'<text x="{left + unit:.0f}" y="{top - 13}" text-anchor="middle">llama.cpp</text>',
+    ]
+    size = f'width="{left + width + 20}" height="{bottom + 6}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    return "\n".join([opening, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
