@@ -12,7 +12,7 @@ use rand::{SeedableRng, rngs::ChaCha8Rng};
 const ROWS: [usize; 8] = [1, 4, 16, 32, 64, 128, 512, 2048];
 
 /// Calls that compile kernels and correct the profile.
-const WARM_UP: usize = 8;
+const WARM_UP: usize = 16;
 const LEAST_CALLS: usize = 5;
 const LEAST_TIME: Duration = Duration::from_millis(400);
 
@@ -45,7 +45,9 @@ fn compare(
     auto.record(Recording::Totals);
     call(parcels[0])?;
     let first = predicted(auto);
-    (0..WARM_UP).try_for_each(|_| call(parcels[0]).map(drop))?;
+    let began = Instant::now();
+    let mut warm_up = (0..WARM_UP).take_while(|_| began.elapsed() < 4 * LEAST_TIME);
+    warm_up.try_for_each(|_| call(parcels[0]).map(drop))?;
     call(parcels[2])?;
     auto.record(Recording::Totals);
     let (mut times, began) = ([const { Vec::new() }; 3], Instant::now());

@@ -14,7 +14,7 @@ use super::{
     tasks::{Team, Worker, even_parts, reuse, take},
 };
 use crate::{
-    device::{Chore, InRam, ResidentParcel, Strips},
+    device::{Backend, Chore, InRam, ResidentParcel, Strips},
     error::Result,
     grouped::{Activation, Parcel, Routes, Rows},
 };

@@ -4,7 +4,12 @@ use super::{
     Cpu, Workspace,
     matmul::{Input, Packed, SLAB_ROWS, pack},
 };
-use crate::{device::ResidentHead, error::Result, grouped::Rows, weights::Matrix};
+use crate::{
+    device::{Backend, ResidentHead},
+    error::Result,
+    grouped::Rows,
+    weights::Matrix,
+};
 
 pub(super) struct Head {
     cpu: Cpu,

@@ -110,10 +110,6 @@ impl Cpu {
         Ok(Self { isa, progress, workspace: Arc::new(Mutex::new(workspace)) })
     }
 
-    fn threads(&self) -> usize {
-        self.progress.len()
-    }
-
     /// Waits for this caller's turn to compute.
     fn workspace(&self) -> MutexGuard<'_, Workspace> {
         pool::lock(&self.workspace)
@@ -124,6 +120,10 @@ impl Backend for Cpu {
     fn name(&self) -> String {
         let plural = if self.threads() == 1 { "" } else { "s" };
         format!("CPU ({}, {} thread{plural})", self.isa.name(), self.threads())
+    }
+
+    fn threads(&self) -> usize {
+        self.progress.len()
     }
 
     fn progress(&self) -> u64 {

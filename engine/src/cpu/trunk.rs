@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     decoder::Batch,
-    device::{Activations, Trunk},
+    device::{Activations, Backend, Trunk},
     error::{Error, Result},
     grouped::{Route, Routes, Rows},
     model::{Block, Model, Norm},

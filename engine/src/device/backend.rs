@@ -32,6 +32,11 @@ pub(crate) trait Backend: Send + Sync {
     /// Loads all of `model` but its experts, head and embedding.
     fn load_trunk(&self, model: &Arc<Model>) -> Result<Arc<dyn Trunk>>;
 
+    /// Of the host, that compute for it.
+    fn threads(&self) -> usize {
+        1
+    }
+
     /// `None` for the CPU.
     fn accelerator(&self) -> Option<&dyn Accelerator> {
         None

@@ -13,6 +13,10 @@ use crate::{
 const LEARNING_RATE: f64 = 0.3;
 const LARGEST_SURPRISE: f64 = 2.0;
 
+/// A kind of call that was never timed may be faster than predicted by this part. Otherwise a
+/// device that was measured badly would never get the work that corrects it.
+const DOUBT: f64 = 0.5;
+
 /// Keeps profiles between runs. Both calls block; neither may fail the job.
 pub trait ProfileStore: Send + Sync {
     /// The profile of the device with this identity, if it is there, undamaged and up to date.
@@ -47,6 +51,8 @@ pub struct Measurement {
 struct Correction {
     kind: Kind,
     factor: f64,
+    /// Timings that went into it.
+    seen: u32,
     /// A process's first such call may have compiled kernels or touched fresh memory.
     #[serde(skip)]
     warm: bool,
@@ -136,8 +142,17 @@ impl Profile {
     pub(in crate::placement) fn predict(&self, demands: &[Demand], rows: usize) -> Option<f64> {
         let first = demands.first()?;
         let seconds = self.cost(first.family, first.format)?.fixed + self.variable(demands)?;
-        let correction = self.corrections.iter().find(|it| it.kind == first.kind(rows));
-        Some(correction.map_or(seconds, |it| seconds * it.factor))
+        Some(self.correction(first, rows).map_or(seconds, |it| seconds * it.factor))
+    }
+
+    /// As [`Profile::predict`], with the benefit of the doubt, which a few timings take away.
+    pub(in crate::placement) fn hope(&self, demands: &[Demand], rows: usize) -> Option<f64> {
+        let seen = self.correction(demands.first()?, rows).map_or(0.0, |it| f64::from(it.seen));
+        Some(self.predict(demands, rows)? / (1.0 + DOUBT * (1.0 - LEARNING_RATE).powf(seen)))
+    }
+
+    fn correction(&self, kind: &Demand, rows: usize) -> Option<&Correction> {
+        self.corrections.iter().find(|it| it.kind == kind.kind(rows))
     }
 
     /// Learns from a call that took `surprise` times its prediction.
@@ -145,11 +160,12 @@ impl Profile {
         let kind = kind.kind(rows);
         match self.corrections.iter_mut().find(|it| it.kind == kind) {
             Some(it) if it.warm && surprise.is_normal() => {
+                it.seen = it.seen.saturating_add(1);
                 it.factor *=
                     surprise.clamp(LARGEST_SURPRISE.recip(), LARGEST_SURPRISE).powf(LEARNING_RATE);
             }
             Some(it) => it.warm = true,
-            None => self.corrections.push(Correction { kind, factor: 1.0, warm: true }),
+            None => self.corrections.push(Correction { kind, factor: 1.0, seen: 0, warm: true }),
         }
     }
 }
@@ -196,5 +212,6 @@ mod tests {
         let settled = (0..30).map(|_| take(6.0)).fold(0.0, |_, last| last);
         assert!((settled - 6.0).abs() < 0.01, "{settled}");
         assert_eq!(profile.predict(&demands, 1), Some(1.5));
+        assert!(profile.hope(&demands, 40) > Some(5.9) && profile.hope(&demands, 1) == Some(1.0));
     }
 }

@@ -26,8 +26,8 @@ const LONG_CALL: f64 = 0.01;
 const MOST_ROWS: usize = 2048;
 
 /// Larger than the device's caches, so that weights come from memory as a model's do.
-const CPU_SAMPLE_BYTES: usize = 96 << 20;
-const GPU_SAMPLE_BYTES: usize = 384 << 20;
+const SAMPLE_BYTES: [usize; 2] = [96 << 20, 512 << 20];
+const SAMPLE_BYTES_PER_THREAD: usize = 32 << 20;
 const SOFTWARE_SAMPLE_BYTES: usize = 8 << 20;
 
 /// A device to be measured, and the CPU beside it, which may be the same.
@@ -99,10 +99,11 @@ impl Bench<'_> {
     /// A layer of experts, host to host, in under half a second. Also returns that layer.
     pub(in crate::placement) fn products(&self, format: Format) -> Result<(Measurement, Parcel)> {
         let expert = samples::expert(format)?;
+        let [least, most] = SAMPLE_BYTES;
         let bytes = match self.device.0.accelerator() {
-            None => CPU_SAMPLE_BYTES,
+            None => (self.cpu.0.threads() * SAMPLE_BYTES_PER_THREAD).clamp(least, most),
             Some(gpu) if gpu.is_software() => SOFTWARE_SAMPLE_BYTES,
-            Some(gpu) => GPU_SAMPLE_BYTES.min((gpu.room() / 3).try_into().unwrap_or(usize::MAX)),
+            Some(gpu) => most.min((gpu.room() / 3).try_into().unwrap_or(usize::MAX)),
         };
         let experts = (bytes / expert.bytes()).max(2);
         let pieces = (0..experts).map(|index| (index, expert.clone())).collect();
@@ -138,7 +139,8 @@ impl Bench<'_> {
                 Ok(self.timed(|| gpu.partial(share, (&rows, &routes), &mut || ()))?.1)
             })
         };
-        let (one, all) = (time(GLANCE, 1)?, time(LOOK, parcel.pieces().len())?);
+        // In this order, so that all buffers have been made before the short calls.
+        let (all, one) = (time(LOOK, parcel.pieces().len())?, time(GLANCE, 1)?);
         let per_byte = beyond(one, all) / parcel.bytes() as f64;
         let fixed = beyond(per_byte * parcel.pieces()[0].1.bytes() as f64, one);
         Ok(Some(Cost { fixed, per_byte, per_operation: 0.0 }))
