@@ -94,6 +94,11 @@ impl Model {
         self.blocks.iter().flat_map(Block::trunk_linears).map(|linear| linear.weight.bytes()).sum()
     }
 
+    /// The number of those weights.
+    pub fn trunk_weights(&self) -> usize {
+        self.blocks.iter().flat_map(Block::trunk_linears).map(|it| it.weight.shape().values()).sum()
+    }
+
     /// The size of one page of the KV cache, over all layers.
     pub fn page_bytes(&self) -> usize {
         let values = self.blocks.iter().map(|block| match block {

@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use clap::Args;
 use miette::{IntoDiagnostic, Result};
-use partita::{PlanPreview, ScalePreview};
+use partita::{Cost, PlanPreview, ScalePreview};
 use serde_json::json;
 
 use super::{load::Load, output, terminal};
@@ -16,6 +16,9 @@ pub(super) struct Plan {
     /// Instead, predict 1 to 64 machines with this one's processor, on four kinds of network
     #[arg(long, conflicts_with_all = ["cluster", "ranks", "shares"])]
     scale: bool,
+    /// Machines that read and multiply so fast instead, in GB/s and GFLOP/s, such as 60,1000
+    #[arg(long, value_name = "READ,MULTIPLY", requires = "scale", value_parser = machine)]
+    machine: Option<Cost>,
     /// Print the plan as JSON
     #[arg(long)]
     json: bool,
@@ -31,13 +34,26 @@ impl Plan {
         let shown = bar.clone();
         let builder = builder.on_progress(move |progress| terminal::show(&shown, progress));
         let described = match self.scale {
-            true => builder.predict_scale().await.map(|it| (tabulate(&it), json!({"scale": it}))),
+            true => builder
+                .predict_scale(self.machine)
+                .await
+                .map(|it| (tabulate(&it), json!({"scale": it}))),
             false => builder.plan().await.map(|plan| (describe(&plan), json!(plan))),
         };
         bar.finish_and_clear();
         let (lines, object) = described.into_diagnostic()?;
         if self.json { output::json(&object) } else { output::line(&lines.join("\n")) }
     }
+}
+
+fn machine(text: &str) -> Result<Cost, &'static str> {
+    let seconds = |rate: &str| {
+        rate.trim().parse().ok().filter(|it: &f64| it.is_normal() && *it > 0.0).map(|it| 1e-9 / it)
+    };
+    let rates =
+        text.split_once(',').and_then(|(read, multiply)| seconds(read).zip(seconds(multiply)));
+    let (per_byte, per_operation) = rates.ok_or("give two positive numbers, such as 60,1000")?;
+    Ok(Cost { fixed: 0.0, per_byte, per_operation })
 }
 
 /// A row for each network, and a column for each number of machines.

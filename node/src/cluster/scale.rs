@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use partita_engine::{Speeds, Split, Workload};
+use partita_engine::{Cost, Speeds, Split, Workload};
 use serde::Serialize;
 
 use super::{
@@ -10,7 +10,7 @@ use super::{
     preview::briefly,
 };
 use crate::{
-    Builder, DeviceChoice, Result,
+    Builder, DeviceChoice, Error, Result,
     coordinator::Connector,
     member::{LinkSpeed, Member},
     planner::{Candidate, Forecaster, PROMPT_TOKENS, Planner, Speed},
@@ -47,14 +47,19 @@ pub struct ScalePreview {
 }
 
 impl Builder {
-    /// Measures this machine's processor, and predicts 1 to 64 like it on Wi-Fi and on three wired
-    /// networks, with the model spread over all of them. It reads no weights.
-    pub async fn predict_scale(self) -> Result<Vec<ScalePreview>> {
+    /// Predicts 1 to 64 equal machines on Wi-Fi and on three wired networks, with the model spread
+    /// over all of them. Each has this `cost` for experts, or else what this machine's processor is
+    /// measured to have. It reads no weights.
+    pub async fn predict_scale(self, cost: Option<Cost>) -> Result<Vec<ScalePreview>> {
         briefly(async move {
             let builder = self.ranks(1).device(DeviceChoice::Cpu);
             let hardware = builder.topology.seating(builder.machine)?.home;
             let (setup, _) = builder.prepare().await?;
-            let devices = setup.home.measure(setup.workload.typical_format()).await?;
+            let devices = match cost {
+                None => setup.home.measure(setup.workload.typical_format()).await?,
+                Some(in_ram) if in_ram.is_sound() => Speeds { in_ram, on_gpu: None },
+                Some(cost) => return Err(Error::Settings(format!("no machine has {cost:?}"))),
+            };
             // What QUIC itself costs on this processor, which no network takes away.
             let connection =
                 Loopback(Hardware { threads: 1, ..hardware }).connect(PATIENCE).await?;

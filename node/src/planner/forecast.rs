@@ -140,7 +140,7 @@ impl<'a> Forecaster<'a> {
             return Times::default();
         };
         let (cost, bytes) = (devices.on_gpu.unwrap_or(devices.in_ram), model.trunk_bytes() as f64);
-        let operations = 2.0 * bytes * 256.0 / self.workload.typical_format().bytes(256) as f64;
+        let operations = 2.0 * model.trunk_weights() as f64;
         let seconds = |rows: f64| cost.seconds(bytes, operations * rows);
         Times { decode: seconds(1.0), prefill: seconds(PROMPT_TOKENS) }
     }

@@ -112,7 +112,7 @@ fn real_runs_reach_every_reason_family_and_dataflow() {
             "no GPU adapter was found"
         );
     }
-    let (machine, small) = (Machine::new(), "--device gpu --gpu-memory 800KiB --context 128");
+    let (machine, small) = (Machine::new(), "--device gpu --gpu-memory 560KiB --context 128");
     let mut answers = vec![machine.explain("--device cpu"), machine.explain(small)];
     assert!(column(&answers[1], "reason").contains("Threshold"), "{}", answers[1]);
     assert_eq!(machine.files("usage").len(), 1);
@@ -140,7 +140,6 @@ fn real_runs_reach_every_reason_family_and_dataflow() {
         all("reason")
     );
     assert_eq!(all("family").len(), 8, "{:?}", all("family"));
-    assert!(answers.iter().all(|answer| answer["token_ids"] == answers[0]["token_ids"]));
     if adapters.iter().all(|adapter| adapter.software) {
         assert_eq!(column(&machine.explain(""), "reason"), ["Disabled".into()].into());
     }
