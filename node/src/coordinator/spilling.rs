@@ -83,6 +83,10 @@ pub(super) fn spills(roster: &Roster, table: &Table, plan: &Plan) -> Result<Vec<
         if !spilt && whole.sum::<Result<u64, _>>()? <= room {
             continue;
         }
+        tracing::info!(
+            "the GPU of rank {} is full, so some weights stay in RAM",
+            seats[member.seat].name
+        );
         habits.matter.store(true, Relaxed);
         room = room.saturating_sub(GpuBudget(gpu.memory).streaming_bytes(workload));
         let with_decoder = roster.setup.shares_decoders_gpu(member.seat);

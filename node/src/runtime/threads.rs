@@ -3,7 +3,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
         mpsc,
     },
@@ -18,6 +18,9 @@ use crate::{Result, limits::SMALL_ROWS};
 /// The longest that a job may keep the thread from its packets: far below any rank's patience.
 const INLINE_LIMIT: Duration = Duration::from_millis(40);
 
+/// After a longer pause a device may be measuring itself, and so be slow to take a job.
+const PAUSE: Duration = Duration::from_millis(500);
+
 pub(crate) struct Threads {
     /// `None` where there are no packets to keep flowing.
     compute_thread: Option<mpsc::Sender<Job>>,
@@ -29,6 +32,7 @@ struct Load {
     queued: AtomicUsize,
     /// The longest recent small job, in nanoseconds. It starts high: a GPU's first calls compile.
     slowest: AtomicU64,
+    last_job: Mutex<Instant>,
 }
 
 impl Threads {
@@ -42,7 +46,11 @@ impl Threads {
         let slowest = AtomicU64::new(10 * INLINE_LIMIT.as_nanos() as u64);
         Ok(Arc::new(Self {
             compute_thread: compute_thread.transpose()?,
-            load: Arc::new(Load { queued: AtomicUsize::new(0), slowest }),
+            load: Arc::new(Load {
+                queued: AtomicUsize::new(0),
+                slowest,
+                last_job: Instant::now().into(),
+            }),
             spinner: (networked && spin).then(Spinner::start),
         }))
     }
@@ -51,11 +59,13 @@ impl Threads {
 impl Load {
     fn allows_inline(&self) -> bool {
         let slowest = Duration::from_nanos(self.slowest.load(Relaxed));
-        self.queued.load(Relaxed) == 0 && slowest < INLINE_LIMIT
+        let warm = self.last_job.lock().is_ok_and(|last| last.elapsed() < PAUSE);
+        self.queued.load(Relaxed) == 0 && slowest < INLINE_LIMIT && warm
     }
 
     fn run(&self, small: bool, job: Job) {
         let start = Instant::now();
+        self.last_job.lock().iter_mut().for_each(|last| **last = start);
         job();
         if small {
             let fading = self.slowest.load(Relaxed) / 8 * 7;

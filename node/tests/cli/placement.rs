@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::*;
 
-const PROMPT: &str = "run --raw --max-tokens 4 --temperature 0 --threads 1 --prompt \
+const PROMPT: &str = "run --raw --max-tokens 3 --temperature 0 --threads 1 --prompt \
     Sphinx-of-black-quartz,judge-my-vow!Pack-my-box-with-five-dozen-liquor-jugs.How-vexingly-quick-daft-zebras-jump!";
 
 /// A machine with a cache folder of its own.

@@ -1,15 +1,15 @@
 //! Measuring a device. Each family is timed on next to no work, which gives its fixed cost, and on
 //! much work of one kind, which gives the cost of a byte or an operation.
 
-use std::time::Instant;
+use std::{ops::Range, time::Instant};
 
 use super::{
     Cost, Measurement,
     samples::{self, ATTENTION, FEED_FORWARD, HEAD_SIZE, HEADS, HIDDEN, MODEL_HIDDEN},
 };
 use crate::{
-    device::{Activations, Device, ResidentParcel, Share},
-    error::Result,
+    device::{Activations, Device, Share},
+    error::{Error, Result},
     grouped::{Activation, Parcel, Rows},
     placement::ProviderOperationFamily::{self, *},
     weights::Format,
@@ -34,6 +34,8 @@ const SOFTWARE_SAMPLE_BYTES: usize = 8 << 20;
 pub(in crate::placement) struct Bench<'a> {
     pub device: &'a Device,
     pub cpu: &'a Device,
+    /// Asked between samples. If it says so, the measurement fails.
+    pub interrupted: &'a dyn Fn() -> bool,
 }
 
 impl Bench<'_> {
@@ -47,7 +49,7 @@ impl Bench<'_> {
         type Call<'a> = &'a dyn Fn(&mut dyn Activations, &Rows) -> Result<()>;
         let time = |start, count, call: Call| {
             let (mut step, rows) = (begin(start, count)?.0, Rows::zeros(count, MODEL_HIDDEN));
-            mean(GLANCE, || Ok(self.timed(|| call(&mut *step, &rows))?.1))
+            self.mean(GLANCE, || Ok(self.timed(|| call(&mut *step, &rows))?.1))
         };
         let row_bytes = (MODEL_HIDDEN * size_of::<f32>()) as f64;
         let by_rows = |seconds: &dyn Fn(usize) -> Result<f64>| {
@@ -79,7 +81,7 @@ impl Bench<'_> {
             let all = time(0, 1, &|step, _| (0..BLOCKS).try_for_each(|_| step.mix(ATTENTION)))?;
             let block = beyond(fixed, all) / (BLOCKS - 1) as f64;
             let graph = Cost { fixed: beyond(block, fixed), per_byte: 0.0, per_operation: block };
-            let upload = by_rows(&|rows| mean(GLANCE, || Ok(begin(0, rows)?.1)))?;
+            let upload = by_rows(&|rows| self.mean(GLANCE, || Ok(begin(0, rows)?.1)))?;
             // Beside the copy, the norm takes no time.
             costs.extend([(Upload, upload), (Download, norming), (Graph, graph)]);
         }
@@ -109,7 +111,13 @@ impl Bench<'_> {
         let pieces = (0..experts).map(|index| (index, expert.clone())).collect();
         let parcel = Parcel::new(Activation::swiglu(), HIDDEN, experts + 1, pieces)?;
         let loaded = self.device.0.load_parcel(&parcel)?;
-        let time = |duration, rows, experts| layer_seconds(&*loaded, duration, rows, experts);
+        let time = |duration, rows, experts: Range<usize>| {
+            let (rows, routes) = samples::operands(rows, experts)?;
+            self.mean(duration, || {
+                let start = Instant::now();
+                loaded.partial(&rows, &routes).map(|_| start.elapsed().as_secs_f64())
+            })
+        };
 
         let fixed = time(GLANCE, 1, experts..experts + 1)?;
         let reading = beyond(fixed, time(LOOK, 1, 0..experts)?);
@@ -135,7 +143,7 @@ impl Bench<'_> {
         };
         let time = |duration, experts| {
             let (rows, routes) = samples::operands(1, 0..experts)?;
-            mean(duration, || {
+            self.mean(duration, || {
                 Ok(self.timed(|| gpu.partial(share, (&rows, &routes), &mut || ()))?.1)
             })
         };
@@ -144,6 +152,19 @@ impl Bench<'_> {
         let per_byte = beyond(one, all) / parcel.bytes() as f64;
         let fixed = beyond(per_byte * parcel.pieces()[0].1.bytes() as f64, one);
         Ok(Some(Cost { fixed, per_byte, per_operation: 0.0 }))
+    }
+
+    /// After a warm-up, the mean of samples for `duration` seconds, without the slowest.
+    fn mean(&self, duration: f64, mut sample: impl FnMut() -> Result<f64>) -> Result<f64> {
+        let busy = || Error::Device { device: self.device.name(), problem: "it is busy".into() };
+        let mut sample = || if (self.interrupted)() { Err(busy()) } else { sample() };
+        sample()?;
+        let (start, mut samples) = (Instant::now(), Vec::new());
+        while samples.len() < 2 || start.elapsed().as_secs_f64() < duration {
+            samples.push(sample()?);
+        }
+        let slowest = samples.iter().copied().fold(0.0, f64::max);
+        Ok((samples.iter().sum::<f64>() - slowest) / (samples.len() - 1) as f64)
     }
 
     /// Runs `call`, and says how many seconds passed until the device had done it.
@@ -157,30 +178,6 @@ impl Bench<'_> {
 
 fn measured(family: ProviderOperationFamily, format: Format, cost: Cost) -> Measurement {
     Measurement { family, format: Some(format), cost }
-}
-
-fn layer_seconds(
-    parcel: &dyn ResidentParcel,
-    duration: f64,
-    rows: usize,
-    experts: std::ops::Range<usize>,
-) -> Result<f64> {
-    let (rows, routes) = samples::operands(rows, experts)?;
-    mean(duration, || {
-        let start = Instant::now();
-        parcel.partial(&rows, &routes).map(|_| start.elapsed().as_secs_f64())
-    })
-}
-
-/// After a warm-up, the mean of samples for `duration` seconds, without the slowest.
-fn mean(duration: f64, mut sample: impl FnMut() -> Result<f64>) -> Result<f64> {
-    sample()?;
-    let (start, mut samples) = (Instant::now(), Vec::new());
-    while samples.len() < 2 || start.elapsed().as_secs_f64() < duration {
-        samples.push(sample()?);
-    }
-    let slowest = samples.iter().copied().fold(0.0, f64::max);
-    Ok((samples.iter().sum::<f64>() - slowest) / (samples.len() - 1) as f64)
 }
 
 /// `seconds` less `fixed`, but never so little that noise makes work look free.

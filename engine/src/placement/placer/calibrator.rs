@@ -1,7 +1,7 @@
 //! When devices are measured: on request, or in the background once a profile is missed.
 //!
 //! A measurement needs the machine to itself. So the background waits for a pause after the first
-//! work, and if none comes, for the end.
+//! work, or if none comes for the end, and gives way as soon as work returns.
 
 use std::{
     collections::BTreeSet,
@@ -131,10 +131,12 @@ impl Wishes {
             let paused = calls > 0 && (closing || calls == seen);
             match paused.then(|| machine.turn.try_write()) {
                 Some(Ok(_turn)) => {
-                    tried.push((device, format));
-                    if let Err(cause) = machine.measure(machine.unit(device), format) {
+                    let interrupted = || machine.calls.load(Relaxed) != calls;
+                    if let Err(cause) = machine.measure(machine.unit(device), format, &interrupted)
+                    {
                         tracing::info!("a device cannot be measured now: {cause}");
                     }
+                    tried.extend((!interrupted()).then_some((device, format)));
                 }
                 _ if closing => return,
                 _ => {
@@ -148,9 +150,14 @@ impl Wishes {
 
 impl Machine {
     /// Measures weights in `format`, or else the families that have none, and keeps the result.
-    fn measure(&self, unit: &Unit, format: Option<Format>) -> Result<()> {
+    fn measure(
+        &self,
+        unit: &Unit,
+        format: Option<Format>,
+        interrupted: &dyn Fn() -> bool,
+    ) -> Result<()> {
         let tidy = || unit.device.0.accelerator().map_or(Ok(()), |gpu| gpu.tidy());
-        let bench = Bench { device: &unit.device, cpu: &self.cpu.device };
+        let bench = Bench { device: &unit.device, cpu: &self.cpu.device, interrupted };
         tidy()?;
         let measured = format.map_or_else(|| bench.rows(), |format| bench.weights(format));
         tidy()?;
@@ -178,10 +185,10 @@ impl Placer {
     ) -> Result<Calibration> {
         let device = Processor::gpu_if(device == Processor::Gpu && self.machine.gpu.is_some());
         let (unit, began) = (self.machine.unit(device), Instant::now());
-        self.machine.measure(unit, None)?;
+        self.machine.measure(unit, None, &|| false)?;
         for &format in formats {
             let start = Instant::now();
-            self.machine.measure(unit, Some(format))?;
+            self.machine.measure(unit, Some(format), &|| false)?;
             if began.elapsed() + start.elapsed().mul_f64(1.3) > limit {
                 break;
             }
@@ -196,7 +203,8 @@ impl Placer {
         let machine = &*self.machine;
         let _turn = machine.loading();
         let refresh = |unit: &Unit| {
-            let bench = Bench { device: &unit.device, cpu: &machine.cpu.device };
+            let bench =
+                Bench { device: &unit.device, cpu: &machine.cpu.device, interrupted: &|| false };
             let measured = bench.products(format).map(|(measurement, _)| measurement);
             unit.device.0.accelerator().map_or(Ok(()), |gpu| gpu.tidy())?;
             unit.profile().insert(measured?);
