@@ -5,7 +5,7 @@
 pub const PAGE_TOKENS: usize = 32;
 
 /// Experts in one layer. Published models have up to 512.
-pub const MAX_EXPERTS: usize = 4096;
+pub(crate) const MAX_EXPERTS: usize = 4096;
 
 /// Rows in one step, which bounds the memory that activations take.
 pub const MAX_STEP_ROWS: usize = 8192;

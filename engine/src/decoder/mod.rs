@@ -4,12 +4,14 @@
 //! drives it decides where the experts are computed.
 
 mod batch;
+#[cfg(test)]
 mod standalone;
 
 use std::sync::Arc;
 
 pub use batch::{Batch, Span};
-pub use standalone::Standalone;
+#[cfg(test)]
+pub(crate) use standalone::Standalone;
 
 use crate::{
     device::{Activations, Device, LoadedHead, LoadedParcel, Trunk},

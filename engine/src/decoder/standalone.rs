@@ -10,8 +10,8 @@ use crate::{
     model::Model,
 };
 
-/// A whole model on one device, with no ranks: what a cluster's answers are compared with.
-pub struct Standalone {
+/// A whole model on one device, with no ranks: for testing devices.
+pub(crate) struct Standalone {
     decoder: Decoder,
     layers: Vec<LoadedParcel>,
     head: LoadedHead,
@@ -19,7 +19,7 @@ pub struct Standalone {
 
 impl Standalone {
     /// Moves all of `model` to `device`.
-    pub fn load(device: &Device, model: &Arc<Model>) -> Result<Self> {
+    pub(crate) fn load(device: &Device, model: &Arc<Model>) -> Result<Self> {
         let layers = model.layers().map(|(l, _)| device.load_parcel(&l.parcel(&l.pieces())?));
         Ok(Self {
             decoder: Decoder::load(device, model)?,
@@ -29,7 +29,7 @@ impl Standalone {
     }
 
     /// Runs one step, and returns the logits of the rows that asked for them.
-    pub fn logits(&self, batch: &Batch) -> Result<Rows> {
+    pub(crate) fn logits(&self, batch: &Batch) -> Result<Rows> {
         let mut step = self.decoder.begin(batch)?;
         loop {
             match step.advance()? {

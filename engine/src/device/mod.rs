@@ -30,16 +30,19 @@ impl Device {
     }
 
     /// A number that keeps growing while the device works, so that busy can be told from hung.
+    #[doc(hidden)]
     pub fn progress(&self) -> u64 {
         self.0.progress()
     }
 
     /// Reads a parcel's weights and makes them resident.
+    #[doc(hidden)]
     pub fn load_parcel(&self, parcel: &Parcel) -> Result<LoadedParcel> {
         Ok(LoadedParcel::new(parcel, self.0.load_parcel(parcel)?))
     }
 
     /// Reads some rows of an output head and makes them resident.
+    #[doc(hidden)]
     pub fn load_head(&self, head: &Matrix) -> Result<LoadedHead> {
         if head.rows() == 0 || head.columns() == 0 {
             return Err(crate::Error::Input("an output head cannot be empty".into()));

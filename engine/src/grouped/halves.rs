@@ -12,6 +12,7 @@ const TOP: f32 = 16384.0;
 /// The places that a row's scale takes before its values.
 const SCALE: usize = size_of::<f32>() / size_of::<f16>();
 
+#[doc(hidden)]
 impl Rows {
     /// The size of one row of `width` from [`Rows::to_halves`].
     pub const fn halves_bytes(width: usize) -> usize {
@@ -49,6 +50,7 @@ impl Rows {
     }
 }
 
+#[doc(hidden)]
 impl Partial {
     /// As [`Rows::to_halves`].
     pub fn to_halves(&self) -> Vec<f16> {

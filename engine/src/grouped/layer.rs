@@ -107,6 +107,7 @@ impl ExpertLayer {
     }
 
     /// Fails unless `rows` and `routes` suit the layer and each other.
+    #[doc(hidden)]
     pub fn check(&self, rows: &Rows, routes: &Routes) -> Result<()> {
         routes.check_with(rows, self.hidden, self.experts.len())
     }
@@ -129,6 +130,7 @@ impl ExpertLayer {
     }
 
     /// The weights of `pieces`, which must be of different experts. Nothing is read yet.
+    #[doc(hidden)]
     pub fn parcel(&self, pieces: &[Piece]) -> Result<Parcel> {
         let cut = pieces.iter().map(|piece| Ok((piece.expert, self.cut(piece)?)));
         Parcel::new(self.activation, self.hidden, self.experts.len(), cut.collect::<Result<_>>()?)

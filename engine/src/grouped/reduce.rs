@@ -22,6 +22,7 @@ impl Partial {
     }
 
     /// Spreads a partial of only some `rows` over all `count`; the others got nothing from it.
+    #[doc(hidden)]
     pub fn scatter(self, rows: &[usize], count: usize) -> Result<Self> {
         expect_size("the number of rows in a partial", self.0.count(), rows.len())?;
         let mut all = Rows::zeros(count, self.0.width());

@@ -6,6 +6,7 @@ mod plan;
 mod workload;
 
 pub use divide::Split;
-pub use piece::{Piece, bundle};
+pub use piece::Piece;
+pub(crate) use piece::bundle;
 pub use plan::{Assignment, Division, Plan};
 pub use workload::{Cargo, Part, Workload};

@@ -90,7 +90,7 @@ impl Demand {
 
 impl Profile {
     /// What has been measured, by family and format.
-    pub fn measurements(&self) -> &[Measurement] {
+    pub(in crate::placement) fn measurements(&self) -> &[Measurement] {
         &self.measurements
     }
 
