@@ -40,7 +40,7 @@ pub(crate) struct Member {
 
 enum Reach {
     /// Inside the coordinator: no network.
-    Own(ActorRef<RankActor>, Rank),
+    Own(ActorRef<RankActor>, Box<Rank>),
     Remote(Remote),
 }
 
@@ -61,7 +61,12 @@ impl Loss {
 impl Member {
     pub(crate) fn own(seat: usize, rank: Rank) -> Self {
         let info = rank.info.clone();
-        Self::new(seat, info, Reach::Own(RankActor::start(rank.clone()), rank), Loss::default())
+        Self::new(
+            seat,
+            info,
+            Reach::Own(RankActor::start(rank.clone()), rank.into()),
+            Loss::default(),
+        )
     }
 
     /// Greets the rank at the other end of `link`.

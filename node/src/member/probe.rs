@@ -42,7 +42,7 @@ pub(super) async fn record(link: &Link, recording: Recording) -> Result<()> {
     patiently(async {
         let (mut writer, mut reader) = link.open().await?;
         writer.send(&Purpose::Record(recording), &[]).await?;
-        Ok(reader.expect().await?.0)
+        Ok(reader.expect::<()>().await.map(drop)?)
     })
     .await
 }
