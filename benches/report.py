@@ -36,10 +36,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def publish(section: str, text: str) -> None:
     """Replaces what stands between the section's two marks in the page."""
     page, mark = DOCS / "performance.md", f"<!-- {section} -->"
-    before, found = re.subn(f"{mark}.*{mark}", lambda _: f"{mark}\n{text}\n\n{mark}", page.read_text(), flags=re.S)
+    changed, found = re.subn(f"(?s){mark}.*{mark}", lambda _: f"{mark}\n{text}\n\n{mark}", page.read_text())
     if not found:
         raise SystemExit(f"{page} has no pair of {mark}")
-    page.write_text(before)
+    page.write_text(changed)
 
 
 def chart(title: str, models: Mapping[str, tuple[Ratios, Ratios]]) -> str:

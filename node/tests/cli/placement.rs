@@ -141,6 +141,6 @@ fn real_runs_reach_every_reason_family_and_dataflow() {
     );
     assert_eq!(all("family").len(), 8, "{:?}", all("family"));
     if adapters.iter().all(|adapter| adapter.software) {
-        assert_eq!(column(&machine.explain(""), "reason"), ["Disabled".into()].into());
+        assert_eq!(column(&machine.explain("--ranks 1"), "reason"), ["Disabled".into()].into());
     }
 }

@@ -78,7 +78,8 @@ async fn a_coordinator_drops_a_rank_that_sends_bad_frames() {
             if index % 2 == 1 {
                 // Greets as a rank does, and waits until it is offered weights.
                 let operations = vec![GatedProduct, GatedProductTensorParallelPartial];
-                let info = ("0.0.7", "CPU", operations, 1u64 << 30, None::<()>, false, None::<()>);
+                let info =
+                    ("0.0.7", "CPU", operations, 1u64 << 30, [None::<()>; 2], false, None::<()>);
                 writer.send(&info, &[]).await.unwrap();
                 _weights = Some(link.accept().await.unwrap());
             }
