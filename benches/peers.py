@@ -17,7 +17,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -134,19 +134,25 @@ class Comparison:
         models = {f"Granite {kind}": self.granite(kind) for kind in MEGABYTES_PER_TOKEN}
         if (qwen := self.peer / "qwen3-12.gguf").exists():
             models["Qwen3-30B-A3B Q4_K, 12 layers"] = qwen
-        rows, bars, limits = [], {}, Limits.measure()
+        rows, bars, all_limits = [], {}, []
         for name, model in models.items():
-            ours, theirs = self.in_turns(partial(self.partita, model), partial(self.llama, model, "-p", 512, "-n", 64))
+            ours, theirs, limits = [], [], []
+            for _ in range(self.rounds):
+                theirs.append(self.llama(model, "-p", 512, "-n", 64))
+                ours.append(self.partita(model))
+                limits.append(Limits.measure())
+            all_limits += limits
             read = MEGABYTES_PER_TOKEN.get(name.removeprefix("Granite "), QWEN_MEGABYTES_PER_TOKEN)
             computed = GRANITE_GFLOP if name.startswith("Granite") else QWEN_GFLOP
-            of_peak = Ratios([speed * computed / limits.arithmetic for speed in prefills(ours)])
-            of_limit = Ratios([speed * read / limits.two_threads for speed in decodes(ours)])
+            of_peak = Ratios.of(prefills(ours), [limit.arithmetic / computed for limit in limits])
+            of_limit = Ratios.of(decodes(ours), [limit.two_threads / read for limit in limits])
             bars[name] = faster(ours, theirs)
             rows.append([name, rates(ours), rates(theirs), *bars[name], of_peak, of_limit])
         if self.write:
             (DOCS / "speed.svg").write_text(chart(f"Times the speed of llama.cpp, on one {processor()}", bars))
         ratios = ["Prefill ratio", "Decode ratio", "Prefill of f32 peak", "Decode of memory limit"]
-        return f"{table(['Two threads', 'Partita', 'llama.cpp', *ratios], rows)}\n\n{limits}"
+        typical = Limits(*map(statistics.median, zip(*map(astuple, all_limits), strict=True)))
+        return f"{table(['Two threads', 'Partita', 'llama.cpp', *ratios], rows)}\n\n{typical}"
 
     def ranks(self) -> str:
         limits, experts = Limits.measure(), MEGABYTES_PER_TOKEN["BF16"] - COORDINATOR_MEGABYTES

@@ -11,13 +11,15 @@ use rand::{SeedableRng, rngs::ChaCha8Rng};
 
 const ROWS: [usize; 8] = [1, 4, 16, 32, 64, 128, 512, 2048];
 
-/// Calls that compile kernels and correct the profile.
-const WARM_UP: usize = 16;
-const LEAST_CALLS: usize = 5;
-const LEAST_TIME: Duration = Duration::from_millis(400);
+/// The choices take turns this often, each for a stretch of calls, as a model's layers would come.
+const TURNS: usize = 5;
+const STRETCH: Duration = Duration::from_millis(60);
 
-/// A choice that is this many times slower than `auto` is not timed again.
-const HOPELESS: f64 = 5.0;
+/// For compiling kernels and correcting the profile.
+const WARM_UP: Duration = Duration::from_millis(600);
+
+/// A choice that is this many times slower than `auto` gets no further turn.
+const HOPELESS: f64 = 3.0;
 
 struct Outcome {
     /// Median seconds of auto, the CPU and the GPU.
@@ -38,41 +40,34 @@ fn compare(
     count: usize,
 ) -> Result<Outcome> {
     let (rows, rng) = (shape.rows(count)?, &mut ChaCha8Rng::seed_from_u64(0));
-    let mut call = |parcel: &LoadedParcel| {
-        let (routes, began) = (shape.routes(count, rng)?, Instant::now());
-        parcel.partial(&rows, &routes).map(|_| began.elapsed().as_secs_f64())
+    let mut stretch = |parcel: &LoadedParcel, duration| {
+        let (began, mut times) = (Instant::now(), Vec::new());
+        while times.is_empty() || began.elapsed() < duration {
+            let (routes, start) = (shape.routes(count, rng)?, Instant::now());
+            times.push(parcel.partial(&rows, &routes).map(|_| start.elapsed().as_secs_f64())?);
+        }
+        Ok::<_, Error>(median(times))
     };
     auto.record(Recording::Totals);
-    call(parcels[0])?;
+    stretch(parcels[0], Duration::ZERO)?;
     let first = predicted(auto);
-    let began = Instant::now();
-    let mut warm_up = (0..WARM_UP).take_while(|_| began.elapsed() < 4 * LEAST_TIME);
-    warm_up.try_for_each(|_| call(parcels[0]).map(drop))?;
-    call(parcels[2])?;
+    stretch(parcels[2], STRETCH)?;
+    stretch(parcels[0], WARM_UP)?;
     auto.record(Recording::Totals);
-    let (mut times, began) = ([const { Vec::new() }; 3], Instant::now());
-    while times[0].len() < LEAST_CALLS || began.elapsed() < LEAST_TIME {
-        for (index, parcel) in parcels.into_iter().enumerate() {
-            if times[index].len() < 2 || times[index][1] < HOPELESS * times[0][1] {
-                // The first call wakes the threads or the card, as the layer before would have.
-                if times[index].last().is_some_and(|&seconds| seconds < 0.01) {
-                    call(parcel)?;
-                }
-                let seconds = call(parcel)?;
-                times[index].push(seconds);
+    let mut times = [const { Vec::new() }; 3];
+    for turn in 0..TURNS {
+        for index in (turn..turn + 3).map(|index| index % 3) {
+            if turn == 0 || times[index][0] < HOPELESS * times[0][0] {
+                times[index].push(stretch(parcels[index], STRETCH)?);
             }
         }
     }
-    let chosen = auto
-        .account()
-        .tallies
-        .into_iter()
-        .filter(|it| it.family == ProviderOperationFamily::MatrixMultiply);
-    let chosen: Vec<_> = chosen.collect();
-    let calls: u64 = chosen.iter().map(|tally| tally.calls).sum();
+    let mut products = auto.account().tallies;
+    products.retain(|tally| tally.family == ProviderOperationFamily::MatrixMultiply);
+    let calls: u64 = products.iter().map(|tally| tally.calls).sum();
     let seconds = times.map(median);
     let predictions = [first, predicted(auto) / calls as f64].map(|it| it / seconds[0]);
-    let chosen = chosen.into_iter().max_by_key(|tally| tally.calls).expect("auto has computed");
+    let chosen = products.into_iter().max_by_key(|tally| tally.calls).expect("auto has computed");
     Ok(Outcome { seconds, chosen, predictions })
 }
 

@@ -62,11 +62,11 @@ impl Bench {
         ensure!(longest <= context, "{longest} tokens do not fit in the context of {context}");
         let mut runner =
             Runner { coordinator, context, bench: self, rng: ChaCha8Rng::seed_from_u64(0) };
-        if self.prompt_tokens > 0 {
-            runner.prefill(self.prompt_tokens.min(WARM_UP_PROMPT)).await.into_diagnostic()?;
-        }
         if self.new_tokens > 0 {
             runner.decode(0, self.new_tokens.min(WARM_UP_TOKENS)).await.into_diagnostic()?;
+        }
+        if self.prompt_tokens > 0 {
+            runner.prefill(self.prompt_tokens.min(WARM_UP_PROMPT)).await.into_diagnostic()?;
         }
         self.explain.begin(coordinator).await?;
         let (mut prefill, mut decode) = (Vec::new(), Vec::new());
