@@ -12,6 +12,7 @@ import os
 import select
 import signal
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -114,13 +115,14 @@ def pair(address: str, share: str) -> str:
 
 
 def balance(bench: Bench, slowed: int) -> Figures:
-    """One of two ranks shares its core with a busy loop, and so has half the speed."""
+    """One of two ranks shares its core with a busy loop, and so has half the speed. Three rounds."""
     cores = pinned()
     with listening(bench, cores[1]) as address, running([*cores[slowed], "sh", "-c", "while :; do :; done"]):
-        prefill = ["bench", "--new-tokens", "0", "--repeat", "2"]
-        equal, measured = (report([*cores[0], *bench.command(pair(address, it), *prefill)]) for it in [EQUAL, ""])
-    before, after = (run["prefill_tokens_per_second"] for run in (equal, measured))
-    shards = [rank["shard_bytes"] for rank in measured["ranks"]]
+        prefill = ["bench", "--new-tokens", "0", "--repeat", "1"]
+        runs = [report([*cores[0], *bench.command(pair(address, share), *prefill)]) for share in [EQUAL, ""] * 3]
+    speeds = [run["prefill_tokens_per_second"] for run in runs]
+    before, after = statistics.median(speeds[::2]), statistics.median(speeds[1::2])
+    shards = [rank["shard_bytes"] for rank in runs[-1]["ranks"]]
     return {
         "equal_tokens_per_second": before,
         "measured_tokens_per_second": after,
