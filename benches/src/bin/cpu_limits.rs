@@ -16,6 +16,9 @@ use memmap2::MmapMut;
 /// Far larger than any cache.
 const BYTES: usize = 1 << 30;
 const TRIES: usize = 6;
+/// Bytes that are fetched ahead: into the first cache, or into the second.
+const NEAR: usize = 2048;
+const FAR: usize = 8192;
 /// Independent sums, enough to keep every multiplier busy.
 const CHAINS: usize = 12;
 const STEPS: usize = 20_000_000;
@@ -34,7 +37,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     let bandwidth = |threads: usize| {
         let part =
             |thread: usize| &memory[thread * (BYTES / threads / 64 * 64)..][..BYTES / threads];
-        let methods = [read::<1>, read::<2>, read::<4>];
+        let methods = [
+            read::<1, 0>,
+            read::<1, NEAR>,
+            read::<2, NEAR>,
+            read::<4, NEAR>,
+            read::<1, FAR>,
+            read::<2, FAR>,
+        ];
         let rates = methods.map(|read| best_rate(threads, |thread| read(part(thread))));
         rates.into_iter().fold(0.0, f64::max)
     };
@@ -77,7 +87,7 @@ fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
 }
 
 /// Reads a word of every cache line, in some streams side by side, and counts the bytes fetched.
-fn read<const STREAMS: usize>(bytes: &[u8]) -> usize {
+fn read<const STREAMS: usize, const AHEAD: usize>(bytes: &[u8]) -> usize {
     let lines = bytes.as_chunks::<64>().0;
     // Odd, so that the streams do not meet in the same sets of a cache or banks of memory.
     let length = (lines.len() / STREAMS - 64) | 33;
@@ -88,8 +98,13 @@ fn read<const STREAMS: usize>(bytes: &[u8]) -> usize {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: every x86-64 has the instruction, and it never faults.
             unsafe {
-                use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-                _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_add(2048 / STREAMS).cast());
+                use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+                let ahead = line.as_ptr().wrapping_add(AHEAD / STREAMS).cast();
+                match AHEAD {
+                    NEAR => _mm_prefetch::<_MM_HINT_T0>(ahead),
+                    FAR => _mm_prefetch::<_MM_HINT_T1>(ahead),
+                    _ => {}
+                }
             }
             sum ^= u64::from_le_bytes(line.as_chunks().0[0]);
         }

@@ -11,7 +11,7 @@ use super::{
     pack::{interleave_blocks, interleave_floats},
 };
 use crate::{
-    cpu::simd::{LINE, Simd, reads_four_streams_faster},
+    cpu::simd::{LINE, Simd},
     device::Packer,
     weights::Format,
 };
@@ -20,15 +20,17 @@ use crate::{
 pub(super) fn codec(format: Format) -> (Packer, Kernel) {
     fn floats<F: Float>() -> (Packer, Kernel) {
         let kernels = Kernels {
+            one_stream: float::output_stationary::<F, 1>,
             two_streams: float::output_stationary::<F, 2>,
-            four_streams: reads_four_streams_faster().then_some(float::output_stationary::<F, 4>),
+            four_streams: Some(float::output_stationary::<F, 4>),
             weight_stationary: float::weight_stationary::<F>,
         };
         (interleave_floats::<F>, Kernel::Float(kernels))
     }
     fn quantized<Q: Quantized>() -> (Packer, Kernel) {
         let kernels = Kernels {
-            two_streams: integer::output_stationary::<Q>,
+            one_stream: integer::output_stationary::<Q, 1>,
+            two_streams: integer::output_stationary::<Q, 2>,
             four_streams: None,
             weight_stationary: integer::weight_stationary::<Q>,
         };

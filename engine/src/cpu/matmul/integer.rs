@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Strip, operand::ByteLine};
+use super::{Strip, float::Tile, operand::ByteLine};
 use crate::{
     cpu::simd::{Isa, LINE, Line, MAX_VECTORS, Simd, vectorized},
     weights::Format,
@@ -145,13 +145,13 @@ impl<'a, S: Simd> Lanes<'a, S> {
     }
 }
 
-pub(super) fn output_stationary<Q: Quantized>(
+pub(super) fn output_stationary<Q: Quantized, const N: usize>(
     isa: Isa,
-    strips: &[Strip<'_>; 2],
+    strips: &[Strip<'_>; N],
     x: &[ByteLine],
-    sums: &mut [Line; 2],
+    sums: &mut [Line; N],
 ) {
-    vectorized!(isa, |simd| pass_two_strips::<_, Q>(simd, *strips, x, sums));
+    vectorized!(isa, |simd| pass_strips::<_, Q, N>(simd, *strips, x, sums));
 }
 
 pub(super) fn weight_stationary<Q: Quantized>(
@@ -164,30 +164,26 @@ pub(super) fn weight_stationary<Q: Quantized>(
 }
 
 #[inline(always)]
-fn pass_two_strips<S: Simd, Q: Quantized>(
+fn pass_strips<S: Simd, Q: Quantized, const N: usize>(
     simd: S,
-    strips: [Strip<'_>; 2],
+    strips: [Strip<'_>; N],
     x: &[ByteLine],
-    [low, high]: &mut [Line; 2],
+    sums: &mut [Line; N],
 ) {
-    let share = Q::BYTES / (S::VECTORS * Q::RUNS);
-    let blocks = strips[0].bytes.chunks_exact(Q::BYTES).zip(strips[1].bytes.chunks_exact(Q::BYTES));
-    for (index, (blocks, x)) in blocks.zip(x.chunks_exact(Q::RUNS)).enumerate() {
-        for vector in 0..S::VECTORS {
-            let (mut low_sum, mut high_sum) = (low.get(simd, vector), high.get(simd, vector));
+    let (mut tile, share) = (Tile::<S, N>::load(simd, sums), Q::BYTES / (S::VECTORS * Q::RUNS));
+    for (index, x) in x.chunks_exact(Q::RUNS).enumerate() {
+        for n in 0..N {
+            let block = &strips[n].bytes[index * Q::BYTES..][..Q::BYTES];
             for run in 0..Q::RUNS {
-                let offset = index * Q::BYTES + (vector * Q::RUNS + run) * share;
-                strips[0].prefetch(offset, share);
-                let weights = Q::unpack(simd, Lanes::new::<Q>(simd, blocks.0, vector), run);
-                low_sum = weights.add_product::<Q>(simd, &x[run], low_sum);
-                strips[1].prefetch(offset, share);
-                let weights = Q::unpack(simd, Lanes::new::<Q>(simd, blocks.1, vector), run);
-                high_sum = weights.add_product::<Q>(simd, &x[run], high_sum);
+                for v in 0..S::VECTORS {
+                    strips[n].prefetch(index * Q::BYTES + (run * S::VECTORS + v) * share, share);
+                    let weights = Q::unpack(simd, Lanes::new::<Q>(simd, block, v), run);
+                    tile.0[n][v] = weights.add_product::<Q>(simd, &x[run], tile.0[n][v]);
+                }
             }
-            low.set(simd, vector, low_sum);
-            high.set(simd, vector, high_sum);
         }
     }
+    tile.store(simd, sums);
 }
 
 /// Unpacks each run once, and passes the rows by it.

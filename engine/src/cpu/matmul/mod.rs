@@ -15,6 +15,7 @@ mod integer;
 mod operand;
 mod pack;
 mod product;
+mod reading;
 #[cfg(test)]
 mod tests;
 
@@ -27,6 +28,7 @@ use operand::ByteLine;
 pub(super) use operand::{Form, Input, Slab, SlabInput, SlabMut, Slabs};
 pub(super) use pack::pack;
 pub(super) use product::Product;
+use reading::Reading;
 
 use super::{
     simd::{CACHE_LINE, Isa, LINE, Line, prefetch},
@@ -37,19 +39,14 @@ use crate::{device::Strips, placement::DataflowPolicy, weights::Shape};
 /// Enough rows to repay unpacking the weights, and few enough to stay in a core's own cache.
 pub(super) const SLAB_ROWS: usize = 96;
 
-/// How many bytes a thread has on their way from memory, over all its streams.
-const IN_FLIGHT: usize = 4096;
-
-/// A block is not read in order, so a stream is fetched at least this far beyond the present one.
-const LEAST_LEAD: usize = 768;
-
-/// One row by `N` distant strips, since a core reads several streams faster than one.
+/// One row by `N` distant strips: see [`Reading`].
 type OutputStationary<X, const N: usize> = fn(Isa, &[Strip<'_>; N], &[X], &mut [Line; N]);
 
 /// The ways to add strips times a slab of `X` to lines of sums.
 struct Kernels<X> {
+    one_stream: OutputStationary<X, 1>,
     two_streams: OutputStationary<X, 2>,
-    /// Only where that is faster, which it is not if weights must be unpacked.
+    /// Not for weights that must be unpacked, which four streams slow down.
     four_streams: Option<OutputStationary<X, 4>>,
     /// Any number of rows by one strip.
     weight_stationary: fn(Isa, Strip<'_>, &[X], &mut [Line]),
@@ -125,10 +122,14 @@ impl Packed {
     ) {
         let rows = out.len() / strips.len();
         if DataflowPolicy::on_cpu(rows) == DataflowPolicy::OutputStationary {
-            if let Some(kernel) = kernels.four_streams {
+            let streams = Reading::here().streams;
+            if let Some(kernel) = kernels.four_streams.filter(|_| streams >= 4) {
                 self.in_streams(core, kernel, &mut strips, x, &mut out);
             }
-            self.in_streams(core, kernels.two_streams, &mut strips, x, &mut out);
+            if streams >= 2 {
+                self.in_streams(core, kernels.two_streams, &mut strips, x, &mut out);
+            }
+            return self.in_streams(core, kernels.one_stream, &mut strips, x, &mut out);
         }
         for (step, sums) in out.chunks_mut(rows).enumerate() {
             let [strip] = self.streams(&strips, step);
@@ -161,7 +162,7 @@ impl Packed {
     /// Strip `step` of each of `N` equal streams through `strips`.
     fn streams<const N: usize>(&self, strips: &Range<usize>, step: usize) -> [Strip<'_>; N] {
         let (length, size) = (strips.len() / N, self.strip_bytes);
-        let lead = (IN_FLIGHT / N).max(self.block_bytes + LEAST_LEAD);
+        let lead = Reading::here().lead(N, self.block_bytes);
         let wanted = ((length - step) * size).saturating_sub(lead);
         let streams = from_fn(|n| {
             let bytes = &self.memory[self.start + (strips.start + n * length + step) * size..];

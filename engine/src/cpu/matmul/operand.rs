@@ -159,9 +159,11 @@ impl SlabInput {
 
 fn fill(isa: Isa, mut slab: SlabMut<'_>, input: Input<'_>, rows: &[usize]) {
     vectorized!(isa, |simd| {
-        for (place, row) in rows.iter().enumerate() {
-            let values = &input.values[row * input.width..][..input.width];
-            for (block, values) in values.chunks(LINE).enumerate() {
+        // In the slab's order: loads that miss the cache overlap, but stores do not.
+        for (block, first) in (0..input.width).step_by(LINE).enumerate() {
+            let length = LINE.min(input.width - first);
+            for (place, row) in rows.iter().enumerate() {
+                let values = &input.values[row * input.width + first..][..length];
                 slab.set(simd, block * rows.len() + place, &Line::padded(values));
             }
         }

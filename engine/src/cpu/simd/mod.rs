@@ -15,8 +15,6 @@ mod math;
 mod neon;
 mod portable;
 
-use std::sync::LazyLock;
-
 pub(super) use line::{HalfLine, LINE, Line, MAX_VECTORS, add_lines};
 pub(super) use math::sigmoid;
 
@@ -138,25 +136,15 @@ fn products_in_16_bits(max_code: u8) -> usize {
 /// The bytes that one prefetch brings.
 pub(super) const CACHE_LINE: usize = 64;
 
-/// Whether a core gains by reading four streams rather than two. Intel's wait longest for memory.
-pub(super) fn reads_four_streams_faster() -> bool {
-    // In a virtual machine, asking takes microseconds.
-    static INTEL: LazyLock<bool> = LazyLock::new(|| {
-        #[cfg(target_arch = "x86_64")]
-        return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
-        #[cfg(not(target_arch = "x86_64"))]
-        false
-    });
-    *INTEL || cfg!(test)
-}
-
 /// Asks for the memory at `address`, which need not be valid.
+///
+/// On x86-64 it goes to the second cache: asking for the first can halve the speed of AMD's cores.
 #[inline(always)]
 pub(super) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 has the instruction, and it never faults.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: every AArch64 has the instruction, and it never faults.
