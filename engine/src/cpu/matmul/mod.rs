@@ -31,7 +31,7 @@ pub(super) use product::Product;
 use reading::Reading;
 
 use super::{
-    simd::{CACHE_LINE, Isa, LINE, Line, prefetch},
+    simd::{CACHE_LINE, Cache, Isa, LINE, Line, prefetch},
     tasks::{Core, take},
 };
 use crate::{device::Strips, placement::DataflowPolicy, weights::Shape};
@@ -162,15 +162,18 @@ impl Packed {
     /// Strip `step` of each of `N` equal streams through `strips`.
     fn streams<const N: usize>(&self, strips: &Range<usize>, step: usize) -> [Strip<'_>; N] {
         let (length, size) = (strips.len() / N, self.strip_bytes);
-        let lead = Reading::here().lead(N, self.block_bytes);
+        let reading = Reading::here();
+        let (lead, cache) = (reading.lead(N, self.block_bytes), reading.cache);
         let wanted = ((length - step) * size).saturating_sub(lead);
         let streams = from_fn(|n| {
             let bytes = &self.memory[self.start + (strips.start + n * length + step) * size..];
-            Strip { bytes: &bytes[..size], ahead: bytes.as_ptr().wrapping_add(lead), wanted }
+            Strip { bytes: &bytes[..size], ahead: bytes.as_ptr().wrapping_add(lead), wanted, cache }
         });
         if step == 0 {
             for offset in (0..lead).step_by(CACHE_LINE) {
-                streams.iter().for_each(|it| prefetch(it.bytes.as_ptr().wrapping_add(offset)));
+                streams
+                    .iter()
+                    .for_each(|it| prefetch(it.bytes.as_ptr().wrapping_add(offset), cache));
             }
         }
         streams
@@ -188,12 +191,13 @@ pub(super) struct Strip<'a> {
     ahead: *const u8,
     /// How much lies `ahead`. What follows is another task's, and would only take bandwidth.
     wanted: usize,
+    cache: Cache,
 }
 
 impl<'a> Strip<'a> {
     /// `next` is fetched while `bytes` are read.
     pub(super) fn followed_by(bytes: &'a [u8], next: &[u8]) -> Self {
-        Self { bytes, ahead: next.as_ptr(), wanted: next.len() }
+        Self { bytes, ahead: next.as_ptr(), wanted: next.len(), cache: Reading::here().cache }
     }
 
     /// Fetches what lies ahead of `length` bytes from `offset`.
@@ -201,7 +205,7 @@ impl<'a> Strip<'a> {
     fn prefetch(self, offset: usize, length: usize) {
         if offset < self.wanted {
             for line in 0..length.div_ceil(CACHE_LINE) {
-                prefetch(self.ahead.wrapping_add(offset + line * CACHE_LINE));
+                prefetch(self.ahead.wrapping_add(offset + line * CACHE_LINE), self.cache);
             }
         }
     }

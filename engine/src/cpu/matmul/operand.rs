@@ -157,14 +157,19 @@ impl SlabInput {
     }
 }
 
+/// Rows that are gathered side by side. One alone scatters its stores, and many are more streams
+/// than a core fetches ahead.
+const BAND_ROWS: usize = 8;
+
 fn fill(isa: Isa, mut slab: SlabMut<'_>, input: Input<'_>, rows: &[usize]) {
     vectorized!(isa, |simd| {
-        // In the slab's order: loads that miss the cache overlap, but stores do not.
-        for (block, first) in (0..input.width).step_by(LINE).enumerate() {
-            let length = LINE.min(input.width - first);
-            for (place, row) in rows.iter().enumerate() {
-                let values = &input.values[row * input.width + first..][..length];
-                slab.set(simd, block * rows.len() + place, &Line::padded(values));
+        for (top, band) in (0..).step_by(BAND_ROWS).zip(rows.chunks(BAND_ROWS)) {
+            for (block, first) in (0..input.width).step_by(LINE).enumerate() {
+                let length = LINE.min(input.width - first);
+                for (place, row) in (top..).zip(band) {
+                    let values = &input.values[row * input.width + first..][..length];
+                    slab.set(simd, block * rows.len() + place, &Line::padded(values));
+                }
             }
         }
     });

@@ -1,6 +1,8 @@
-//! How a core reads weights from memory fastest, which depends on who made it.
+//! How a core reads weights from memory fastest, which depends on its design.
 
 use std::sync::LazyLock;
+
+use crate::cpu::simd::Cache::{self, First, Second};
 
 #[derive(Clone, Copy)]
 pub(super) struct Reading {
@@ -8,6 +10,8 @@ pub(super) struct Reading {
     pub streams: usize,
     /// How many bytes a thread has on their way from memory, over all its streams.
     pub in_flight: usize,
+    /// Where they arrive.
+    pub cache: Cache,
 }
 
 /// A block is not read in order, so a stream is fetched at least this far beyond the present one.
@@ -15,17 +19,22 @@ const LEAST_LEAD: usize = 768;
 
 impl Reading {
     /// Its cores wait long for memory, and hide that behind more streams.
-    const INTEL: Self = Self { streams: 4, in_flight: 4096 };
-    /// Its cores keep one stream fullest.
-    const AMD: Self = Self { streams: 1, in_flight: 8192 };
-    const OTHER: Self = Self { streams: 2, in_flight: 4096 };
+    const INTEL: Self = Self { streams: 4, in_flight: 4096, cache: Second };
+    /// AMD's cores keep one stream fullest. Asking for the first cache slows Zen 4 down.
+    const ZEN: Self = Self { streams: 1, in_flight: 8192, cache: Second };
+    const ZEN_5: Self = Self { streams: 1, in_flight: 4096, cache: First };
+    const OTHER: Self = Self { streams: 2, in_flight: 4096, cache: First };
 
     pub(super) fn here() -> Self {
         // In a virtual machine, asking takes microseconds.
-        static HERE: LazyLock<Reading> = LazyLock::new(|| match &maker() {
-            b"Genu" => Reading::INTEL,
-            b"Auth" => Reading::AMD,
-            _ => Reading::OTHER,
+        static HERE: LazyLock<Reading> = LazyLock::new(|| {
+            let (maker, family) = maker_and_family();
+            match (&maker, family) {
+                (b"Genu", _) => Reading::INTEL,
+                (b"Auth", ..0x1a) => Reading::ZEN,
+                (b"Auth", _) => Reading::ZEN_5,
+                _ => Reading::OTHER,
+            }
         });
         // What four streams leave over goes to two and to one, so tests reach every kernel.
         if cfg!(test) { Self::INTEL } else { *HERE }
@@ -37,10 +46,14 @@ impl Reading {
     }
 }
 
-/// The start of the maker's name.
-fn maker() -> [u8; 4] {
+/// The start of the maker's name, and the processor's family.
+fn maker_and_family() -> ([u8; 4], u32) {
     #[cfg(target_arch = "x86_64")]
-    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes();
+    {
+        use std::arch::x86_64::__cpuid;
+        let version = __cpuid(1).eax;
+        (__cpuid(0).ebx.to_le_bytes(), (version >> 8 & 0xf) + (version >> 20 & 0xff))
+    }
     #[cfg(not(target_arch = "x86_64"))]
-    [0; 4]
+    ([0; 4], 0)
 }

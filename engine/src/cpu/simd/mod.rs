@@ -136,22 +136,39 @@ fn products_in_16_bits(max_code: u8) -> usize {
 /// The bytes that one prefetch brings.
 pub(super) const CACHE_LINE: usize = 64;
 
+/// One of a core's own caches.
+#[derive(Clone, Copy)]
+pub(super) enum Cache {
+    First,
+    Second,
+}
+
 /// Asks for the memory at `address`, which need not be valid.
-///
-/// On x86-64 it goes to the second cache: asking for the first can halve the speed of AMD's cores.
 #[inline(always)]
-pub(super) fn prefetch(address: *const u8) {
+pub(super) fn prefetch(address: *const u8, into: Cache) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 has the instruction, and it never faults.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        match into {
+            Cache::First => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            Cache::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        }
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: every AArch64 has the instruction, and it never faults.
     unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        use std::arch::asm;
+        match into {
+            Cache::First => {
+                asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+            }
+            Cache::Second => {
+                asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+            }
+        }
     }
-    let _ = address;
+    let _ = (address, into);
 }
 
 /// Defines a [`Token`], whose detection and compilation both come from one list of features.
