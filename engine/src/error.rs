@@ -64,5 +64,9 @@ pub(crate) fn expect_size(operand: &str, found: usize, expected: usize) -> Resul
     if found == expected {
         return Ok(());
     }
-    Err(Error::Shape { operand: operand.into(), found, expected })
+    Err(Error::Shape {
+        operand: operand.into(),
+        found,
+        expected,
+    })
 }

@@ -39,4 +39,7 @@ pub use sharding::*;
 pub use text::*;
 pub use weights::*;
 
-const _: () = assert!(cfg!(target_endian = "little"), "tensors are read and sent as they lie");
+const _: () = assert!(
+    cfg!(target_endian = "little"),
+    "tensors are read and sent as they lie"
+);

@@ -19,14 +19,23 @@ async fn main() -> Result<(), Box<dyn Error>> {
         None => partita::testing::tiny_model(),
     };
     let coordinator = builder.ranks(2).start().await?;
-    let service = Router::new().route("/ask", post(ask)).with_state(coordinator.clone());
+    let service = Router::new()
+        .route("/ask", post(ask))
+        .with_state(coordinator.clone());
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let url = format!("http://{}/ask", listener.local_addr()?);
     let server = tokio::spawn(axum::serve(listener, service).into_future());
 
     let client = move || {
-        let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
-        agent.post(url).send("Why is the sky blue?")?.into_body().read_to_string()
+        let agent = ureq::Agent::config_builder()
+            .proxy(None)
+            .build()
+            .new_agent();
+        agent
+            .post(url)
+            .send("Why is the sky blue?")?
+            .into_body()
+            .read_to_string()
     };
     println!("{:?}", tokio::task::spawn_blocking(client).await??);
     server.abort();

@@ -13,7 +13,9 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let coordinator = Coordinator::builder().model(model).ranks(3).start().await?;
 
     let chat = Chat::new([Message::user("Why is the sky blue?")]);
-    let request = Request::new(chat).max_tokens(100).sampling(Sampling::greedy());
+    let request = Request::new(chat)
+        .max_tokens(100)
+        .sampling(Sampling::greedy());
     let mut answer = coordinator.generate(request).await?;
     while let Some(delta) = answer.next().await {
         print!("{}", delta?.text);

@@ -9,12 +9,17 @@ const HIDDEN: usize = 64;
 const WIDTH: usize = 96;
 
 fn wave(count: usize, phase: usize) -> Vec<f32> {
-    (0..count).map(|i| ((i * i + phase) as f32).sin() / 4.0).collect()
+    (0..count)
+        .map(|i| ((i * i + phase) as f32).sin() / 4.0)
+        .collect()
 }
 
 fn linear(outputs: usize, inputs: usize, phase: usize) -> Result<Linear, partita::EngineError> {
     let weight = Matrix::from_values(Format::F32, outputs, inputs, &wave(outputs * inputs, phase))?;
-    Ok(Linear { weight, bias: Some(wave(outputs, phase)) })
+    Ok(Linear {
+        weight,
+        bias: Some(wave(outputs, phase)),
+    })
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -32,9 +37,16 @@ async fn main() -> partita::Result<()> {
     // Two rows, each routed to two experts.
     let rows = Rows::new(HIDDEN, wave(2 * HIDDEN, 99))?;
     let routes = [(0, 0.7), (2, 0.3), (3, 0.5), (1, 0.5)];
-    let routes = Routes::new(2, routes.map(|(expert, weight)| Route { expert, weight }).into())?;
+    let routes = Routes::new(
+        2,
+        routes
+            .map(|(expert, weight)| Route { expert, weight })
+            .into(),
+    )?;
 
-    let builder = Coordinator::builder().layers([layer.clone()]).shares([1.0, 2.0, 3.0]);
+    let builder = Coordinator::builder()
+        .layers([layer.clone()])
+        .shares([1.0, 2.0, 3.0]);
     let coordinator = builder.start().await?;
     let sharded = coordinator.apply(0, rows.clone(), routes.clone()).await?;
     for rank in coordinator.status().ranks {
@@ -43,7 +55,11 @@ async fn main() -> partita::Result<()> {
 
     let device = Device::cpu(CpuOptions::default())?;
     let whole = WholeOperation::load(&device, &layer)?.apply(&rows, &routes)?;
-    let differences = sharded.values().iter().zip(whole.values()).map(|(a, b)| (a - b).abs());
+    let differences = sharded
+        .values()
+        .iter()
+        .zip(whole.values())
+        .map(|(a, b)| (a - b).abs());
     let largest = differences.fold(0.0, f32::max);
     println!("the largest difference from the whole operation is {largest:e}");
     assert!(largest < 1e-4);

@@ -71,12 +71,17 @@ pub enum Error {
 }
 
 fn list_missing(ranks: &[(String, Vec<GroupedOperationRequirement>)]) -> String {
-    let lacks = ranks.iter().map(|(rank, missing)| format!("{rank} lacks {missing:?}"));
+    let lacks = ranks
+        .iter()
+        .map(|(rank, missing)| format!("{rank} lacks {missing:?}"));
     lacks.collect::<Vec<_>>().join("; ")
 }
 
 fn list_absent(ranks: &[(String, String)]) -> String {
-    ranks.iter().map(|(rank, cause)| format!("; rank {rank} is absent: {cause}")).collect()
+    ranks
+        .iter()
+        .map(|(rank, cause)| format!("; rank {rank} is absent: {cause}"))
+        .collect()
 }
 
 impl From<partita_engine::Error> for Error {

@@ -23,14 +23,18 @@ impl Record {
 
     pub(crate) fn read<T: DeserializeOwned>(&self) -> Option<T> {
         let text = std::fs::read_to_string(&self.0).ok()?;
-        let (_, json) = text.split_once('\n').filter(|(first, json)| *first == heading(json))?;
+        let (_, json) = text
+            .split_once('\n')
+            .filter(|(first, json)| *first == heading(json))?;
         serde_json::from_str(json).ok()
     }
 
     pub(crate) fn write(&self, content: &impl Serialize) {
         let write = || {
-            let (folder, json) =
-                (self.0.parent().unwrap_or(&self.0), serde_json::to_string(content)?);
+            let (folder, json) = (
+                self.0.parent().unwrap_or(&self.0),
+                serde_json::to_string(content)?,
+            );
             std::fs::create_dir_all(folder)?;
             let mut file = tempfile::NamedTempFile::new_in(folder)?;
             file.write_all(format!("{}\n{json}", heading(&json)).as_bytes())?;

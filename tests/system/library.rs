@@ -12,7 +12,9 @@ fn tiny(name: &str) -> Builder {
 }
 
 fn prompt(length: u32, salt: u32) -> Vec<u32> {
-    (0..length).map(|i| 3 + (i * i + salt * (i + 1)) % 90).collect()
+    (0..length)
+        .map(|i| 3 + (i * i + salt * (i + 1)) % 90)
+        .collect()
 }
 
 fn request(prompt: Vec<u32>, tokens: usize) -> Request {
@@ -22,15 +24,29 @@ fn request(prompt: Vec<u32>, tokens: usize) -> Request {
 }
 
 async fn answer(coordinator: &Coordinator, request: Request) -> Completion {
-    coordinator.generate(request).await.unwrap().complete().await.unwrap()
+    coordinator
+        .generate(request)
+        .await
+        .unwrap()
+        .complete()
+        .await
+        .unwrap()
 }
 
 /// Scores the answer's own tokens on `judge`, since texts may part at a near tie.
 async fn assert_judged_alike(judge: &Coordinator, mut ids: Vec<u32>, answer: &Completion) {
     let first = ids.len() - 1;
     ids.extend(answer.tokens.iter().map(|token| token.id));
-    let found: Vec<_> = answer.tokens.iter().map(|token| token.logprob.unwrap()).collect();
-    assert_within_rounding(&found, &judge.score(ids).await.unwrap().logprobs[first..], "an answer");
+    let found: Vec<_> = answer
+        .tokens
+        .iter()
+        .map(|token| token.logprob.unwrap())
+        .collect();
+    assert_within_rounding(
+        &found,
+        &judge.score(ids).await.unwrap().logprobs[first..],
+        "an answer",
+    );
 }
 
 async fn eventually(coordinator: &Coordinator, holds: impl Fn(Status) -> bool) {
@@ -58,19 +74,29 @@ async fn the_same_seed_gives_the_same_bits_on_every_run() {
 
 #[tokio::test]
 async fn an_answer_is_the_same_alone_among_others_and_after_a_prefix_hit() {
-    for (name, reuses) in [("granitemoe", true), ("gpt_oss", true), ("nemotron_h_moe", false)] {
+    for (name, reuses) in [
+        ("granitemoe", true),
+        ("gpt_oss", true),
+        ("nemotron_h_moe", false),
+    ] {
         let judge = tiny(name).start().await.unwrap();
         let coordinator = tiny(name).ranks(2).start().await.unwrap();
         // The longest are attended in two halves.
         let prompts: Vec<_> = (0..16).map(|i| prompt(20 * i + 1, i)).collect();
         let alone = answer(&coordinator, request(prompt(300, 99), 20)).await;
         assert_judged_alike(&judge, prompt(300, 99), &alone).await;
-        let together = prompts.iter().map(|ids| answer(&coordinator, request(ids.clone(), 20)));
+        let together = prompts
+            .iter()
+            .map(|ids| answer(&coordinator, request(ids.clone(), 20)));
         for (ids, answer) in prompts.iter().zip(join_all(together).await) {
             assert_judged_alike(&judge, ids.clone(), &answer).await;
         }
         let again = answer(&coordinator, request(prompt(300, 99), 20)).await;
-        assert_eq!(again.finish.cached_tokens, if reuses { 288 } else { 0 }, "{name}");
+        assert_eq!(
+            again.finish.cached_tokens,
+            if reuses { 288 } else { 0 },
+            "{name}"
+        );
         assert_judged_alike(&judge, prompt(300, 99), &again).await;
         assert_every_rank_computed(&coordinator, name);
     }
@@ -112,14 +138,28 @@ fn slow_request() -> Request {
 
 #[tokio::test]
 async fn the_queue_is_bounded_and_a_dropped_stream_frees_its_place() {
-    let coordinator = tiny("llama").max_sequences(1).max_queue(1).start().await.unwrap();
+    let coordinator = tiny("llama")
+        .max_sequences(1)
+        .max_queue(1)
+        .start()
+        .await
+        .unwrap();
     let mut first = coordinator.generate(slow_request()).await.unwrap();
-    let second = coordinator.generate(request(prompt(4, 0), 5)).await.unwrap();
-    assert!(matches!(coordinator.generate(slow_request()).await, Err(Error::Busy)));
+    let second = coordinator
+        .generate(request(prompt(4, 0), 5))
+        .await
+        .unwrap();
+    assert!(matches!(
+        coordinator.generate(slow_request()).await,
+        Err(Error::Busy)
+    ));
     first.next().await.unwrap().unwrap();
     drop(first);
     assert_eq!(second.complete().await.unwrap().tokens.len(), 5);
-    eventually(&coordinator, |status| status.running + status.kv_pages_used == 0).await;
+    eventually(&coordinator, |status| {
+        status.running + status.kv_pages_used == 0
+    })
+    .await;
     assert!(coordinator.status().generated_tokens < 500);
 }
 
@@ -129,7 +169,10 @@ async fn shutting_down_ends_answers_and_other_handles() {
     let running = coordinator.generate(slow_request()).await.unwrap();
     coordinator.clone().shutdown().await;
     assert!(matches!(running.complete().await, Err(Error::Stopped)));
-    assert!(matches!(coordinator.score(vec![1, 2]).await, Err(Error::Stopped)));
+    assert!(matches!(
+        coordinator.score(vec![1, 2]).await,
+        Err(Error::Stopped)
+    ));
 }
 
 #[tokio::test]
@@ -138,17 +181,36 @@ async fn dropping_the_last_handle_stops_the_cluster() {
     let events = coordinator.events();
     drop(coordinator);
     // The stream ends only when the coordinator and every supervisor of a rank are gone.
-    tokio::time::timeout(Duration::from_secs(60), events.count()).await.unwrap();
+    tokio::time::timeout(Duration::from_secs(60), events.count())
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
 async fn an_answer_ends_with_the_context() {
     let coordinator = tiny("llama").context(40).start().await.unwrap();
-    let finish = answer(&coordinator, request(prompt(30, 0), 99)).await.finish;
-    assert_eq!((finish.reason, finish.generated_tokens), (FinishReason::Length, 10));
-    let refusal = coordinator.generate(request(prompt(40, 0), 1)).await.unwrap_err();
-    assert!(matches!(refusal, Error::ContextExceeded { tokens: 40, room: 39 }));
-    assert_eq!(coordinator.score(prompt(40, 0)).await.unwrap().argmax.len(), 40);
+    let finish = answer(&coordinator, request(prompt(30, 0), 99))
+        .await
+        .finish;
+    assert_eq!(
+        (finish.reason, finish.generated_tokens),
+        (FinishReason::Length, 10)
+    );
+    let refusal = coordinator
+        .generate(request(prompt(40, 0), 1))
+        .await
+        .unwrap_err();
+    assert!(matches!(
+        refusal,
+        Error::ContextExceeded {
+            tokens: 40,
+            room: 39
+        }
+    ));
+    assert_eq!(
+        coordinator.score(prompt(40, 0)).await.unwrap().argmax.len(),
+        40
+    );
 }
 
 #[tokio::test]
@@ -157,6 +219,9 @@ async fn nothing_is_explained_once_recording_is_off() {
     for (recording, ranks_awaited) in [(Recording::Totals, 1), (Recording::Off, 0)] {
         coordinator.record(recording).await.unwrap();
         coordinator.score(prompt(4, 0)).await.unwrap();
-        assert_eq!(coordinator.explain().await.unwrap().waits.len(), ranks_awaited);
+        assert_eq!(
+            coordinator.explain().await.unwrap().waits.len(),
+            ranks_awaited
+        );
     }
 }

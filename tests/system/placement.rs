@@ -8,10 +8,16 @@ use crate::{reference::*, tiny::has_adapter};
 /// How the checkpoints were placed: with resident weights, streamed ones, and work for the CPU.
 async fn check_all(settings: Builder, gpu_memory: impl Fn(u64) -> u64) -> Vec<[bool; 3]> {
     let mut placements = Vec::new();
-    for folder in fixture("tiny").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+    for folder in fixture("tiny")
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+    {
         let size = folder.join("model.safetensors").metadata().unwrap().len();
         let settings = settings.clone().device(DeviceChoice::Gpu(None)).context(96);
-        let settings = settings.gpu_memory(gpu_memory(size)).model(folder.to_str().unwrap());
+        let settings = settings
+            .gpu_memory(gpu_memory(size))
+            .model(folder.to_str().unwrap());
         let context = format!("{} with {settings:?}", folder.display());
         let expected: Expected = read(&folder.join("expected.json"));
         let coordinator = settings.start().await.expect(&context);
@@ -32,7 +38,10 @@ async fn check_all(settings: Builder, gpu_memory: impl Fn(u64) -> u64) -> Vec<[b
 
 #[track_caller]
 fn assert_several(placements: Vec<[bool; 3]>, wanted: [bool; 3]) {
-    assert!(placements.iter().filter(|&&it| it == wanted).count() >= 4, "{placements:?}");
+    assert!(
+        placements.iter().filter(|&&it| it == wanted).count() >= 4,
+        "{placements:?}"
+    );
 }
 
 /// Room for the decoder, its steps and the streaming, and for about half of the experts.
@@ -68,7 +77,10 @@ async fn ranks_spill_too_and_the_decoder_gives_way() {
 #[tokio::test]
 async fn a_gpu_with_no_room_is_no_obstacle() {
     if has_adapter() {
-        assert_several(check_all(Coordinator::builder(), |_| 100).await, [false, false, true]);
+        assert_several(
+            check_all(Coordinator::builder(), |_| 100).await,
+            [false, false, true],
+        );
     }
 }
 
@@ -79,20 +91,42 @@ async fn a_full_gpu_has_room_to_stream_what_it_inherits() {
     }
     let folder = fixture("tiny/granitemoe");
     let expected: Expected = read(&folder.join("expected.json"));
-    let settings = Coordinator::builder().model(folder.to_str().unwrap()).context(96).chunk(24);
-    let settings = settings.device(DeviceChoice::Gpu(None)).experts(ExpertsOn::Gpu);
+    let settings = Coordinator::builder()
+        .model(folder.to_str().unwrap())
+        .context(96)
+        .chunk(24);
+    let settings = settings
+        .device(DeviceChoice::Gpu(None))
+        .experts(ExpertsOn::Gpu);
     // The first rank's share would just fit, and then it fits with the buffers for streaming.
     for kibibytes in [1130, 1400] {
-        let settings = settings.clone().ranks(2).gpu_memory(kibibytes << 10).lose_rank(1, 1);
+        let settings = settings
+            .clone()
+            .ranks(2)
+            .gpu_memory(kibibytes << 10)
+            .lose_rank(1, 1);
         let (coordinator, context) = (settings.start().await.unwrap(), format!("{kibibytes} KiB"));
         let mut events = coordinator.events();
         let request = Request::new(vec![1, 2]).max_tokens(2);
-        coordinator.generate(request).await.unwrap().complete().await.unwrap();
+        coordinator
+            .generate(request)
+            .await
+            .unwrap()
+            .complete()
+            .await
+            .unwrap();
         assert!(coordinator.status().ranks[1].exchanges > 0, "{context}");
         while events.next().await.unwrap() != Event::Settled {}
 
-        let score = coordinator.score(expected.ids.clone()).await.expect(&context);
+        let score = coordinator
+            .score(expected.ids.clone())
+            .await
+            .expect(&context);
         assert_within_rounding(&score.logprobs, &expected.logprobs, &context);
-        assert_eq!(coordinator.status().ranks[0].state, RankState::Present, "{context}");
+        assert_eq!(
+            coordinator.status().ranks[0].state,
+            RankState::Present,
+            "{context}"
+        );
     }
 }

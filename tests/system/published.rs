@@ -39,13 +39,35 @@ async fn check(record: &Record, settings: Builder, tolerance: f32, replies: bool
     }
     eprintln!("{context}: mean error {mean:.4}");
     assert!(mean <= tolerance, "{context}: mean error {mean}");
-    for Conversation { messages, prompt_ids, tokens, margins } in &record.chats {
-        let chat = Chat::new(messages.iter().map(|said| Message::new(&said.role, &said.content)));
-        assert_eq!(&coordinator.tokenize(chat.clone()).await.unwrap(), prompt_ids, "{context}");
+    for Conversation {
+        messages,
+        prompt_ids,
+        tokens,
+        margins,
+    } in &record.chats
+    {
+        let chat = Chat::new(
+            messages
+                .iter()
+                .map(|said| Message::new(&said.role, &said.content)),
+        );
+        assert_eq!(
+            &coordinator.tokenize(chat.clone()).await.unwrap(),
+            prompt_ids,
+            "{context}"
+        );
         let certain = margins.iter().take_while(|&&margin| margin >= 0.25).count();
         if replies && certain > 0 {
-            let request = Request::new(chat).max_tokens(certain).sampling(Sampling::greedy());
-            let reply = coordinator.generate(request).await.unwrap().complete().await.unwrap();
+            let request = Request::new(chat)
+                .max_tokens(certain)
+                .sampling(Sampling::greedy());
+            let reply = coordinator
+                .generate(request)
+                .await
+                .unwrap()
+                .complete()
+                .await
+                .unwrap();
             let ids: Vec<_> = reply.tokens.iter().map(|token| token.id).collect();
             assert_eq!(ids, tokens[..certain], "{context}");
         }
@@ -56,9 +78,18 @@ async fn check(record: &Record, settings: Builder, tolerance: f32, replies: bool
 async fn check_checkpoint(name: &str) {
     let record: Record = read(&fixture(name));
     for (ranks, chunk) in [(1, 512), (2, 7), (3, 512), (7, 512), (2, 1)] {
-        let settings = Coordinator::builder().model(&record.model).ranks(ranks).chunk(chunk);
-        check(&record, settings, 0.03, true, &format!("{name}, {ranks} ranks, chunk {chunk}"))
-            .await;
+        let settings = Coordinator::builder()
+            .model(&record.model)
+            .ranks(ranks)
+            .chunk(chunk);
+        check(
+            &record,
+            settings,
+            0.03,
+            true,
+            &format!("{name}, {ranks} ranks, chunk {chunk}"),
+        )
+        .await;
     }
 }
 
@@ -81,12 +112,25 @@ async fn granite_gguf() {
     let record: Record = read(&fixture("granite.json"));
     let folder = std::env::var("PARTITA_PEER").expect("PARTITA_PEER names the folder");
     let device = std::env::var("PARTITA_DEVICE").map_or(Default::default(), |d| d.parse().unwrap());
-    let bounds =
-        [("BF16", 0.03), ("Q8_0", 1.2 * 0.053), ("Q4_K_M", 1.2 * 0.265), ("Q4_0", 1.2 * 0.337)];
+    let bounds = [
+        ("BF16", 0.03),
+        ("Q8_0", 1.2 * 0.053),
+        ("Q4_K_M", 1.2 * 0.265),
+        ("Q4_0", 1.2 * 0.337),
+    ];
     for ((format, bound), ranks) in bounds.into_iter().flat_map(|case| [(case, 1), (case, 3)]) {
         let model = format!("{folder}/granite-{format}.gguf");
-        let settings = Coordinator::builder().model(model).ranks(ranks).device(device);
-        check(&record, settings, bound, format == "BF16", &format!("{format}, {ranks} ranks"))
-            .await;
+        let settings = Coordinator::builder()
+            .model(model)
+            .ranks(ranks)
+            .device(device);
+        check(
+            &record,
+            settings,
+            bound,
+            format == "BF16",
+            &format!("{format}, {ranks} ranks"),
+        )
+        .await;
     }
 }

@@ -7,7 +7,9 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 pub(crate) fn fixture(path: &str) -> PathBuf {
     let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures");
-    std::env::var_os("PARTITA_FIXTURES").map_or_else(beside, PathBuf::from).join(path)
+    std::env::var_os("PARTITA_FIXTURES")
+        .map_or_else(beside, PathBuf::from)
+        .join(path)
 }
 
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> T {
@@ -24,7 +26,11 @@ pub(crate) struct Expected {
 
 pub(crate) fn errors(found: &[f32], expected: &[f32]) -> Vec<f32> {
     assert_eq!(found.len(), expected.len());
-    found.iter().zip(expected).map(|(a, b)| (a - b).abs()).collect()
+    found
+        .iter()
+        .zip(expected)
+        .map(|(a, b)| (a - b).abs())
+        .collect()
 }
 
 /// The median error in each quarter of the positions is at most 0.03.
@@ -42,6 +48,9 @@ pub(crate) fn assert_every_rank_computed(coordinator: &Coordinator, context: &st
     let status = coordinator.status();
     assert_eq!(status.covered_exchanges, 0, "{context}");
     for rank in status.ranks.iter().filter(|_| status.ranks.len() > 1) {
-        assert!(rank.exchanges > 0 && rank.shard_bytes > 0, "{context}: {rank:?}");
+        assert!(
+            rank.exchanges > 0 && rank.shard_bytes > 0,
+            "{context}: {rank:?}"
+        );
     }
 }

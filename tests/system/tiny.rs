@@ -6,14 +6,23 @@ use crate::reference::*;
 
 async fn check_all(file: &str, settings: Builder) {
     let mut checked = 0;
-    for folder in fixture("tiny").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+    for folder in fixture("tiny")
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+    {
         let model = folder.join(file);
         if !model.exists() {
             continue;
         }
         let context = format!("{} with {settings:?}", model.display());
         let expected: Expected = read(&folder.join("expected.json"));
-        let coordinator = settings.clone().model(model.to_str().unwrap()).start().await.unwrap();
+        let coordinator = settings
+            .clone()
+            .model(model.to_str().unwrap())
+            .start()
+            .await
+            .unwrap();
         let score = coordinator.score(expected.ids).await.unwrap();
         assert_within_rounding(&score.logprobs, &expected.logprobs, &context);
         assert_every_rank_computed(&coordinator, &context);
@@ -23,14 +32,27 @@ async fn check_all(file: &str, settings: Builder) {
 }
 
 async fn check_matrix(device: DeviceChoice, file: &str, ranks: &[usize], chunks: &[usize]) {
-    for (&ranks, &chunk) in ranks.iter().flat_map(|r| chunks.iter().map(move |c| (r, c))) {
-        check_all(file, Coordinator::builder().device(device).ranks(ranks).chunk(chunk)).await;
+    for (&ranks, &chunk) in ranks
+        .iter()
+        .flat_map(|r| chunks.iter().map(move |c| (r, c)))
+    {
+        check_all(
+            file,
+            Coordinator::builder()
+                .device(device)
+                .ranks(ranks)
+                .chunk(chunk),
+        )
+        .await;
     }
 }
 
 pub(crate) fn has_adapter() -> bool {
     let found = !partita::adapters().is_empty();
-    assert!(found || std::env::var_os("PARTITA_REQUIRE_GPU").is_none(), "no GPU adapter was found");
+    assert!(
+        found || std::env::var_os("PARTITA_REQUIRE_GPU").is_none(),
+        "no GPU adapter was found"
+    );
     if !found {
         eprintln!("skipped: no GPU adapter was found");
     }
@@ -62,7 +84,10 @@ async fn safetensors_on_the_gpu() {
 #[tokio::test]
 async fn cpu_and_gpu_ranks_mixed() {
     let (cpu, gpu) = (DeviceChoice::Cpu, DeviceChoice::Gpu(None));
-    for devices in [[cpu, gpu], [gpu, cpu]].into_iter().filter(|_| has_adapter()) {
+    for devices in [[cpu, gpu], [gpu, cpu]]
+        .into_iter()
+        .filter(|_| has_adapter())
+    {
         let ranks = devices.map(|device| {
             let mut rank = RankSpec::inside(device.to_string());
             (rank.options.device, rank.share) = (Some(device), Some(1.0));

@@ -21,6 +21,8 @@ pub(crate) fn decode<Header: DeserializeOwned>(bytes: &[u8]) -> Result<Header> {
     match bincode::serde::decode_from_slice(bytes, settings()) {
         Ok((header, used)) if used == bytes.len() => Ok(header),
         Ok(_) => Err(Error::Malformed("its header has bytes left over".into())),
-        Err(error) => Err(Error::Malformed(format!("its header cannot be read ({error})"))),
+        Err(error) => Err(Error::Malformed(format!(
+            "its header cannot be read ({error})"
+        ))),
     }
 }

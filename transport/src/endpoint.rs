@@ -41,12 +41,22 @@ impl Endpoint {
     /// An endpoint that only connects.
     pub fn client(socket: Socket, keys: &Keys, version: Version) -> Result<Self> {
         let mut config = EndpointConfig::default();
-        config.rng_seed(socket.seed.map(|seed| std::array::from_fn(|i| seed.to_le_bytes()[i % 8])));
+        config.rng_seed(
+            socket
+                .seed
+                .map(|seed| std::array::from_fn(|i| seed.to_le_bytes()[i % 8])),
+        );
         let broken = |cause: &dyn fmt::Display| Error::Broken(cause.to_string());
-        config.max_udp_payload_size(tuning::MAX_PACKET).map_err(|e| broken(&e))?;
+        config
+            .max_udp_payload_size(tuning::MAX_PACKET)
+            .map_err(|e| broken(&e))?;
         let runtime = Arc::new(TokioRuntime);
         let quic = quinn::Endpoint::new_with_abstract_socket(config, None, socket.inner, runtime);
-        Ok(Self { quic: quic.map_err(|e| broken(&e))?, keys: keys.clone(), version })
+        Ok(Self {
+            quic: quic.map_err(|e| broken(&e))?,
+            keys: keys.clone(),
+            version,
+        })
     }
 
     /// An endpoint that also accepts.
@@ -61,7 +71,9 @@ impl Endpoint {
 
     /// The local address.
     pub fn address(&self) -> Result<SocketAddr> {
-        self.quic.local_addr().map_err(|cause| Error::Broken(cause.to_string()))
+        self.quic
+            .local_addr()
+            .map_err(|cause| Error::Broken(cause.to_string()))
     }
 
     /// Connects to `peer`. Both ends give up on the link when the other is silent for `patience`.
@@ -69,7 +81,11 @@ impl Endpoint {
         let mut config = self.keys.client();
         config.transport_config(tuning::transport(patience, peer.ip().is_loopback()));
         let connecting = self.quic.connect_with(config, peer, SERVER_NAME);
-        let link = Link(connecting.map_err(|cause| Error::Broken(cause.to_string()))?.await?);
+        let link = Link(
+            connecting
+                .map_err(|cause| Error::Broken(cause.to_string()))?
+                .await?,
+        );
         let introduction = async {
             let (mut writer, mut reader) = link.open().await?;
             writer.send(&self.version, &[]).await?;
@@ -77,13 +93,18 @@ impl Endpoint {
         };
         // Keep-alives alone would hold open a link whose peer never states its version.
         let limit = patience.max(HANDSHAKE_PATIENCE);
-        tokio::time::timeout(limit, introduction).await.unwrap_or(Err(Error::Silent))?;
+        tokio::time::timeout(limit, introduction)
+            .await
+            .unwrap_or(Err(Error::Silent))?;
         Ok(link)
     }
 
     /// The next peer that knocks, or `None` once the endpoint is closed.
     pub async fn accept(&self) -> Option<Incoming> {
-        Some(Incoming { quic: self.quic.accept().await?, version: self.version.clone() })
+        Some(Incoming {
+            quic: self.quic.accept().await?,
+            version: self.version.clone(),
+        })
     }
 
     /// Closes every link with `reason`, and gives the news a moment to leave.
@@ -111,7 +132,11 @@ impl Incoming {
         let handshake = async {
             let link = Link(self.quic.await?);
             let (mut writer, mut reader) = link.accept().await?;
-            let theirs = reader.expect().await.inspect_err(|e| link.close(&e.to_string()))?.0;
+            let theirs = reader
+                .expect()
+                .await
+                .inspect_err(|e| link.close(&e.to_string()))?
+                .0;
             writer.send(&self.version, &[]).await?;
             if let Err(mismatch) = agree(&self.version, theirs) {
                 // The peer hangs up once it has read ours.
@@ -120,7 +145,9 @@ impl Incoming {
             }
             Ok(link)
         };
-        tokio::time::timeout(HANDSHAKE_PATIENCE, handshake).await.unwrap_or(Err(Error::Silent))
+        tokio::time::timeout(HANDSHAKE_PATIENCE, handshake)
+            .await
+            .unwrap_or(Err(Error::Silent))
     }
 }
 
@@ -128,5 +155,8 @@ fn agree(ours: &Version, theirs: Version) -> Result<()> {
     if theirs.protocol == ours.protocol {
         return Ok(());
     }
-    Err(Error::Version { ours: ours.clone(), theirs })
+    Err(Error::Version {
+        ours: ours.clone(),
+        theirs,
+    })
 }

@@ -16,7 +16,10 @@ pub const MAX_PAYLOAD_BYTES: usize = 1 << 30;
 const TRUSTED_BYTES: usize = 8 << 20;
 
 fn check_lengths(header: usize, payload: usize) -> Result<()> {
-    let parts = [("header", header, MAX_HEADER_BYTES), ("payload", payload, MAX_PAYLOAD_BYTES)];
+    let parts = [
+        ("header", header, MAX_HEADER_BYTES),
+        ("payload", payload, MAX_PAYLOAD_BYTES),
+    ];
     match parts.into_iter().find(|(_, bytes, limit)| bytes > limit) {
         Some((part, bytes, limit)) => Err(Error::Oversized { part, bytes, limit }),
         None => Ok(()),
@@ -77,7 +80,9 @@ impl FrameReader {
 
     /// The next frame, which must come.
     pub async fn expect<Header: DeserializeOwned>(&mut self) -> Result<(Header, Bytes)> {
-        self.receive().await?.ok_or_else(|| Error::Malformed("a frame is missing".into()))
+        self.receive()
+            .await?
+            .ok_or_else(|| Error::Malformed("a frame is missing".into()))
     }
 
     async fn read(&mut self, length: usize) -> Result<Vec<u8>> {
@@ -85,8 +90,11 @@ impl FrameReader {
         while bytes.len() < length {
             let chunk = self.0.read_chunk(length - bytes.len(), true).await;
             let chunk = chunk.map_err(ReadExactError::ReadError)?;
-            bytes
-                .extend_from_slice(&chunk.ok_or(ReadExactError::FinishedEarly(bytes.len()))?.bytes);
+            bytes.extend_from_slice(
+                &chunk
+                    .ok_or(ReadExactError::FinishedEarly(bytes.len()))?
+                    .bytes,
+            );
         }
         Ok(bytes)
     }

@@ -32,12 +32,20 @@ impl Socket {
         let _ = socket.set_only_v6(false);
         socket.bind(&address.into())?;
         let buffer_bytes = socket.recv_buffer_size()?;
-        Ok(Self { inner: TokioRuntime.wrap_udp_socket(socket.into())?, seed: None, buffer_bytes })
+        Ok(Self {
+            inner: TokioRuntime.wrap_udp_socket(socket.into())?,
+            seed: None,
+            buffer_bytes,
+        })
     }
 
     /// Wraps a simulated socket. QUIC's own random choices are then drawn from `seed`.
     pub fn simulated(inner: Arc<dyn AsyncUdpSocket>, seed: u64) -> Self {
-        Self { inner, seed: Some(seed), buffer_bytes: SOCKET_BUFFER_BYTES }
+        Self {
+            inner,
+            seed: Some(seed),
+            buffer_bytes: SOCKET_BUFFER_BYTES,
+        }
     }
 
     /// The receive buffer that the system granted.

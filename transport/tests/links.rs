@@ -8,7 +8,10 @@ use partita_transport::*;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 fn version(protocol: u32) -> Version {
-    Version { protocol, release: format!("0.{protocol}") }
+    Version {
+        protocol,
+        release: format!("0.{protocol}"),
+    }
 }
 
 fn socket() -> Socket {
@@ -36,11 +39,17 @@ async fn frames_arrive_whole_and_in_order() {
     let send = async {
         let (mut writer, _reader) = client.open().await.unwrap();
         writer.send(&"empty", &[]).await.unwrap();
-        writer.send(&"large", &[large.slice(..5), large.slice(5..)]).await.unwrap();
+        writer
+            .send(&"large", &[large.slice(..5), large.slice(5..)])
+            .await
+            .unwrap();
     };
     let receive = async {
         let (_writer, mut reader) = server.accept().await.unwrap();
-        assert_eq!(reader.expect().await.unwrap(), ("empty".to_owned(), Bytes::new()));
+        assert_eq!(
+            reader.expect().await.unwrap(),
+            ("empty".to_owned(), Bytes::new())
+        );
         assert!(reader.expect().await.unwrap() == ("large".to_owned(), large.clone()));
         assert!(reader.receive::<String>().await.unwrap().is_none());
     };
@@ -51,15 +60,38 @@ async fn frames_arrive_whole_and_in_order() {
 async fn bad_frames_are_named() {
     let (client, server) = pair().await;
     for (bytes, expected) in [
-        (&[255, 255, 255, 255, 0, 0, 0, 0][..], "oversized frame: a header"),
-        (&[1, 0, 0, 0, 255, 255, 255, 255], "oversized frame: a payload"),
+        (
+            &[255, 255, 255, 255, 0, 0, 0, 0][..],
+            "oversized frame: a header",
+        ),
+        (
+            &[1, 0, 0, 0, 255, 255, 255, 255],
+            "oversized frame: a payload",
+        ),
         (&[1, 0, 0], "ends too early"),
         (&[1, 0, 0, 0, 9, 0, 0, 0, 0, 1], "ends too early"),
         (&[2, 0, 0, 0, 0, 0, 0, 0, 0, 0], "left over"),
-        (&[9, 0, 0, 0, 0, 0, 0, 0, 253, 9, 9, 9, 9, 9, 9, 9, 9], "cannot be read"),
+        (
+            &[9, 0, 0, 0, 0, 0, 0, 0, 253, 9, 9, 9, 9, 9, 9, 9, 9],
+            "cannot be read",
+        ),
     ] {
-        client.open().await.unwrap().0.send_unframed(bytes).await.unwrap();
-        let error = server.accept().await.unwrap().1.receive::<String>().await.unwrap_err();
+        client
+            .open()
+            .await
+            .unwrap()
+            .0
+            .send_unframed(bytes)
+            .await
+            .unwrap();
+        let error = server
+            .accept()
+            .await
+            .unwrap()
+            .1
+            .receive::<String>()
+            .await
+            .unwrap_err();
         assert!(error.to_string().contains(expected), "{bytes:?}: {error}");
     }
 }
@@ -77,7 +109,10 @@ async fn mismatched_versions_are_both_named_at_both_ends() {
     let keys = Keys::generate().unwrap();
     let (client, server) = meet((&keys, 1), (&keys, 2)).await;
     for message in [client, server].map(|end| end.unwrap_err().to_string()) {
-        assert!(message.contains("version 0.1") && message.contains("version 0.2"), "{message}");
+        assert!(
+            message.contains("version 0.1") && message.contains("version 0.2"),
+            "{message}"
+        );
     }
 }
 

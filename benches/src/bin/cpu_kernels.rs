@@ -19,9 +19,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     if let Some(threads) = arguments.next() {
         options.threads = threads.parse()?;
     }
-    let named: Vec<Format> = arguments.map(|name| name.parse()).collect::<Result<_, _>>()?;
+    let named: Vec<Format> = arguments
+        .map(|name| name.parse())
+        .collect::<Result<_, _>>()?;
     let device = Device::cpu(options)?;
-    for &format in if named.is_empty() { Format::ALL } else { &named } {
+    for &format in if named.is_empty() {
+        Format::ALL
+    } else {
+        &named
+    } {
         let outputs = STREAMED_BYTES / format.bytes(COLUMNS);
         let read = STREAMED_BYTES as f64 / seconds(&device, format, outputs, 1)?;
         let operations = (2 * MANY_ROWS * COLUMNS * COLUMNS) as f64;
@@ -43,8 +49,10 @@ fn seconds(
     rows: usize,
 ) -> partita_engine::Result<f64> {
     let matrix = device.load_head(&Matrix::random(format, outputs, COLUMNS, 1, 0.02)?)?;
-    let rows =
-        Rows::new(COLUMNS, Matrix::random(Format::F32, rows, COLUMNS, 2, 1.0)?.to_values()?)?;
+    let rows = Rows::new(
+        COLUMNS,
+        Matrix::random(Format::F32, rows, COLUMNS, 2, 1.0)?.to_values()?,
+    )?;
     (0..TRIES).try_fold(f64::INFINITY, |best, _| {
         let start = Instant::now();
         matrix.logits(&rows)?;

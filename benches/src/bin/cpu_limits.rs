@@ -79,10 +79,20 @@ fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
         (0..TRIES).map(timed).collect::<Vec<_>>()
     };
     let rates: Vec<_> = thread::scope(|scope| {
-        let threads: Vec<_> = (0..threads).map(|t| scope.spawn(move || tries(t))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        let threads: Vec<_> = (0..threads)
+            .map(|t| scope.spawn(move || tries(t)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
     });
-    let slowest = |index: usize| rates.iter().map(|rates| rates[index]).fold(f64::MAX, f64::min);
+    let slowest = |index: usize| {
+        rates
+            .iter()
+            .map(|rates| rates[index])
+            .fold(f64::MAX, f64::min)
+    };
     (0..TRIES).map(slowest).fold(0.0, f64::max)
 }
 

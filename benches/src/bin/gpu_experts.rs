@@ -14,9 +14,15 @@ const CALLS: usize = 100;
 
 fn main() -> Result<()> {
     let (format, shapes) = chosen_format()?;
-    let (device, rng) = (Device::gpu(GpuOptions::default())?, &mut ChaCha8Rng::seed_from_u64(0));
+    let (device, rng) = (
+        Device::gpu(GpuOptions::default())?,
+        &mut ChaCha8Rng::seed_from_u64(0),
+    );
     println!("{format:?} on {device:?}, median microseconds");
-    println!("{:<14} {:>8} {:>8} {:>8} {:>12}", "", "1 row", "32 rows", "512 rows", "MB for 1 row");
+    println!(
+        "{:<14} {:>8} {:>8} {:>8} {:>12}",
+        "", "1 row", "32 rows", "512 rows", "MB for 1 row"
+    );
     for shape in shapes {
         let parcel = shape.parcel(format)?;
         let loaded = device.load_parcel(&parcel)?;
@@ -25,12 +31,17 @@ fn main() -> Result<()> {
             let rows = shape.rows(count)?;
             let call = |_| {
                 let (routes, began) = (shape.routes(count, rng)?, Instant::now());
-                loaded.partial(&rows, &routes).map(|_| began.elapsed().as_secs_f64())
+                loaded
+                    .partial(&rows, &routes)
+                    .map(|_| began.elapsed().as_secs_f64())
             };
             let mut times = (0..WARM_UP + CALLS).map(call).collect::<Result<Vec<_>>>()?;
             print!(" {:>8.0}", 1e6 * median(times.split_off(WARM_UP)));
         }
-        println!(" {:>12.1}", (shape.routes * parcel.bytes() / shape.experts) as f64 / 1e6);
+        println!(
+            " {:>12.1}",
+            (shape.routes * parcel.bytes() / shape.experts) as f64 / 1e6
+        );
     }
     Ok(())
 }

@@ -30,7 +30,12 @@ struct Outcome {
 }
 
 fn predicted(placer: &Placer) -> f64 {
-    placer.account().tallies.iter().flat_map(|tally| tally.predicted_seconds).sum()
+    placer
+        .account()
+        .tallies
+        .iter()
+        .flat_map(|tally| tally.predicted_seconds)
+        .sum()
 }
 
 fn compare(
@@ -44,7 +49,11 @@ fn compare(
         let (began, mut times) = (Instant::now(), Vec::new());
         while times.is_empty() || began.elapsed() < duration {
             let (routes, start) = (shape.routes(count, rng)?, Instant::now());
-            times.push(parcel.partial(&rows, &routes).map(|_| start.elapsed().as_secs_f64())?);
+            times.push(
+                parcel
+                    .partial(&rows, &routes)
+                    .map(|_| start.elapsed().as_secs_f64())?,
+            );
         }
         Ok::<_, Error>(median(times))
     };
@@ -67,23 +76,46 @@ fn compare(
     let calls: u64 = products.iter().map(|tally| tally.calls).sum();
     let seconds = times.map(median);
     let predictions = [first, predicted(auto) / calls as f64].map(|it| it / seconds[0]);
-    let chosen = products.into_iter().max_by_key(|tally| tally.calls).expect("auto has computed");
-    Ok(Outcome { seconds, chosen, predictions })
+    let chosen = products
+        .into_iter()
+        .max_by_key(|tally| tally.calls)
+        .expect("auto has computed");
+    Ok(Outcome {
+        seconds,
+        chosen,
+        predictions,
+    })
 }
 
 fn main() -> Result<()> {
     let (format, shapes) = chosen_format()?;
-    let (cpu, gpu) = (Device::cpu(CpuOptions::default())?, Device::gpu(GpuOptions::default())?);
+    let (cpu, gpu) = (
+        Device::cpu(CpuOptions::default())?,
+        Device::gpu(GpuOptions::default())?,
+    );
     println!("{format:?} on {cpu:?} and {gpu:?}; median microseconds");
-    println!("{:14} weights   rows     auto      cpu      gpu  ratio  predicted/measured", "");
+    println!(
+        "{:14} weights   rows     auto      cpu      gpu  ratio  predicted/measured",
+        ""
+    );
     let placer = |experts| {
-        Placer::new(cpu.clone(), PlacerOptions { gpu: Some(gpu.clone()), experts, profiles: None })
+        Placer::new(
+            cpu.clone(),
+            PlacerOptions {
+                gpu: Some(gpu.clone()),
+                experts,
+                profiles: None,
+            },
+        )
     };
     let (mut ratios, mut errors) = (Vec::new(), [Vec::new(), Vec::new()]);
     for shape in shapes {
         let parcel = shape.parcel(format)?;
         let on_cpu = cpu.load_parcel(&parcel)?;
-        for (place, spill) in [("GPU", Spill::default()), ("RAM", Spill::of(0..shape.experts))] {
+        for (place, spill) in [
+            ("GPU", Spill::default()),
+            ("RAM", Spill::of(0..shape.experts)),
+        ] {
             let auto = placer(ExpertsOn::Auto);
             for processor in [Processor::Cpu, Processor::Gpu] {
                 auto.calibrate(processor, &[format], Duration::MAX)?;
@@ -91,8 +123,11 @@ fn main() -> Result<()> {
             let placed = auto.load_parcel(&parcel, &spill)?;
             let on_gpu = placer(ExpertsOn::Gpu).load_parcel(&parcel, &spill)?;
             for count in ROWS {
-                let Outcome { seconds, chosen, predictions } =
-                    compare(&auto, [&placed, &on_cpu, &on_gpu], shape, count)?;
+                let Outcome {
+                    seconds,
+                    chosen,
+                    predictions,
+                } = compare(&auto, [&placed, &on_cpu, &on_gpu], shape, count)?;
                 let [auto, cpu, gpu] = seconds.map(|seconds| 1e6 * seconds);
                 let ratio = auto / cpu.min(gpu);
                 println!(
@@ -107,9 +142,14 @@ fn main() -> Result<()> {
             }
         }
     }
-    let (worst, [first, corrected]) =
-        (ratios.iter().copied().fold(0.0, f64::max), errors.map(median));
-    println!("auto over the better forced choice: median {:.2}, worst {worst:.2}", median(ratios));
+    let (worst, [first, corrected]) = (
+        ratios.iter().copied().fold(0.0, f64::max),
+        errors.map(median),
+    );
+    println!(
+        "auto over the better forced choice: median {:.2}, worst {worst:.2}",
+        median(ratios)
+    );
     println!(
         "median error of predictions: {first:.0}% from calibration, {corrected:.0}% corrected"
     );

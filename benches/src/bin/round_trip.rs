@@ -52,7 +52,13 @@ fn over_udp() -> Result<Vec<Duration>> {
 }
 
 fn over_a_link() -> Result<Vec<Duration>> {
-    let (keys, version) = (Keys::generate()?, Version { protocol: 0, release: String::new() });
+    let (keys, version) = (
+        Keys::generate()?,
+        Version {
+            protocol: 0,
+            release: String::new(),
+        },
+    );
     let (near, far) = (spinning()?, spinning()?);
     let socket = || Result::Ok(Socket::bind(LOOPBACK.parse()?)?);
     let server =
@@ -74,7 +80,12 @@ fn over_a_link() -> Result<Vec<Duration>> {
 }
 
 async fn echo(server: Endpoint) -> Result<()> {
-    let link = server.accept().await.ok_or("nobody came")?.establish().await?;
+    let link = server
+        .accept()
+        .await
+        .ok_or("nobody came")?
+        .establish()
+        .await?;
     let (mut writer, mut reader) = link.accept().await?;
     while let Some(((), row)) = reader.receive().await? {
         writer.send(&(), &[row]).await?;
@@ -83,7 +94,9 @@ async fn echo(server: Endpoint) -> Result<()> {
 }
 
 fn spinning() -> Result<tokio::runtime::Runtime> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     runtime.spawn(async {
         loop {
             tokio::task::yield_now().await;

@@ -36,7 +36,11 @@ impl DataFile {
             return Err(faulty(path, "it is not a regular file"));
         }
         let file = File::open(path).map_err(unreadable(path))?;
-        Ok(Arc::new(Self { path: path.into(), length: metadata.len(), file }))
+        Ok(Arc::new(Self {
+            path: path.into(),
+            length: metadata.len(),
+            file,
+        }))
     }
 
     pub(super) fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
@@ -112,10 +116,16 @@ impl Source for StoredRows {
             self.file.read_at(offset(rows.start), &mut bytes)?;
             return Ok(bytes.into());
         }
-        let batch =
-            if stride - kept.len() < SKIP_BYTES { BUFFER_BYTES.div_ceil(stride) } else { 1 };
+        let batch = if stride - kept.len() < SKIP_BYTES {
+            BUFFER_BYTES.div_ceil(stride)
+        } else {
+            1
+        };
         let mut buffer = vec![0; batch.min(rows.len()) * stride];
-        for (first, bytes) in rows.step_by(batch).zip(bytes.chunks_mut(batch * kept.len())) {
+        for (first, bytes) in rows
+            .step_by(batch)
+            .zip(bytes.chunks_mut(batch * kept.len()))
+        {
             let span = &mut buffer[..(bytes.len() / kept.len() - 1) * stride + kept.len()];
             self.file.read_at(offset(first), span)?;
             for (to, from) in bytes.chunks_mut(kept.len()).zip(span.chunks(stride)) {

@@ -13,7 +13,9 @@ pub(super) const MAX_JSON_BYTES: u64 = 100 << 20;
 pub(super) fn read(path: &Path) -> Result<Map<String, Value>> {
     let file = DataFile::open(path)?;
     if file.length > MAX_JSON_BYTES {
-        return Err(file.fault(format!("a JSON file can have at most {MAX_JSON_BYTES} bytes")));
+        return Err(file.fault(format!(
+            "a JSON file can have at most {MAX_JSON_BYTES} bytes"
+        )));
     }
     let mut bytes = vec![0; file.length as usize];
     file.read_at(0, &mut bytes)?;
@@ -31,7 +33,10 @@ fn quote_infinity(text: &str) -> String {
         escaped = character == '\\' && !escaped;
         quoted.push(character);
         if !in_string && quoted.ends_with("Infinity") {
-            quoted.replace_range(quoted.len() - "Infinity".len().., r#"{"__float__":"Infinity"}"#);
+            quoted.replace_range(
+                quoted.len() - "Infinity".len()..,
+                r#"{"__float__":"Infinity"}"#,
+            );
         }
     }
     quoted
@@ -40,7 +45,11 @@ fn quote_infinity(text: &str) -> String {
 /// The end tokens of `generation_config.json`, if there is one, and of `config`.
 pub(super) fn stop_tokens(folder: &Path, config: &Settings) -> Result<Vec<u32>> {
     let path = folder.join("generation_config.json");
-    let values = if path.exists() { read(&path)? } else { Map::new() };
+    let values = if path.exists() {
+        read(&path)?
+    } else {
+        Map::new()
+    };
     let generation = Settings::new(&path, Container::Safetensors, values);
     let name = ["eos_token_id", ""];
     Ok([generation.one_or_many(name)?, config.one_or_many(name)?].concat())

@@ -26,14 +26,24 @@ pub(crate) struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub(crate) fn new(checkpoint: &'a Checkpoint) -> Self {
-        Self { checkpoint, name: String::new() }
+        Self {
+            checkpoint,
+            name: String::new(),
+        }
     }
 
     /// The place `name` below this one.
     pub(crate) fn at(&self, name: Name) -> Self {
         let part = self.checkpoint.settings.container.pick(name);
-        let dot = if self.name.is_empty() || part.is_empty() { "" } else { "." };
-        Self { checkpoint: self.checkpoint, name: format!("{}{dot}{part}", self.name) }
+        let dot = if self.name.is_empty() || part.is_empty() {
+            ""
+        } else {
+            "."
+        };
+        Self {
+            checkpoint: self.checkpoint,
+            name: format!("{}{dot}{part}", self.name),
+        }
     }
 
     /// The place of a numbered layer or expert.
@@ -52,9 +62,14 @@ impl<'a> Loader<'a> {
     /// Allows the checkpoint to have tensors below this place that nothing loads.
     pub(crate) fn skip(&self) {
         let prefix = format!("{}.", self.name);
-        let names = self.checkpoint.tensors.iter().flat_map(|all| all.range(prefix.clone()..));
-        let below =
-            names.map(|(name, _)| name.clone()).take_while(|name| name.starts_with(&prefix));
+        let names = self
+            .checkpoint
+            .tensors
+            .iter()
+            .flat_map(|all| all.range(prefix.clone()..));
+        let below = names
+            .map(|(name, _)| name.clone())
+            .take_while(|name| name.starts_with(&prefix));
         self.checkpoint.record.borrow_mut().used.extend(below);
     }
 
@@ -82,8 +97,13 @@ impl<'a> Loader<'a> {
         if self.checkpoint.tensors.is_none() {
             return Ok(self.packed(&[count, rows, columns])?.unstack(count));
         }
-        let stored = self.plain(&[count, columns, rows])?.unstack(count).into_iter();
-        Ok(stored.map(|matrix| self.pack(matrix.transposed(), self.checkpoint.quantize)).collect())
+        let stored = self
+            .plain(&[count, columns, rows])?
+            .unstack(count)
+            .into_iter();
+        Ok(stored
+            .map(|matrix| self.pack(matrix.transposed(), self.checkpoint.quantize))
+            .collect())
     }
 
     /// A stack of MXFP4 matrices, in the tensors whose names go on with `_blocks` and `_scales`.
@@ -92,8 +112,13 @@ impl<'a> Loader<'a> {
             return Err(self.fault(format!("has rows of {columns}, which MXFP4 cannot store")));
         }
         let part = |suffix: &str, shape: &[usize], block_bytes| {
-            let part = Self { name: format!("{}_{suffix}", self.name), ..*self };
-            let Some(tensor) = part.find(shape)? else { return Ok(None) };
+            let part = Self {
+                name: format!("{}_{suffix}", self.name),
+                ..*self
+            };
+            let Some(tensor) = part.find(shape)? else {
+                return Ok(None);
+            };
             if !matches!(&tensor.format, Err(kind) if kind == "U8") {
                 return Err(part.fault("must be of type U8"));
             }
@@ -116,9 +141,15 @@ impl<'a> Loader<'a> {
         let count = shape.iter().product();
         self.checkpoint.record.borrow_mut().values += count;
         if self.checkpoint.record.borrow().values > MAX_HELD_VALUES {
-            return Err(self.fault(format!("takes gains and biases past {MAX_HELD_VALUES} values")));
+            return Err(self.fault(format!(
+                "takes gains and biases past {MAX_HELD_VALUES} values"
+            )));
         }
-        let values = if is_stored { self.plain(shape)?.to_values()? } else { vec![neutral; count] };
+        let values = if is_stored {
+            self.plain(shape)?.to_values()?
+        } else {
+            vec![neutral; count]
+        };
         if values.iter().any(|value| !value.is_finite()) {
             return Err(self.fault("has values that are not finite: the checkpoint is damaged"));
         }
@@ -128,14 +159,21 @@ impl<'a> Loader<'a> {
     /// The `bias` below this place: if `config.json` has `declared` it, or if a GGUF file has it.
     pub(crate) fn bias(&self, shape: &[usize], declared: bool) -> Result<Option<Vec<f32>>> {
         let bias = self.at(["bias"; 2]);
-        let present = self.checkpoint.settings.container.pick([declared, bias.exists()]);
+        let present = self
+            .checkpoint
+            .settings
+            .container
+            .pick([declared, bias.exists()]);
         present.then(|| bias.values(shape, 0.0)).transpose()
     }
 
     /// The `weight` and `bias` below this place.
     pub(crate) fn linear(&self, outputs: usize, inputs: usize, biased: bool) -> Result<Linear> {
         let weight = self.weight().packed(&[outputs, inputs])?;
-        Ok(Linear { weight, bias: self.bias(&[outputs], biased)? })
+        Ok(Linear {
+            weight,
+            bias: self.bias(&[outputs], biased)?,
+        })
     }
 
     fn matrix(
@@ -159,8 +197,14 @@ impl<'a> Loader<'a> {
             ))
         })?;
         let block = format.block_values();
-        if tensor.shape.last().is_some_and(|stored| block > 1 && *stored != columns) {
-            return Err(self.fault(format!("has rows of {columns}, which {format} cannot store")));
+        if tensor
+            .shape
+            .last()
+            .is_some_and(|stored| block > 1 && *stored != columns)
+        {
+            return Err(self.fault(format!(
+                "has rows of {columns}, which {format} cannot store"
+            )));
         }
         let source = tensor.rows(columns, block, format.bytes(block));
         Ok(self.pack(Matrix::from_source(format, rows, columns, source), to))
@@ -168,46 +212,83 @@ impl<'a> Loader<'a> {
 
     /// The tensor here, or `None` if weights are random. Axes of length 1 do not count.
     fn find(&self, shape: &[usize]) -> Result<Option<&'a Tensor>> {
-        let values = shape.iter().fold(1, |all: u64, &axis| all.saturating_mul(axis as u64));
+        let values = shape
+            .iter()
+            .fold(1, |all: u64, &axis| all.saturating_mul(axis as u64));
         if values > MAX_TENSOR_VALUES.min(isize::MAX as u64 / 4) {
-            return Err(self.fault(format!("would have the shape {shape:?}, which is too large")));
+            return Err(self.fault(format!(
+                "would have the shape {shape:?}, which is too large"
+            )));
         }
-        let Some(tensors) = &self.checkpoint.tensors else { return Ok(None) };
-        let tensor = tensors.get(&self.name).ok_or_else(|| self.fault("is missing"))?;
+        let Some(tensors) = &self.checkpoint.tensors else {
+            return Ok(None);
+        };
+        let tensor = tensors
+            .get(&self.name)
+            .ok_or_else(|| self.fault("is missing"))?;
         let counts = |axis: &&usize| **axis != 1;
-        if !tensor.shape.iter().filter(counts).eq(shape.iter().filter(counts)) {
+        if !tensor
+            .shape
+            .iter()
+            .filter(counts)
+            .eq(shape.iter().filter(counts))
+        {
             let found = &tensor.shape;
-            return Err(self.fault(format!("has the shape {found:?}; the settings need {shape:?}")));
+            return Err(self.fault(format!(
+                "has the shape {found:?}; the settings need {shape:?}"
+            )));
         }
-        self.checkpoint.record.borrow_mut().used.insert(self.name.clone());
+        self.checkpoint
+            .record
+            .borrow_mut()
+            .used
+            .insert(self.name.clone());
         Ok(Some(tensor))
     }
 
     fn pack(&self, matrix: Matrix, to: Option<Format>) -> Matrix {
         let format = self.fitting(matrix.format(), to, matrix.columns());
-        if format == matrix.format() { matrix } else { matrix.converted(format) }
+        if format == matrix.format() {
+            matrix
+        } else {
+            matrix.converted(format)
+        }
     }
 
     /// The format for rows that are `stored` and were asked for in another.
     fn fitting(&self, stored: Format, wanted: Option<Format>, columns: usize) -> Format {
         let Some(wanted) = wanted else { return stored };
-        let next =
-            if wanted.bytes(256) > Format::Q4_0.bytes(256) { Format::Q8_0 } else { Format::Q4_0 };
+        let next = if wanted.bytes(256) > Format::Q4_0.bytes(256) {
+            Format::Q8_0
+        } else {
+            Format::Q4_0
+        };
         let fits = |to: &Format| stored.is_float() && columns.is_multiple_of(to.block_values());
         let format = [wanted, next].into_iter().find(fits).unwrap_or(stored);
         if format != wanted {
-            self.checkpoint.record.borrow_mut().fallbacks.insert((format, columns));
+            self.checkpoint
+                .record
+                .borrow_mut()
+                .fallbacks
+                .insert((format, columns));
         }
         format
     }
 
     /// The format that `config.json` says its weights are in.
     fn declared_format(&self) -> Result<Format> {
-        Ok(match self.checkpoint.settings.get::<String>(["dtype", ""])?.as_deref() {
-            Some("float32") => Format::F32,
-            Some("float16") => Format::F16,
-            _ => Format::BF16,
-        })
+        Ok(
+            match self
+                .checkpoint
+                .settings
+                .get::<String>(["dtype", ""])?
+                .as_deref()
+            {
+                Some("float32") => Format::F32,
+                Some("float16") => Format::F16,
+                _ => Format::BF16,
+            },
+        )
     }
 
     fn random(
@@ -224,6 +305,9 @@ impl<'a> Loader<'a> {
     }
 
     fn fault(&self, problem: impl std::fmt::Display) -> Error {
-        faulty(&self.checkpoint.path, format!("tensor {} {problem}", self.name))
+        faulty(
+            &self.checkpoint.path,
+            format!("tensor {} {problem}", self.name),
+        )
     }
 }

@@ -97,18 +97,34 @@ impl Checkpoint {
         } else {
             let folder = path.parent().filter(|_| !is_folder).unwrap_or(path);
             let is_config = !is_folder && path.extension() != Some("safetensors".as_ref());
-            let config = if is_config { path.into() } else { config_in(folder)? };
+            let config = if is_config {
+                path.into()
+            } else {
+                config_in(folder)?
+            };
             let mut found = Settings::new(&config, Container::Safetensors, json::read(&config)?);
             (admitted, settings) = (admit(&mut found)?, found);
             stop_tokens = json::stop_tokens(folder, &settings)?;
-            tensors = (!options.random_weights).then(|| safetensors::read(folder)).transpose()?;
+            tensors = (!options.random_weights)
+                .then(|| safetensors::read(folder))
+                .transpose()?;
         }
         if let Some(format) = options.quantize.filter(|_| tensors.is_some()) {
             // Fails now, and not in the middle of loading, for a format that has no quantiser.
             format.encode(&[])?;
         }
         let (path, quantize, record) = (path.into(), options.quantize, RefCell::default());
-        Ok((Self { path, settings, stop_tokens, tensors, quantize, record }, admitted))
+        Ok((
+            Self {
+                path,
+                settings,
+                stop_tokens,
+                tensors,
+                quantize,
+                record,
+            },
+            admitted,
+        ))
     }
 
     /// Refuses tensors that no loader asked for, since the model would run without them, and
@@ -123,7 +139,10 @@ impl Checkpoint {
             return Err(faulty(&self.path, problem));
         }
         if let Some(format) = self.quantize.filter(|_| !record.fallbacks.is_empty()) {
-            let each = record.fallbacks.iter().map(|(to, row)| format!("{to} with rows of {row}"));
+            let each = record
+                .fallbacks
+                .iter()
+                .map(|(to, row)| format!("{to} with rows of {row}"));
             tracing::warn!(
                 "some matrices are not {format}, because they are quantised already or its blocks \
                  of {} do not divide their rows: they are {}",
@@ -137,13 +156,21 @@ impl Checkpoint {
 
 fn config_in(folder: &Path) -> Result<PathBuf> {
     let problem = "the folder has no config.json; name a checkpoint's folder or a .gguf file";
-    Some(folder.join("config.json")).filter(|c| c.exists()).ok_or_else(|| faulty(folder, problem))
+    Some(folder.join("config.json"))
+        .filter(|c| c.exists())
+        .ok_or_else(|| faulty(folder, problem))
 }
 
 fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Error {
-    |cause| Error::Io { path: path.into(), cause }
+    |cause| Error::Io {
+        path: path.into(),
+        cause,
+    }
 }
 
 fn faulty(path: &Path, problem: impl Into<String>) -> Error {
-    Error::Checkpoint { path: path.into(), problem: problem.into() }
+    Error::Checkpoint {
+        path: path.into(),
+        problem: problem.into(),
+    }
 }

@@ -33,11 +33,20 @@ pub(super) fn read(folder: &Path) -> Result<Tensors> {
 fn indexed_files(index: &Path) -> Result<BTreeSet<String>> {
     let values = json::read(index)?;
     let map = values.get("weight_map").and_then(|map| map.as_object());
-    let files = map.ok_or_else(|| faulty(index, "it has no weight_map"))?.values().map(|value| {
-        let name = value.as_str().filter(|name| Path::new(name).file_name() == Some(name.as_ref()));
-        name.map(str::to_owned)
-            .ok_or_else(|| faulty(index, format!("{value} is not the name of a file beside it")))
-    });
+    let files = map
+        .ok_or_else(|| faulty(index, "it has no weight_map"))?
+        .values()
+        .map(|value| {
+            let name = value
+                .as_str()
+                .filter(|name| Path::new(name).file_name() == Some(name.as_ref()));
+            name.map(str::to_owned).ok_or_else(|| {
+                faulty(
+                    index,
+                    format!("{value} is not the name of a file beside it"),
+                )
+            })
+        });
     files.collect()
 }
 

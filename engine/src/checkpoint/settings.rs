@@ -44,7 +44,11 @@ impl Settings {
         let defaults: Map<_, _> = serde_json::from_str(&object).expect("defaults are JSON");
         for (key, value) in defaults {
             // For a number, a null can mean something else than its absence.
-            if self.values.get(&key).is_none_or(|given| given.is_null() && value.is_object()) {
+            if self
+                .values
+                .get(&key)
+                .is_none_or(|given| given.is_null() && value.is_object())
+            {
                 self.values.insert(key, value);
             }
         }
@@ -68,7 +72,10 @@ impl Settings {
                 .collect(),
         };
         let prefix = self.prefix.clone() + &prefix;
-        Ok(Self { prefix, ..Self::new(&self.path, self.container, values) })
+        Ok(Self {
+            prefix,
+            ..Self::new(&self.path, self.container, values)
+        })
     }
 
     pub(crate) fn is_gguf(&self) -> bool {
@@ -94,7 +101,8 @@ impl Settings {
     }
 
     pub(crate) fn require<T: DeserializeOwned>(&self, name: Name) -> Result<T> {
-        self.get(name)?.ok_or_else(|| self.invalid(name, "it is needed"))
+        self.get(name)?
+            .ok_or_else(|| self.invalid(name, "it is needed"))
     }
 
     /// A list, which may be absent or written as its only member.
@@ -111,10 +119,16 @@ impl Settings {
     }
 
     pub(crate) fn within(&self, name: Name, range: RangeInclusive<usize>) -> Result<usize> {
-        let value = self.value(name).and_then(Value::as_u64).and_then(|x| x.try_into().ok());
+        let value = self
+            .value(name)
+            .and_then(Value::as_u64)
+            .and_then(|x| x.try_into().ok());
         value.filter(|value| range.contains(value)).ok_or_else(|| {
             let (low, high) = range.into_inner();
-            self.invalid(name, format!("it must be a whole number from {low} to {high}"))
+            self.invalid(
+                name,
+                format!("it must be a whole number from {low} to {high}"),
+            )
         })
     }
 
@@ -124,7 +138,11 @@ impl Settings {
     }
 
     pub(crate) fn size_or(&self, name: Name, default: usize) -> Result<usize> {
-        if self.has(name) { self.size(name) } else { Ok(default) }
+        if self.has(name) {
+            self.size(name)
+        } else {
+            Ok(default)
+        }
     }
 
     /// A number above zero that an f32 can hold.
@@ -135,7 +153,11 @@ impl Settings {
     }
 
     pub(crate) fn positive_or(&self, name: Name, default: f64) -> Result<f64> {
-        if self.has(name) { self.positive(name) } else { Ok(default) }
+        if self.has(name) {
+            self.positive(name)
+        } else {
+            Ok(default)
+        }
     }
 
     /// Refuses a setting unless it is absent or has the value that changes nothing.
@@ -156,13 +178,18 @@ impl Settings {
 
     /// The error for a value that cannot be right.
     pub(crate) fn invalid(&self, name: Name, objection: impl Display) -> Error {
-        faulty(&self.path, format!("{}, but {objection}", self.describe(name)))
+        faulty(
+            &self.path,
+            format!("{}, but {objection}", self.describe(name)),
+        )
     }
 
     /// The error for a value that asks for something that is not implemented.
     pub(crate) fn unsupported(&self, name: Name, supported: impl Display) -> Error {
         let (path, setting) = (self.path.display(), self.describe(name));
-        Error::Unsupported(format!("{path}: {setting}, but Partita supports only {supported}"))
+        Error::Unsupported(format!(
+            "{path}: {setting}, but Partita supports only {supported}"
+        ))
     }
 
     fn describe(&self, name: Name) -> String {

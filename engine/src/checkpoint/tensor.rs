@@ -21,7 +21,9 @@ pub(super) struct Tensor {
 impl Tensor {
     pub(super) fn insert(self, name: String, tensors: &mut Tensors) -> Result<()> {
         if tensors.contains_key(&name) {
-            return Err(self.file.fault(format!("the checkpoint has two tensors named {name}")));
+            return Err(self
+                .file
+                .fault(format!("the checkpoint has two tensors named {name}")));
         }
         tensors.insert(name, self);
         Ok(())
@@ -35,6 +37,12 @@ impl Tensor {
         block_bytes: usize,
     ) -> StoredRows {
         let (file, row_blocks) = (self.file.clone(), columns / block_values);
-        StoredRows { file, offset: self.offset, row_blocks, block_values, block_bytes }
+        StoredRows {
+            file,
+            offset: self.offset,
+            row_blocks,
+            block_values,
+            block_bytes,
+        }
     }
 }

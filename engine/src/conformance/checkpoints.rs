@@ -38,22 +38,41 @@ fn check(model: &Standalone, expected: &Expected, chunks: &[usize], context: &st
         let span = |(sequence, done): (usize, &Vec<f32>)| {
             let tokens = ids[done.len()..].chunks(chunks[sequence]).next()?.to_vec();
             let pages = (0..ids.len().div_ceil(PAGE_TOKENS)).rev();
-            let pages = pages.map(|page| (page * chunks.len() + sequence) as u32).collect();
+            let pages = pages
+                .map(|page| (page * chunks.len() + sequence) as u32)
+                .collect();
             let (start, state) = (done.len(), sequence as u32);
-            Some(Span { outputs: tokens.len(), tokens, start, pages, state })
+            Some(Span {
+                outputs: tokens.len(),
+                tokens,
+                start,
+                pages,
+                state,
+            })
         };
-        let batch = Batch { spans: errors.iter().enumerate().filter_map(span).collect() };
+        let batch = Batch {
+            spans: errors.iter().enumerate().filter_map(span).collect(),
+        };
         let logits = model.logits(&batch).unwrap();
-        let owners = batch.spans.iter().flat_map(|span| vec![span.state as usize; span.outputs]);
+        let owners = batch
+            .spans
+            .iter()
+            .flat_map(|span| vec![span.state as usize; span.outputs]);
         for (sequence, row) in owners.zip(logits.iter()) {
             let position = errors[sequence].len();
             errors[sequence].push(error(row, expected, position));
         }
     }
-    for quarter in errors.iter_mut().flat_map(|all| all.chunks_mut(ids.len().div_ceil(4))) {
+    for quarter in errors
+        .iter_mut()
+        .flat_map(|all| all.chunks_mut(ids.len().div_ceil(4)))
+    {
         quarter.sort_by(f32::total_cmp);
         let median = quarter[quarter.len() / 2];
-        assert!(median <= 0.03, "{context}, chunks {chunks:?}: median error {median}");
+        assert!(
+            median <= 0.03,
+            "{context}, chunks {chunks:?}: median error {median}"
+        );
     }
 }
 
@@ -67,7 +86,11 @@ fn on_each(devices: &[Device], file: &str, test: impl Fn(&Standalone, &Expected,
         let (model, expected) = open(&folder.join(file), folder);
         for device in devices {
             let context = format!("{} on {device:?}", folder.join(file).display());
-            test(&Standalone::load(device, &model).unwrap(), &expected, &context);
+            test(
+                &Standalone::load(device, &model).unwrap(),
+                &expected,
+                &context,
+            );
         }
     }
 }
@@ -100,9 +123,15 @@ pub(crate) fn sequences_in_one_batch_stay_apart(devices: &[Device]) {
         };
         let run = |spans| model.logits(&Batch { spans }).unwrap();
         assert_eq!(run(vec![span(0, 0..40, 0)]).count(), 0);
-        let logits = run(vec![span(1, 0..20, 5), span(2, 0..3, 0), span(0, 40..70, 4)]);
+        let logits = run(vec![
+            span(1, 0..20, 5),
+            span(2, 0..3, 0),
+            span(0, 40..70, 4),
+        ]);
         let positions = (15..20).chain(66..70);
-        let errors = positions.zip(logits.iter()).map(|(at, row)| error(row, expected, at));
+        let errors = positions
+            .zip(logits.iter())
+            .map(|(at, row)| error(row, expected, at));
         let mut errors: Vec<_> = errors.collect();
         errors.sort_by(f32::total_cmp);
         // The median is the measure of agreement; the bound on each catches one misplaced row.

@@ -16,14 +16,23 @@ struct Case {
 /// format, one of `formats`.
 fn case(seed: u64, formats: &[Format]) -> Case {
     let rng = &mut ChaCha8Rng::seed_from_u64(seed);
-    let block = formats.iter().map(|format| format.block_values()).max().unwrap();
+    let block = formats
+        .iter()
+        .map(|format| format.block_values())
+        .max()
+        .unwrap();
     let size = |rng: &mut ChaCha8Rng, least: usize| match (block, rng.random_range(0..3)) {
         (1, 0) => rng.random_range(least..6),
         (1, 1) => rng.random_range(least..100),
         _ => block.max(32) * rng.random_range(1..=if block > 32 { 2 } else { 5 }),
     };
-    let gated =
-        |gate, limit, offset| Activation::GatedProduct(GatedProduct { gate, limit, offset });
+    let gated = |gate, limit, offset| {
+        Activation::GatedProduct(GatedProduct {
+            gate,
+            limit,
+            offset,
+        })
+    };
     let activation = [
         Activation::swiglu(),
         Activation::Relu2,
@@ -58,10 +67,16 @@ fn values(rng: &mut ChaCha8Rng, count: usize) -> Vec<f32> {
 }
 
 fn linear(rng: &mut ChaCha8Rng, formats: &[Format], rows: usize, columns: usize) -> Linear {
-    let (format, deviation) = (*formats.choose(rng).unwrap(), (columns.max(1) as f32).powf(-0.5));
+    let (format, deviation) = (
+        *formats.choose(rng).unwrap(),
+        (columns.max(1) as f32).powf(-0.5),
+    );
     let lazy = Matrix::random(format, rows, columns, rng.random(), deviation).unwrap();
     let weight = Matrix::from_bytes(format, rows, columns, lazy.read().unwrap()).unwrap();
-    Linear { weight, bias: rng.random_bool(0.5).then(|| values(rng, rows)) }
+    Linear {
+        weight,
+        bias: rng.random_bool(0.5).then(|| values(rng, rows)),
+    }
 }
 
 /// Devices may round activations to the weights' own precision: 16 bits for floats, and 8 beside
@@ -81,19 +96,31 @@ fn assert_close(found: &Rows, expected: &[f64], tolerance: f64, context: &str) {
     for (index, (found, expected)) in found.iter().zip(expected.chunks(found.width())).enumerate() {
         let error = length(&mut found.iter().zip(expected).map(|(&a, b)| f64::from(a) - b));
         let size = length(&mut expected.iter().copied()).max((expected.len() as f64).sqrt());
-        assert!(error <= tolerance * size, "{context}: row {index} is off by {}", error / size);
+        assert!(
+            error <= tolerance * size,
+            "{context}: row {index} is off by {}",
+            error / size
+        );
     }
 }
 
 fn check_whole(devices: &[Device], seed: u64, formats: &[Format]) {
-    let Case { layer, rows, routes } = case(seed, formats);
+    let Case {
+        layer,
+        rows,
+        routes,
+    } = case(seed, formats);
     let expected = naive::whole(&layer, &rows, &routes);
     for device in devices {
         let context = format!("{device:?}, {formats:?}, seed {seed}");
         let operation = WholeOperation::load(device, &layer).unwrap();
         let found = operation.apply(&rows, &routes).unwrap();
         assert_close(&found, &expected, tolerance(formats), &context);
-        assert_eq!(found, operation.apply(&rows, &routes).unwrap(), "{context}: bits changed");
+        assert_eq!(
+            found,
+            operation.apply(&rows, &routes).unwrap(),
+            "{context}: bits changed"
+        );
     }
 }
 
@@ -104,24 +131,44 @@ pub(crate) fn float_experts_equal_the_naive_operation(devices: &[Device]) {
 }
 
 pub(crate) fn quantised_experts_equal_the_naive_operation(devices: &[Device]) {
-    for (index, &format) in Format::ALL.iter().enumerate().filter(|(_, f)| !FLOATS.contains(f)) {
+    for (index, &format) in Format::ALL
+        .iter()
+        .enumerate()
+        .filter(|(_, f)| !FLOATS.contains(f))
+    {
         for seed in [0, 2, 3, 6] {
             check_whole(devices, 7 * index as u64 + seed, &[format]);
         }
     }
     for seed in 0..3 {
-        check_whole(devices, seed, &[Format::Q4_K, Format::Q6_K, Format::Q5_0, Format::BF16]);
+        check_whole(
+            devices,
+            seed,
+            &[Format::Q4_K, Format::Q6_K, Format::Q5_0, Format::BF16],
+        );
     }
 }
 
 /// Pieces are cut at random and dealt to random ranks, of which there may be more than columns.
 pub(crate) fn reduced_partials_equal_the_whole(devices: &[Device]) {
     for (seed, device) in (100..128).zip(devices.iter().cycle()) {
-        let formats = if seed % 3 == 0 { &[Format::Q8_0] } else { &[Format::F32] };
-        let Case { layer, rows, routes } = case(seed, formats);
+        let formats = if seed % 3 == 0 {
+            &[Format::Q8_0]
+        } else {
+            &[Format::F32]
+        };
+        let Case {
+            layer,
+            rows,
+            routes,
+        } = case(seed, formats);
         let rng = &mut ChaCha8Rng::seed_from_u64(seed);
         let mut shards = vec![Vec::new(); rng.random_range(1..9)];
-        for Piece { expert, mut columns } in layer.pieces() {
+        for Piece {
+            expert,
+            mut columns,
+        } in layer.pieces()
+        {
             let block = formats[0].block_values();
             while !columns.is_empty() {
                 let end = columns.start + block * rng.random_range(1..=columns.len() / block);
@@ -131,26 +178,51 @@ pub(crate) fn reduced_partials_equal_the_whole(devices: &[Device]) {
             }
         }
         let partials = shards.iter().map(|pieces| {
-            ShardOperation::load(device, &layer, pieces).unwrap().partial(&rows, &routes).unwrap()
+            ShardOperation::load(device, &layer, pieces)
+                .unwrap()
+                .partial(&rows, &routes)
+                .unwrap()
         });
         let found = reduce(partials, layer.post_reduce(&routes).unwrap()).unwrap();
         let expected = naive::whole(&layer, &rows, &routes);
-        assert_close(&found, &expected, tolerance(formats), &format!("{device:?}, seed {seed}"));
+        assert_close(
+            &found,
+            &expected,
+            tolerance(formats),
+            &format!("{device:?}, seed {seed}"),
+        );
     }
 }
 
 pub(crate) fn heads_equal_the_naive_product(devices: &[Device]) {
     let rng = &mut ChaCha8Rng::seed_from_u64(0);
-    for formats in [Format::F32, Format::F16, Format::BF16, Format::Q8_0, Format::Q6_K].chunks(1) {
+    for formats in [
+        Format::F32,
+        Format::F16,
+        Format::BF16,
+        Format::Q8_0,
+        Format::Q6_K,
+    ]
+    .chunks(1)
+    {
         for count in [1, 3, 40] {
             let (tokens, hidden) = (rng.random_range(1..300), formats[0].block_values().max(96));
-            let head = Linear { bias: None, ..linear(rng, formats, tokens, hidden) };
+            let head = Linear {
+                bias: None,
+                ..linear(rng, formats, tokens, hidden)
+            };
             let rows = Rows::new(hidden, values(rng, count * hidden)).unwrap();
             let wide = |row: &[f32]| row.iter().map(|&x| f64::from(x)).collect::<Vec<_>>();
-            let expected: Vec<_> =
-                rows.iter().flat_map(|x| naive::linear(&head, &wide(x))).collect();
+            let expected: Vec<_> = rows
+                .iter()
+                .flat_map(|x| naive::linear(&head, &wide(x)))
+                .collect();
             for device in devices {
-                let found = device.load_head(&head.weight).unwrap().logits(&rows).unwrap();
+                let found = device
+                    .load_head(&head.weight)
+                    .unwrap()
+                    .logits(&rows)
+                    .unwrap();
                 let context = format!("{device:?}, {:?}, {count} rows", head.weight);
                 assert_close(&found, &expected, tolerance(formats), &context);
             }

@@ -48,10 +48,17 @@ fn gated_products<S: Simd>(simd: S, settings: GatedProduct, gate: &[Line], up: &
     for (gate, up) in gate.iter().zip(up) {
         for v in 0..S::VECTORS {
             let g = simd.min(simd.splat(limit), gate.get(simd, v));
-            let u = simd.min(simd.splat(limit), simd.max(simd.splat(-limit), up.get(simd, v)));
+            let u = simd.min(
+                simd.splat(limit),
+                simd.max(simd.splat(-limit), up.get(simd, v)),
+            );
             let steepness = simd.mul_add(simd.mul(cubic, g), g, linear);
             let product = simd.mul(g, simd.add(u, simd.splat(settings.offset)));
-            up.set(simd, v, simd.mul(product, sigmoid(simd, simd.mul(steepness, g))));
+            up.set(
+                simd,
+                v,
+                simd.mul(product, sigmoid(simd, simd.mul(steepness, g))),
+            );
         }
     }
 }

@@ -77,7 +77,12 @@ impl Wave {
         let (used, rows) = (&mut self.intermediate[down.form() as usize], visits.len());
         let intermediate = *used..*used + rows * up.strips();
         *used = intermediate.end;
-        self.groups.push(Group { expert, visits, intermediate, outputs: self.outputs });
+        self.groups.push(Group {
+            expert,
+            visits,
+            intermediate,
+            outputs: self.outputs,
+        });
         self.outputs += rows * down.strips();
     }
 
@@ -93,58 +98,104 @@ impl Wave {
 
 impl Experts {
     pub(super) fn load(cpu: &Cpu, parcel: &Parcel) -> Result<Self> {
-        let linears: Vec<_> =
-            parcel.pieces().iter().flat_map(|(_, piece)| piece.linears()).collect();
+        let linears: Vec<_> = parcel
+            .pieces()
+            .iter()
+            .flat_map(|(_, piece)| piece.linears())
+            .collect();
         let mut packed = pack(linears.into_iter(), cpu.threads())?.into_iter();
         let mut next = || packed.next().expect("every matrix was packed");
         let mut pieces: Vec<_> = (0..parcel.layer_experts()).map(|_| None).collect();
         for (expert, piece) in parcel.pieces() {
             let gate = piece.gate.as_ref().map(|_| next());
-            pieces[*expert] = Some(Piece { gate, up: next(), down: next() });
+            pieces[*expert] = Some(Piece {
+                gate,
+                up: next(),
+                down: next(),
+            });
         }
-        Ok(Self { cpu: cpu.clone(), activation: parcel.activation(), pieces })
+        Ok(Self {
+            cpu: cpu.clone(),
+            activation: parcel.activation(),
+            pieces,
+        })
     }
 
     fn piece(&self, group: &Group) -> &Piece {
-        self.pieces[group.expert].as_ref().expect("only experts that are here have groups")
+        self.pieces[group.expert]
+            .as_ref()
+            .expect("only experts that are here have groups")
     }
 
     /// Computes the wave's intermediate values.
     fn up(&self, team: &mut Team, buffers: &mut Buffers, x: Input<'_>) {
-        let Buffers { visits, wave, intermediate, .. } = buffers;
+        let Buffers {
+            visits,
+            wave,
+            intermediate,
+            ..
+        } = buffers;
         let mut writer = intermediate.writer(wave.intermediate);
-        let strips = wave.groups.iter().map(|group| self.piece(group).up.strips());
+        let strips = wave
+            .groups
+            .iter()
+            .map(|group| self.piece(group).up.strips());
         let tasks = team.cut(strips).map(|(group, strips)| {
             let group = &wave.groups[group];
             let (piece, visits) = (self.piece(group), &visits[group.visits.clone()]);
-            (piece, visits, writer(piece.down.form(), strips.len() * visits.len()), strips)
+            (
+                piece,
+                visits,
+                writer(piece.down.form(), strips.len() * visits.len()),
+                strips,
+            )
         });
-        team.for_each(tasks, |(Piece { gate, up, .. }, visits, mut out, strips), worker| {
-            let (Worker { core, input, lines }, rows) = (worker, visits.len());
-            for matrix in gate.iter().chain([up]) {
-                input.gather(core.isa, x, visits.iter().map(|visit| visit.row), matrix.form());
-            }
-            for part in even_parts(strips.clone(), SLAB_ROWS / rows) {
-                let length = part.len() * rows;
-                let (gates, ups) = reuse(lines, 2 * length).split_at_mut(length);
-                if let Some(gate) = gate {
-                    gate.multiply(core, part.clone(), input.slab(gate.form()), gates);
+        team.for_each(
+            tasks,
+            |(Piece { gate, up, .. }, visits, mut out, strips), worker| {
+                let (Worker { core, input, lines }, rows) = (worker, visits.len());
+                for matrix in gate.iter().chain([up]) {
+                    input.gather(
+                        core.isa,
+                        x,
+                        visits.iter().map(|visit| visit.row),
+                        matrix.form(),
+                    );
                 }
-                up.multiply(core, part.clone(), input.slab(up.form()), ups);
-                let first = (part.start - strips.start) * rows;
-                activate(core.isa, self.activation, (gates, ups), &mut out, first);
-            }
-        });
+                for part in even_parts(strips.clone(), SLAB_ROWS / rows) {
+                    let length = part.len() * rows;
+                    let (gates, ups) = reuse(lines, 2 * length).split_at_mut(length);
+                    if let Some(gate) = gate {
+                        gate.multiply(core, part.clone(), input.slab(gate.form()), gates);
+                    }
+                    up.multiply(core, part.clone(), input.slab(up.form()), ups);
+                    let first = (part.start - strips.start) * rows;
+                    activate(core.isa, self.activation, (gates, ups), &mut out, first);
+                }
+            },
+        );
     }
 
     /// Computes the wave's outputs.
     fn down(&self, team: &mut Team, buffers: &mut Buffers) {
-        let Buffers { wave, intermediate, outputs, .. } = buffers;
+        let Buffers {
+            wave,
+            intermediate,
+            outputs,
+            ..
+        } = buffers;
         let mut outputs = reuse(outputs, wave.outputs);
-        let strips = wave.groups.iter().map(|group| self.piece(group).down.strips());
+        let strips = wave
+            .groups
+            .iter()
+            .map(|group| self.piece(group).down.strips());
         let tasks = team.cut(strips).map(|(group, strips)| {
             let group = &wave.groups[group];
-            (group, take(&mut outputs, strips.len() * group.visits.len()), strips)
+            (
+                group,
+                take(&mut outputs, strips.len() * group.visits.len()),
+                strips,
+            )
         });
         team.for_each(tasks, |(group, out, strips), worker| {
             let down = &self.piece(group).down;
@@ -156,7 +207,11 @@ impl Experts {
 
 impl ResidentParcel for Experts {
     fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Rows> {
-        let Workspace { team, experts: buffers, .. } = &mut *self.cpu.workspace();
+        let Workspace {
+            team,
+            experts: buffers,
+            ..
+        } = &mut *self.cpu.workspace();
         let x = Input::new(rows.values(), rows.width());
         let mut sums = Rows::zeros(rows.count(), rows.width());
         let mut run_wave = |buffers: &mut Buffers| {
@@ -195,11 +250,16 @@ impl InRam for Experts {
             Some(Piece { gate, up, down }) => [gate.as_ref(), Some(up), Some(down)],
             None => [None; 3],
         });
-        matrices.map(|matrices| matrices.map(|matrix| matrix.map(Packed::lend))).collect()
+        matrices
+            .map(|matrices| matrices.map(|matrix| matrix.map(Packed::lend)))
+            .collect()
     }
 
     fn share_out(&self, chores: Vec<Chore>) {
-        self.cpu.workspace().team.for_each(chores.into_iter(), |chore, _| chore());
+        self.cpu
+            .workspace()
+            .team
+            .for_each(chores.into_iter(), |chore, _| chore());
     }
 }
 
@@ -208,13 +268,20 @@ impl Buffers {
     fn sort(&mut self, routes: &Routes, experts: usize) {
         let ends = reuse(&mut self.ends, experts);
         ends.fill(0);
-        routes.all().iter().for_each(|route| ends[route.expert as usize] += 1);
-        ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+        routes
+            .all()
+            .iter()
+            .for_each(|route| ends[route.expert as usize] += 1);
+        ends.iter_mut()
+            .fold(0, |start, count| start + std::mem::replace(count, start));
         let visits = reuse(&mut self.visits, routes.all().len());
         for (row, routes) in routes.iter().enumerate() {
             for route in routes {
                 let end = &mut ends[route.expert as usize];
-                visits[*end] = Visit { row, weight: route.weight };
+                visits[*end] = Visit {
+                    row,
+                    weight: route.weight,
+                };
                 *end += 1;
             }
         }
@@ -228,7 +295,9 @@ impl Buffers {
                 let visits = &self.visits[group.visits.clone()];
                 let first = visits.partition_point(|visit| visit.row < row);
                 for place in (first..visits.len()).take_while(|&place| visits[place].row == row) {
-                    let lines = self.outputs[group.outputs + place..].iter().step_by(visits.len());
+                    let lines = self.outputs[group.outputs + place..]
+                        .iter()
+                        .step_by(visits.len());
                     add_lines(worker.core.isa, sums, visits[place].weight, lines);
                 }
             }

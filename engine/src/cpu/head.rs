@@ -34,7 +34,9 @@ impl ResidentHead for Head {
         let slabs = rows.values().chunks(SLAB_ROWS * hidden);
         for (rows, logits) in slabs.zip(logits.values_mut().chunks_mut(SLAB_ROWS * tokens)) {
             product.compute(team, &self.matrix, Input::new(rows, hidden));
-            team.for_each_row(logits, tokens, |row, logits, _| product.copy_row(0, row, logits));
+            team.for_each_row(logits, tokens, |row, logits, _| {
+                product.copy_row(0, row, logits)
+            });
         }
         Ok(logits)
     }

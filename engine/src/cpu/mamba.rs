@@ -40,7 +40,10 @@ impl Recurrence {
         let weight = &block.convolution.weight;
         let (values, length) = (weight.to_values()?, weight.columns());
         let taps = (0..length).flat_map(|tap| values[tap..].iter().step_by(length).copied());
-        Ok(Self { taps: taps.collect(), states: HashMap::new() })
+        Ok(Self {
+            taps: taps.collect(),
+            states: HashMap::new(),
+        })
     }
 
     /// Takes the input projection from `product`, and writes the output projection's input.
@@ -67,8 +70,16 @@ impl Recurrence {
 
             let rows = span.tokens.len();
             let projected = reuse(&mut buffers.projected, rows * width);
-            team.for_each_row(projected, width, |row, to, _| product.copy_row(0, first + row, to));
-            let pass = Pass { block, projected, inner, channels, width };
+            team.for_each_row(projected, width, |row, to, _| {
+                product.copy_row(0, first + row, to)
+            });
+            let pass = Pass {
+                block,
+                projected,
+                inner,
+                channels,
+                width,
+            };
             let convolved = reuse(&mut buffers.convolved, rows * channels);
             pass.convolve(team, &self.taps, &mut state.past, convolved);
             let scanned = reuse(&mut buffers.scanned, rows * lines);
@@ -102,9 +113,15 @@ impl Pass<'_> {
                 None => out.fill(0.0),
             }
             for (time, taps) in (row..).zip(taps.chunks(channels)) {
-                let x =
-                    if time < earlier { &past[time * channels..] } else { input(time - earlier) };
-                out.iter_mut().zip(taps).zip(x).for_each(|((out, tap), x)| *out += tap * x);
+                let x = if time < earlier {
+                    &past[time * channels..]
+                } else {
+                    input(time - earlier)
+                };
+                out.iter_mut()
+                    .zip(taps)
+                    .zip(x)
+                    .for_each(|((out, tap), x)| *out += tap * x);
             }
             silu(worker.core.isa, out);
         });
@@ -117,13 +134,25 @@ impl Pass<'_> {
     }
 
     fn scan(&self, team: &mut Team, convolved: &[f32], state: &mut [Line], out: &mut [Line]) {
-        let Mamba { heads, head_size, groups, state_size, step_limit, .. } = *self.block;
+        let Mamba {
+            heads,
+            head_size,
+            groups,
+            state_size,
+            step_limit,
+            ..
+        } = *self.block;
         let strips = head_size.div_ceil(LINE);
-        let tasks = state.chunks_mut(state_size).zip(out.chunks_mut(self.rows())).enumerate();
+        let tasks = state
+            .chunks_mut(state_size)
+            .zip(out.chunks_mut(self.rows()))
+            .enumerate();
         team.for_each(tasks, |(task, (state, out)), worker| {
             let (head, start) = (task / strips, task % strips * LINE);
             let b_start = self.inner + head / (heads / groups) * state_size;
-            let rows = convolved.chunks(self.channels).zip(self.projected.chunks(self.width));
+            let rows = convolved
+                .chunks(self.channels)
+                .zip(self.projected.chunks(self.width));
             for ((row, projected), y) in rows.zip(out) {
                 let step =
                     projected[self.inner + self.channels + head] + self.block.step_bias[head];
@@ -141,11 +170,18 @@ impl Pass<'_> {
     }
 
     fn gate(&self, team: &mut Team, scanned: &[Line], out: &mut [f32]) {
-        let Mamba { head_size, groups, ref gated_norm, .. } = *self.block;
+        let Mamba {
+            head_size,
+            groups,
+            ref gated_norm,
+            ..
+        } = *self.block;
         team.for_each_row(out, self.inner, |row, out, worker| {
             out.copy_from_slice(&self.projected[row * self.width..][..self.inner]);
             silu(worker.core.isa, out);
-            let runs = out.chunks_mut(head_size).flat_map(|head| head.chunks_mut(LINE));
+            let runs = out
+                .chunks_mut(head_size)
+                .flat_map(|head| head.chunks_mut(LINE));
             for (run, y) in runs.zip(scanned[row..].iter().step_by(self.rows())) {
                 run.iter_mut().zip(y.iter()).for_each(|(out, y)| *out *= y);
             }
@@ -190,7 +226,11 @@ fn silu(isa: Isa, values: &mut [f32]) {
     #[inline(always)]
     fn of_line<S: Simd>(simd: S, mut line: Line) -> Line {
         for v in 0..S::VECTORS {
-            line.set(simd, v, simd.mul(line.get(simd, v), sigmoid(simd, line.get(simd, v))));
+            line.set(
+                simd,
+                v,
+                simd.mul(line.get(simd, v), sigmoid(simd, line.get(simd, v))),
+            );
         }
         line
     }

@@ -2,7 +2,10 @@
 //!
 //! From the bottom up: `simd` has the instructions, `pool` and `tasks` the threads, and `matmul`
 //! the matrix products. `experts`, `head` and `trunk` are what the device makes resident.
-#![allow(clippy::needless_range_loop, reason = "kernels count registers, which must be unrolled")]
+#![allow(
+    clippy::needless_range_loop,
+    reason = "kernels count registers, which must be unrolled"
+)]
 
 mod activation;
 mod attention;
@@ -47,7 +50,10 @@ pub struct CpuOptions {
 
 impl Default for CpuOptions {
     fn default() -> Self {
-        Self { threads: std::thread::available_parallelism().map_or(1, usize::from), spin: true }
+        Self {
+            threads: std::thread::available_parallelism().map_or(1, usize::from),
+            spin: true,
+        }
     }
 }
 
@@ -68,8 +74,20 @@ impl Device {
 /// One for each instruction set that this machine has, with various numbers of threads.
 #[cfg(test)]
 fn test_cpus() -> impl Iterator<Item = Cpu> {
-    let cpu = |(isa, threads)| Cpu::new(isa, &CpuOptions { threads, spin: false }).unwrap();
-    Isa::supported().into_iter().zip([3, 1, 2].into_iter().cycle()).map(cpu)
+    let cpu = |(isa, threads)| {
+        Cpu::new(
+            isa,
+            &CpuOptions {
+                threads,
+                spin: false,
+            },
+        )
+        .unwrap()
+    };
+    Isa::supported()
+        .into_iter()
+        .zip([3, 1, 2].into_iter().cycle())
+        .map(cpu)
 }
 
 #[cfg(test)]
@@ -105,7 +123,10 @@ impl Cpu {
         let worker = |thread: usize| Worker::new(isa, progress[thread].clone());
         let team = Team::new(worker(0), (1..threads).map(worker), spin).map_err(|cause| {
             let problem = format!("cannot start {threads} threads ({cause}); ask for fewer");
-            Error::Device { device: "the CPU".into(), problem }
+            Error::Device {
+                device: "the CPU".into(),
+                problem,
+            }
         })?;
         let workspace = Workspace {
             team,
@@ -115,7 +136,11 @@ impl Cpu {
             attention: attention::Buffers::default(),
             mamba: mamba::Buffers::default(),
         };
-        Ok(Self { isa, progress, workspace: Arc::new(Mutex::new(workspace)) })
+        Ok(Self {
+            isa,
+            progress,
+            workspace: Arc::new(Mutex::new(workspace)),
+        })
     }
 
     /// Waits for this caller's turn to compute.
@@ -127,7 +152,11 @@ impl Cpu {
 impl Backend for Cpu {
     fn name(&self) -> String {
         let plural = if self.threads() == 1 { "" } else { "s" };
-        format!("CPU ({}, {} thread{plural})", self.isa.name(), self.threads())
+        format!(
+            "CPU ({}, {} thread{plural})",
+            self.isa.name(),
+            self.threads()
+        )
     }
 
     fn threads(&self) -> usize {

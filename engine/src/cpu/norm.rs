@@ -5,7 +5,9 @@ use super::simd::{Isa, LINE, Line, Simd, vectorized};
 /// Replaces `x` by `gain * x / sqrt(mean(x^2) + epsilon)`.
 pub(super) fn normalize(isa: Isa, x: &mut [f32], gain: &[f32], epsilon: f32) {
     vectorized!(isa, |simd| {
-        let factor = (sum_of_squares(simd, x) / x.len() as f32 + epsilon).sqrt().recip();
+        let factor = (sum_of_squares(simd, x) / x.len() as f32 + epsilon)
+            .sqrt()
+            .recip();
         for (x, gain) in x.iter_mut().zip(gain) {
             *x = *x * factor * gain;
         }

@@ -65,11 +65,16 @@ impl<L: Send + 'static> Pool<L> {
             panic: Mutex::new(None),
             all_left: Condvar::new(),
         });
-        let mut pool = Self { shared, workers: Vec::new(), local };
+        let mut pool = Self {
+            shared,
+            workers: Vec::new(),
+            local,
+        };
         for local in others {
             let shared = pool.shared.clone();
             let builder = thread::Builder::new().name("partita-cpu".into());
-            pool.workers.push(builder.spawn(move || shared.work(local))?);
+            pool.workers
+                .push(builder.spawn(move || shared.work(local))?);
         }
         Ok(pool)
     }
@@ -89,15 +94,23 @@ impl<L: Send + 'static> Pool<L> {
         let tasks = Mutex::new(first.into_iter().flatten().chain(tasks.fuse()));
         let next = || lock(&tasks).next();
         let job = |local: &mut L| std::iter::from_fn(next).for_each(|task| run(task, local));
-        if alone || self.workers.is_empty() { job(&mut self.local) } else { self.share(&job) }
+        if alone || self.workers.is_empty() {
+            job(&mut self.local)
+        } else {
+            self.share(&job)
+        }
     }
 
     /// Runs `job` here, and on every worker that comes before it ends here.
     fn share(&mut self, job: Job<'_, L>) {
         let shared = &*self.shared;
-        shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        shared
+            .job
+            .store((&raw const job).cast_mut().cast(), Relaxed);
         shared.state.fetch_add(NEXT_JOB | OPEN, Release);
-        self.workers.iter().for_each(|worker| worker.thread().unpark());
+        self.workers
+            .iter()
+            .for_each(|worker| worker.thread().unpark());
         let outcome = catch_unwind(AssertUnwindSafe(|| job(&mut self.local)));
         shared.state.fetch_and(!OPEN, Relaxed);
 

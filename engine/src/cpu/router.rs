@@ -19,24 +19,38 @@ pub(super) fn choose(isa: Isa, router: &Router, logits: &mut [Line], routes: &mu
         }
         Scoring::Sigmoid { selection_bias } => {
             vectorized!(isa, |simd| sigmoids(simd, logits));
-            pick(&bytemuck::cast_slice(logits)[..experts], |e| selection_bias[e], chosen);
+            pick(
+                &bytemuck::cast_slice(logits)[..experts],
+                |e| selection_bias[e],
+                chosen,
+            );
             1.0
         }
     };
     let score = |route: &Route| logits[route.expert as usize / LINE][route.expert as usize % LINE];
-    let total = if router.normalize { chosen.iter().map(score).sum::<f32>() } else { total };
+    let total = if router.normalize {
+        chosen.iter().map(score).sum::<f32>()
+    } else {
+        total
+    };
     for route in chosen {
         route.weight = score(route) / total.max(f32::MIN_POSITIVE) * router.scale;
     }
     for (expert, route) in (experts as u32..).zip(shared) {
-        *route = Route { expert, weight: 1.0 };
+        *route = Route {
+            expert,
+            weight: 1.0,
+        };
     }
 }
 
 /// An insertion sort that keeps only the best. Of equals the first wins.
 fn pick(scores: &[f32], bias: impl Fn(usize) -> f32, best: &mut [Route]) {
     for (expert, score) in scores.iter().enumerate() {
-        let route = Route { expert: expert as u32, weight: score + bias(expert) };
+        let route = Route {
+            expert: expert as u32,
+            weight: score + bias(expert),
+        };
         let mut place = expert.min(best.len());
         while place > 0 && best[place - 1].weight < route.weight {
             if place < best.len() {

@@ -35,7 +35,11 @@ pub(super) struct Core {
 
 impl Worker {
     pub(super) fn new(isa: Isa, progress: Arc<Progress>) -> Self {
-        Self { core: Core { isa, progress }, input: SlabInput::default(), lines: Vec::new() }
+        Self {
+            core: Core { isa, progress },
+            input: SlabInput::default(),
+            lines: Vec::new(),
+        }
     }
 }
 
@@ -103,8 +107,14 @@ pub(super) fn even_parts(
     range: Range<usize>,
     most: usize,
 ) -> impl Iterator<Item = Range<usize>> + Clone {
-    let size = range.len().div_ceil(range.len().div_ceil(most).max(1)).max(1);
-    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
+    let size = range
+        .len()
+        .div_ceil(range.len().div_ceil(most).max(1))
+        .max(1);
+    range
+        .clone()
+        .step_by(size)
+        .map(move |start| start..range.end.min(start + size))
 }
 
 /// The first `length` values of a buffer that only ever grows. They hold whatever was left there.
@@ -117,5 +127,7 @@ pub(super) fn reuse<T: Clone + Default>(buffer: &mut Vec<T>, length: usize) -> &
 
 /// Splits off the first `length` of `values`.
 pub(super) fn take<'a, T>(values: &mut &'a mut [T], length: usize) -> &'a mut [T] {
-    values.split_off_mut(..length).expect("tasks take no more than was set aside for them")
+    values
+        .split_off_mut(..length)
+        .expect("tasks take no more than was set aside for them")
 }

@@ -13,27 +13,38 @@ const HIDDEN: usize = 24;
 const TOKENS: usize = 300;
 
 fn values(rng: &mut ChaCha8Rng, count: usize, range: std::ops::Range<f32>) -> Vec<f32> {
-    (0..count).map(|_| rng.random_range(range.clone())).collect()
+    (0..count)
+        .map(|_| rng.random_range(range.clone()))
+        .collect()
 }
 
 fn linear(rng: &mut ChaCha8Rng, outputs: usize, inputs: usize) -> Linear {
     let bound = 2.0 / (inputs as f32).sqrt();
     let weights = values(rng, outputs * inputs, -bound..bound);
     let weight = Matrix::from_values(Format::F32, outputs, inputs, &weights).unwrap();
-    Linear { weight, bias: Some(values(rng, outputs, -0.5..0.5)) }
+    Linear {
+        weight,
+        bias: Some(values(rng, outputs, -0.5..0.5)),
+    }
 }
 
 fn norm(rng: &mut ChaCha8Rng, size: usize) -> Norm {
-    Norm { gain: values(rng, size, 0.5..1.5), epsilon: 1e-5 }
+    Norm {
+        gain: values(rng, size, 0.5..1.5),
+        epsilon: 1e-5,
+    }
 }
 
 /// Normalises runs of `size`, and repeats the gain if it is shorter than `x`.
 fn normalized(norm: &Norm, x: &[f64], size: usize) -> Vec<f64> {
     let runs = x.chunks(size).flat_map(|run| {
         let mean = run.iter().map(|x| x * x).sum::<f64>() / size as f64;
-        run.iter().map(move |x| x / (mean + f64::from(norm.epsilon)).sqrt())
+        run.iter()
+            .map(move |x| x / (mean + f64::from(norm.epsilon)).sqrt())
     });
-    runs.zip(norm.gain.iter().cycle()).map(|(x, &gain)| x * f64::from(gain)).collect()
+    runs.zip(norm.gain.iter().cycle())
+        .map(|(x, &gain)| x * f64::from(gain))
+        .collect()
 }
 
 /// Feeds one sequence through a model of one block, in steps of many sizes.
@@ -52,8 +63,10 @@ fn check(block: Block, tolerance: f64, naive: impl Fn(&[Vec<f64>]) -> Vec<Vec<f6
         residual_scale: 1.0,
         final_norm: norm(rng, HIDDEN),
     });
-    let x: Vec<Vec<f64>> =
-        embedded.chunks(HIDDEN).map(|row| row.iter().map(|&x| x.into()).collect()).collect();
+    let x: Vec<Vec<f64>> = embedded
+        .chunks(HIDDEN)
+        .map(|row| row.iter().map(|&x| x.into()).collect())
+        .collect();
     let outputs = naive(&x);
     let expected = x.iter().zip(&outputs).flat_map(|(x, y)| {
         let residual: Vec<_> = x.iter().zip(y).map(|(x, y)| x + y).collect();
@@ -64,8 +77,17 @@ fn check(block: Block, tolerance: f64, naive: impl Fn(&[Vec<f64>]) -> Vec<Vec<f6
     for device in test_devices() {
         let decoder = Decoder::load(&device, &model).unwrap();
         let step = |start: usize, end: usize| {
-            let (tokens, pages) = ((start as u32..end as u32).collect(), (0..10).rev().collect());
-            let span = Span { tokens, start, pages, state: 3, outputs: end - start };
+            let (tokens, pages) = (
+                (start as u32..end as u32).collect(),
+                (0..10).rev().collect(),
+            );
+            let span = Span {
+                tokens,
+                start,
+                pages,
+                state: 3,
+                outputs: end - start,
+            };
             let mut step = decoder.begin(&Batch { spans: vec![span] }).unwrap();
             assert_eq!(step.advance().unwrap(), Stop::Head);
             step.final_rows().unwrap().into_values()
@@ -73,11 +95,17 @@ fn check(block: Block, tolerance: f64, naive: impl Fn(&[Vec<f64>]) -> Vec<Vec<f6
         // What an earlier sequence left in the pages and the state must not matter.
         step(0, 70);
         let cuts = [0, 1, 2, 33, 64, 65, 290, 291, 293, TOKENS];
-        let found: Vec<_> = cuts.windows(2).flat_map(|cut| step(cut[0], cut[1])).collect();
+        let found: Vec<_> = cuts
+            .windows(2)
+            .flat_map(|cut| step(cut[0], cut[1]))
+            .collect();
         assert_eq!(found.len(), expected.len());
         for (index, (found, expected)) in found.into_iter().zip(&expected).enumerate() {
             let (error, position) = ((f64::from(found) - expected).abs(), index / HIDDEN);
-            assert!(error <= tolerance, "{device:?}: position {position} is off by {error}");
+            assert!(
+                error <= tolerance,
+                "{device:?}: position {position} is off by {error}"
+            );
         }
         assert!(device.progress() > 0);
     }
@@ -89,14 +117,24 @@ fn naive_attention(block: &Attention, x: &[Vec<f64>]) -> Vec<Vec<f64>> {
         let linear = [&block.query, &block.key, &block.value][which];
         let row = |(position, x): (usize, &Vec<f64>)| {
             let mut y = naive::linear(linear, &normalized(&block.norm, x, HIDDEN));
-            if let Some(norm) = block.query_key_norms.as_ref().and_then(|norms| norms.get(which)) {
+            if let Some(norm) = block
+                .query_key_norms
+                .as_ref()
+                .and_then(|norms| norms.get(which))
+            {
                 y = normalized(norm, &y, norm.gain.len());
             }
-            let Some(rope) = block.rope.as_ref().filter(|_| which < 2) else { return y };
+            let Some(rope) = block.rope.as_ref().filter(|_| which < 2) else {
+                return y;
+            };
             let rotated = |index: usize| {
                 let angle = position as f64 * f64::from(rope.frequencies[index % (size / 2)]);
                 let first_half = index % size < size / 2;
-                let other = if first_half { -y[index + size / 2] } else { y[index - size / 2] };
+                let other = if first_half {
+                    -y[index + size / 2]
+                } else {
+                    y[index - size / 2]
+                };
                 f64::from(rope.magnitude) * (y[index] * angle.cos() + other * angle.sin())
             };
             (0..y.len()).map(rotated).collect()
@@ -112,14 +150,27 @@ fn naive_attention(block: &Attention, x: &[Vec<f64>]) -> Vec<Vec<f64>> {
             (dot.sum::<f64>() * f64::from(block.scale)).exp()
         };
         let weights: Vec<_> = keys[seen.clone()].iter().map(weight).collect();
-        let sink = block.sinks.as_ref().map_or(0.0, |sinks| f64::from(sinks[head]).exp());
+        let sink = block
+            .sinks
+            .as_ref()
+            .map_or(0.0, |sinks| f64::from(sinks[head]).exp());
         let total = weights.iter().sum::<f64>() + sink;
-        let terms =
-            |i| weights.iter().zip(&values[seen.clone()]).map(move |(w, v)| w * v[start + i]);
+        let terms = |i| {
+            weights
+                .iter()
+                .zip(&values[seen.clone()])
+                .map(move |(w, v)| w * v[start + i])
+        };
         (0..size).map(|i| terms(i).sum::<f64>() / total).collect()
     };
-    let heads = |position| (0..block.heads).flat_map(|h| head(position, h)).collect::<Vec<_>>();
-    (0..x.len()).map(|position| naive::linear(&block.output, &heads(position))).collect()
+    let heads = |position| {
+        (0..block.heads)
+            .flat_map(|h| head(position, h))
+            .collect::<Vec<_>>()
+    };
+    (0..x.len())
+        .map(|position| naive::linear(&block.output, &heads(position)))
+        .collect()
 }
 
 #[test]
@@ -144,27 +195,46 @@ fn attention_equals_the_naive_block() {
             head_size,
             scale: (head_size as f32).powf(-0.5),
             query_key_norms: norms.map(|sizes| sizes.map(|size| norm(rng, size))),
-            rope: (heads > 2).then_some(Rope { frequencies, magnitude: 1.1 }),
+            rope: (heads > 2).then_some(Rope {
+                frequencies,
+                magnitude: 1.1,
+            }),
             window,
             sinks: (heads > 2).then(|| values(rng, heads, -1.0..4.0)),
         };
         // Keys and values are rounded to f16.
-        check(Block::Attention(block.clone()), 4e-3, |x| naive_attention(&block, x));
+        check(Block::Attention(block.clone()), 4e-3, |x| {
+            naive_attention(&block, x)
+        });
     }
 }
 
 fn naive_mamba(block: &Mamba, x: &[Vec<f64>]) -> Vec<Vec<f64>> {
-    let Mamba { heads, head_size, groups, state_size, .. } = *block;
+    let Mamba {
+        heads,
+        head_size,
+        groups,
+        state_size,
+        ..
+    } = *block;
     let silu = |x: f64| x / (1.0 + (-x).exp());
     let (inner, weight) = (heads * head_size, &block.convolution.weight);
-    let (taps, bias) = (weight.to_values().unwrap(), block.convolution.bias.as_ref().unwrap());
+    let (taps, bias) = (
+        weight.to_values().unwrap(),
+        block.convolution.bias.as_ref().unwrap(),
+    );
     let project = |x: &Vec<f64>| naive::linear(&block.input, &normalized(&block.norm, x, HIDDEN));
     let projected: Vec<_> = x.iter().map(project).collect();
     let mut state = vec![0.0; inner * state_size];
     let token = |time: usize| {
         let convolve = |channel: usize| {
-            let taps = taps[channel * weight.columns()..][..weight.columns()].iter().rev();
-            let inputs = projected[..=time].iter().rev().map(|row| row[inner + channel]);
+            let taps = taps[channel * weight.columns()..][..weight.columns()]
+                .iter()
+                .rev();
+            let inputs = projected[..=time]
+                .iter()
+                .rev()
+                .map(|row| row[inner + channel]);
             let sum: f64 = taps.zip(inputs).map(|(&tap, x)| f64::from(tap) * x).sum();
             silu(sum + f64::from(bias[channel]))
         };
@@ -172,8 +242,10 @@ fn naive_mamba(block: &Mamba, x: &[Vec<f64>]) -> Vec<Vec<f64>> {
         let scan = |(i, state): (usize, &mut [f64])| {
             let head = i / head_size;
             let step = projected[time][inner + xbc.len() + head] + f64::from(block.step_bias[head]);
-            let step =
-                step.exp().ln_1p().clamp(block.step_limit[0].into(), block.step_limit[1].into());
+            let step = step
+                .exp()
+                .ln_1p()
+                .clamp(block.step_limit[0].into(), block.step_limit[1].into());
             let b = &xbc[inner + head / (heads / groups) * state_size..];
             let mut y = f64::from(block.skip[head]) * xbc[i];
             for (n, state) in state.iter_mut().enumerate() {
@@ -184,7 +256,10 @@ fn naive_mamba(block: &Mamba, x: &[Vec<f64>]) -> Vec<Vec<f64>> {
             y * silu(projected[time][i])
         };
         let y: Vec<_> = state.chunks_mut(state_size).enumerate().map(scan).collect();
-        naive::linear(&block.output, &normalized(&block.gated_norm, &y, inner / groups))
+        naive::linear(
+            &block.output,
+            &normalized(&block.gated_norm, &y, inner / groups),
+        )
     };
     (0..x.len()).map(token).collect()
 }
@@ -210,12 +285,18 @@ fn mamba_equals_the_naive_block() {
             gated_norm: norm(rng, inner),
             output: linear(rng, HIDDEN, inner),
         };
-        check(Block::Mamba(block.clone()), 1e-4, |x| naive_mamba(&block, x));
+        check(Block::Mamba(block.clone()), 1e-4, |x| {
+            naive_mamba(&block, x)
+        });
     }
 }
 
 #[test]
 fn a_pool_needs_a_thread() {
-    let error = Device::cpu(CpuOptions { threads: 0, spin: true }).unwrap_err();
+    let error = Device::cpu(CpuOptions {
+        threads: 0,
+        spin: true,
+    })
+    .unwrap_err();
     assert!(error.to_string().contains("1 to 1024 threads, not 0"));
 }

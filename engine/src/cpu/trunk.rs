@@ -59,11 +59,23 @@ impl CpuTrunk {
 
 impl Trunk for CpuTrunk {
     fn begin(self: Arc<Self>, batch: &Batch, residual: Rows) -> Result<Box<dyn Activations>> {
-        if let Some(page) = batch.spans.iter().flat_map(|s| &s.pages).find(|&&p| p >= MAX_PAGES) {
-            return Err(Error::Input(format!("page {page} is past the limit of {MAX_PAGES}")));
+        if let Some(page) = batch
+            .spans
+            .iter()
+            .flat_map(|s| &s.pages)
+            .find(|&&p| p >= MAX_PAGES)
+        {
+            return Err(Error::Input(format!(
+                "page {page} is past the limit of {MAX_PAGES}"
+            )));
         }
         let (batch, rotations) = (batch.clone(), attention::Rotations::default());
-        Ok(Box::new(Stream { trunk: self, batch, residual, rotations }))
+        Ok(Box::new(Stream {
+            trunk: self,
+            batch,
+            residual,
+            rotations,
+        }))
     }
 }
 
@@ -94,7 +106,14 @@ impl Stream {
 impl Activations for Stream {
     fn mix(&mut self, index: usize) -> Result<()> {
         let trunk = self.trunk.clone();
-        let Workspace { team, product, rows, attention, mamba, .. } = &mut *trunk.cpu.workspace();
+        let Workspace {
+            team,
+            product,
+            rows,
+            attention,
+            mamba,
+            ..
+        } = &mut *trunk.cpu.workspace();
         let (count, hidden) = (self.residual.count(), self.residual.width());
         let (inputs, output) = trunk.matrices[index].split_at(trunk.matrices[index].len() - 1);
         let mut project = |norm: &Norm| {
@@ -102,12 +121,19 @@ impl Activations for Stream {
             self.normalize_into(team, norm, normalized);
             product.compute(team, inputs, Input::new(normalized, hidden));
         };
-        let mixed = match (&trunk.model.blocks[index], &mut lock(&trunk.memories)[index]) {
+        let mixed = match (
+            &trunk.model.blocks[index],
+            &mut lock(&trunk.memories)[index],
+        ) {
             (Block::Attention(block), Memory::Attention(cache)) => {
                 project(&block.norm);
                 let mixed = reuse(rows, count * block.output.weight.columns());
-                let mut pass =
-                    attention::Pass { block, batch: &self.batch, team, buffers: attention };
+                let mut pass = attention::Pass {
+                    block,
+                    batch: &self.batch,
+                    team,
+                    buffers: attention,
+                };
                 pass.run(product, &mut self.rotations, cache, mixed);
                 mixed
             }
@@ -120,15 +146,26 @@ impl Activations for Stream {
             _ => unreachable!("the decoder mixes only attention and Mamba blocks"),
         };
         product.compute(team, output, Input::new(mixed, mixed.len() / count));
-        team.for_each_row(self.residual.values_mut(), hidden, |row, residual, worker| {
-            add_lines(worker.core.isa, residual, trunk.model.residual_scale, product.row(0, row));
-        });
+        team.for_each_row(
+            self.residual.values_mut(),
+            hidden,
+            |row, residual, worker| {
+                add_lines(
+                    worker.core.isa,
+                    residual,
+                    trunk.model.residual_scale,
+                    product.row(0, row),
+                );
+            },
+        );
         Ok(())
     }
 
     fn keep(&mut self, rows: &[usize]) -> Result<()> {
         let width = self.residual.width();
-        let kept = rows.iter().flat_map(|row| &self.residual.values()[row * width..][..width]);
+        let kept = rows
+            .iter()
+            .flat_map(|row| &self.residual.values()[row * width..][..width]);
         self.residual = Rows::new(width, kept.copied().collect())?;
         Ok(())
     }
@@ -144,10 +181,19 @@ impl Activations for Stream {
         };
         let (scores, per_row) = (&self.trunk.matrices[index], block.routes_per_row());
         product.compute(team, scores, Input::new(rows.values(), rows.width()));
-        let mut routes = vec![Route { expert: 0, weight: 0.0 }; rows.count() * per_row];
+        let mut routes = vec![
+            Route {
+                expert: 0,
+                weight: 0.0
+            };
+            rows.count() * per_row
+        ];
         team.for_each_row(&mut routes, per_row, |row, routes, worker| {
             let logits = reuse(&mut worker.lines, scores[0].strips());
-            logits.iter_mut().zip(product.row(0, row)).for_each(|(to, line)| *to = *line);
+            logits
+                .iter_mut()
+                .zip(product.row(0, row))
+                .for_each(|(to, line)| *to = *line);
             router::choose(worker.core.isa, router, logits, routes);
         });
         Ok((rows, Routes::new(per_row, routes)?))
@@ -158,12 +204,18 @@ impl Activations for Stream {
         let scale = self.trunk.model.residual_scale;
         team.for_each_row(self.residual.values_mut(), width, |row, residual, _| {
             let output = &output.values()[row * width..];
-            residual.iter_mut().zip(output).for_each(|(sum, output)| *sum += scale * output);
+            residual
+                .iter_mut()
+                .zip(output)
+                .for_each(|(sum, output)| *sum += scale * output);
         });
         Ok(())
     }
 
     fn final_rows(&mut self) -> Result<Rows> {
-        Ok(self.normalized(&mut self.trunk.cpu.workspace().team, &self.trunk.model.final_norm))
+        Ok(self.normalized(
+            &mut self.trunk.cpu.workspace().team,
+            &self.trunk.model.final_norm,
+        ))
     }
 }

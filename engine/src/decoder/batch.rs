@@ -44,7 +44,12 @@ impl Batch {
             let outputs = span.outputs.min(later.len());
             span.outputs -= outputs;
             let start = span.start + span.tokens.len();
-            second.spans.push(Span { tokens: later, start, outputs, ..span.clone() });
+            second.spans.push(Span {
+                tokens: later,
+                start,
+                outputs,
+                ..span.clone()
+            });
             first.spans.push(span);
         }
         [first, second].map(|mut half| {
@@ -66,11 +71,23 @@ impl Batch {
     pub(super) fn check(&self, vocabulary: usize) -> Result<()> {
         let refuse = |problem: String| Err(Error::Input(problem));
         if !(1..=MAX_STEP_ROWS).contains(&self.rows()) {
-            return refuse(format!("a step has 1 to {MAX_STEP_ROWS} rows, not {}", self.rows()));
+            return refuse(format!(
+                "a step has 1 to {MAX_STEP_ROWS} rows, not {}",
+                self.rows()
+            ));
         }
-        for Span { tokens, start, pages, outputs, .. } in &self.spans {
+        for Span {
+            tokens,
+            start,
+            pages,
+            outputs,
+            ..
+        } in &self.spans
+        {
             if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocabulary) {
-                return refuse(format!("token id {id} is outside the vocabulary of {vocabulary}"));
+                return refuse(format!(
+                    "token id {id} is outside the vocabulary of {vocabulary}"
+                ));
             }
             if tokens.is_empty() || *outputs > tokens.len() {
                 return refuse("a span needs a token, and one for each of its outputs".into());

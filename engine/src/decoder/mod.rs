@@ -35,7 +35,10 @@ impl Decoder {
     }
 
     pub(crate) fn new(model: &Arc<Model>, trunk: Arc<dyn Trunk>) -> Self {
-        Self { model: model.clone(), trunk }
+        Self {
+            model: model.clone(),
+            trunk,
+        }
     }
 
     /// The model.
@@ -55,16 +58,35 @@ impl Decoder {
             layer: 0,
             rows: batch.rows(),
             outputs: Some(batch.output_rows()),
-            mixing_ends: self.model.blocks.iter().rposition(mixes).map_or(0, |last| last + 1),
+            mixing_ends: self
+                .model
+                .blocks
+                .iter()
+                .rposition(mixes)
+                .map_or(0, |last| last + 1),
         })
     }
 
     fn embed(&self, batch: &Batch) -> Result<Rows> {
-        let Model { embedding, embedding_scale, .. } = &*self.model;
+        let Model {
+            embedding,
+            embedding_scale,
+            ..
+        } = &*self.model;
         let mut rows = Rows::zeros(batch.rows(), embedding.columns());
-        let tokens = batch.spans.iter().flat_map(|span| &span.tokens).map(|&id| id as usize);
-        for (row, id) in rows.values_mut().chunks_mut(embedding.columns()).zip(tokens) {
-            embedding.format().decode(&embedding.slice_rows(id..id + 1).read()?, row);
+        let tokens = batch
+            .spans
+            .iter()
+            .flat_map(|span| &span.tokens)
+            .map(|&id| id as usize);
+        for (row, id) in rows
+            .values_mut()
+            .chunks_mut(embedding.columns())
+            .zip(tokens)
+        {
+            embedding
+                .format()
+                .decode(&embedding.slice_rows(id..id + 1).read()?, row);
             row.iter_mut().for_each(|value| *value *= embedding_scale);
         }
         Ok(rows)
@@ -125,8 +147,16 @@ impl Step {
     /// Takes the reduced output of the feed-forward block that the step stopped at.
     pub fn add(&mut self, output: &Rows) -> Result<()> {
         self.stopped_at()?;
-        expect_size("the width of a layer's output", output.width(), self.model.hidden())?;
-        expect_size("the number of rows in a layer's output", output.count(), self.rows)?;
+        expect_size(
+            "the width of a layer's output",
+            output.width(),
+            self.model.hidden(),
+        )?;
+        expect_size(
+            "the number of rows in a layer's output",
+            output.count(),
+            self.rows,
+        )?;
         self.activations.add(output)?;
         self.leave_layer();
         Ok(())
@@ -136,7 +166,10 @@ impl Step {
     /// on the trunk's GPU, neither rows nor routes visit the host.
     pub fn feed_forward(&mut self, whole: &LoadedParcel) -> Result<()> {
         self.stopped_at()?;
-        if self.activations.feed_forward(self.block, &*whole.resident)? {
+        if self
+            .activations
+            .feed_forward(self.block, &*whole.resident)?
+        {
             self.leave_layer();
             return Ok(());
         }
@@ -158,7 +191,9 @@ impl Step {
     fn stopped_at(&self) -> Result<&FeedForward> {
         match self.model.blocks.get(self.block) {
             Some(Block::FeedForward(block)) => Ok(block),
-            _ => Err(Error::Input("the step has not stopped at a feed-forward block".into())),
+            _ => Err(Error::Input(
+                "the step has not stopped at a feed-forward block".into(),
+            )),
         }
     }
 

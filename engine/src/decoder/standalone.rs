@@ -20,7 +20,9 @@ pub(crate) struct Standalone {
 impl Standalone {
     /// Moves all of `model` to `device`.
     pub(crate) fn load(device: &Device, model: &Arc<Model>) -> Result<Self> {
-        let layers = model.layers().map(|(l, _)| device.load_parcel(&l.parcel(&l.pieces())?));
+        let layers = model
+            .layers()
+            .map(|(l, _)| device.load_parcel(&l.parcel(&l.pieces())?));
         Ok(Self {
             decoder: Decoder::load(device, model)?,
             layers: layers.collect::<Result<_>>()?,

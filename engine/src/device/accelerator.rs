@@ -1,5 +1,8 @@
 //! What a GPU adds to a [`Backend`](super::Backend), so that it can split a layer with the CPU.
-#![cfg_attr(not(feature = "gpu"), allow(dead_code, reason = "only a GPU reads these"))]
+#![cfg_attr(
+    not(feature = "gpu"),
+    allow(dead_code, reason = "only a GPU reads these")
+)]
 
 use std::time::Duration;
 

@@ -47,7 +47,10 @@ impl Device {
         if head.rows() == 0 || head.columns() == 0 {
             return Err(crate::Error::Input("an output head cannot be empty".into()));
         }
-        Ok(LoadedHead { hidden: head.columns(), resident: self.0.load_head(head)? })
+        Ok(LoadedHead {
+            hidden: head.columns(),
+            resident: self.0.load_head(head)?,
+        })
     }
 }
 
@@ -66,7 +69,11 @@ pub struct LoadedParcel {
 
 impl LoadedParcel {
     pub(crate) fn new(parcel: &Parcel, resident: Box<dyn ResidentParcel>) -> Self {
-        Self { hidden: parcel.hidden(), layer_experts: parcel.layer_experts(), resident }
+        Self {
+            hidden: parcel.hidden(),
+            layer_experts: parcel.layer_experts(),
+            resident,
+        }
     }
 
     /// What the parcel's pieces contribute to each row.

@@ -38,18 +38,27 @@ pub fn adapters() -> Vec<Adapter> {
         let (total_memory, free_memory) = vulkan::memory(adapter).unzip();
         let features = [
             ("subgroups", abilities.least_subgroup.is_some()),
-            ("cooperative-matrices", abilities.cooperative_subgroup.is_some()),
+            (
+                "cooperative-matrices",
+                abilities.cooperative_subgroup.is_some(),
+            ),
             ("timestamps", abilities.timestamps),
         ];
         Adapter {
             index,
             name: info.name,
             backend: info.backend.to_string(),
-            driver: format!("{} {}", info.driver, info.driver_info).trim().into(),
+            driver: format!("{} {}", info.driver, info.driver_info)
+                .trim()
+                .into(),
             software: abilities.software,
             total_memory,
             free_memory: free_memory.flatten(),
-            features: features.iter().filter(|(_, has)| *has).map(|(f, _)| f.to_string()).collect(),
+            features: features
+                .iter()
+                .filter(|(_, has)| *has)
+                .map(|(f, _)| f.to_string())
+                .collect(),
         }
     };
     all().iter().enumerate().map(describe).collect()
@@ -123,7 +132,9 @@ impl Abilities {
             && matches!(info.subgroup_max_size, 32 | 64)
             && limits.max_compute_workgroup_storage_size >= 48 << 10;
         // Kernels address bytes with 32 bits.
-        let binding = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
+        let binding = limits
+            .max_storage_buffer_binding_size
+            .min(limits.max_buffer_size);
         let binding = binding.min(i32::MAX as u64) as usize;
         Self {
             least_subgroup: subgroups.then_some(info.subgroup_min_size.min(64)),

@@ -49,7 +49,10 @@ impl Connection {
     pub(super) fn new(adapter: &wgpu::Adapter, abilities: Abilities) -> Result<Arc<Self>> {
         let (device, queue) = exit::alone(|| abilities.request(adapter)).map_err(|cause| {
             let problem = format!("cannot be opened: {cause}");
-            Error::Device { device: adapter.get_info().name, problem }
+            Error::Device {
+                device: adapter.get_info().name,
+                problem,
+            }
         })?;
         exit::watch();
         let failure = Arc::new(OnceLock::new());
@@ -63,6 +66,11 @@ impl Connection {
         device.set_device_lost_callback(move |_, message| {
             on_loss.get_or_init(|| Failure::lost(&message));
         });
-        Ok(Arc::new(Self { abilities, device, queue, failure }))
+        Ok(Arc::new(Self {
+            abilities,
+            device,
+            queue,
+            failure,
+        }))
     }
 }

@@ -76,16 +76,29 @@ impl Gpu {
     ) -> Result<Self> {
         let (all, index) = (adapter::all(), options.index.unwrap_or(0));
         let adapter = all.get(index).ok_or_else(|| Error::Device {
-            device: options.index.map_or("gpu".into(), |index| format!("gpu:{index}")),
+            device: options
+                .index
+                .map_or("gpu".into(), |index| format!("gpu:{index}")),
             problem: match all.len() {
                 0 => "no GPU adapter was found; install the card's Vulkan driver, or use the CPU"
                     .into(),
                 count => format!("no such adapter; this machine's are 0 to {}", count - 1),
             },
         })?;
-        let wgpu::AdapterInfo { name, driver, driver_info, backend, .. } = adapter.get_info();
+        let wgpu::AdapterInfo {
+            name,
+            driver,
+            driver_info,
+            backend,
+            ..
+        } = adapter.get_info();
         let connection = connect(adapter)?;
-        let Connection { abilities, device, queue, .. } = &*connection;
+        let Connection {
+            abilities,
+            device,
+            queue,
+            ..
+        } = &*connection;
         let free = vulkan::memory(adapter).and_then(|(_, free)| free);
         let budget = options.memory.into_iter().chain(free).min();
         let memory = Arc::new(Memory::new(budget));
@@ -116,11 +129,17 @@ impl Context {
     }
 
     pub(super) fn error(&self, problem: String) -> Error {
-        Error::Device { device: self.name.clone(), problem }
+        Error::Device {
+            device: self.name.clone(),
+            problem,
+        }
     }
 
     pub(super) fn out_of_memory(&self, problem: String) -> Error {
-        Error::OutOfMemory { device: self.name.clone(), problem }
+        Error::OutOfMemory {
+            device: self.name.clone(),
+            problem,
+        }
     }
 
     /// Shows that work is going on. Waiting counts, since drivers end a hang by losing the device.
@@ -139,10 +158,14 @@ impl Context {
         let began = Instant::now();
         loop {
             let spin = urgent && !self.abilities.software && began.elapsed() < SPIN;
-            let nap = wgpu::wgt::PollType::Wait { submission_index: None, timeout: Some(NAP) };
+            let nap = wgpu::wgt::PollType::Wait {
+                submission_index: None,
+                timeout: Some(NAP),
+            };
             let polled = core.poll(if spin { wgpu::wgt::PollType::Poll } else { nap });
             if let Some(error) = polled.err().filter(|error| error.to_poll_error().is_none()) {
-                self.failure.get_or_init(|| Failure::lost(&error.to_string()));
+                self.failure
+                    .get_or_init(|| Failure::lost(&error.to_string()));
             }
             self.check()?;
             self.tick();
@@ -162,7 +185,8 @@ impl Context {
         let done = Arc::new(OnceLock::new());
         let signal = done.clone();
         self.queue.submit([]);
-        self.queue.on_submitted_work_done(move || _ = signal.set(()));
+        self.queue
+            .on_submitted_work_done(move || _ = signal.set(()));
         self.wait_for(&done, urgent).copied()
     }
 }

@@ -4,7 +4,10 @@
 //! closing a device just then, as a rank's thread does when its program has printed its answer. It
 //! can also hang when two devices close at once.
 
-#![allow(unsafe_code, reason = "an exit handler is registered with the C library")]
+#![allow(
+    unsafe_code,
+    reason = "an exit handler is registered with the C library"
+)]
 
 use std::{
     cell::Cell,

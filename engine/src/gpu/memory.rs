@@ -124,7 +124,8 @@ impl Context {
     /// Memory for kernels that starts as `values`.
     pub(super) fn constant<T: Pod>(&self, values: &[T], purpose: &str) -> Result<Buffer> {
         let buffer = self.allocate(size_of_val(values), purpose)?;
-        self.queue.write_buffer(&buffer, 0, bytemuck::cast_slice(values));
+        self.queue
+            .write_buffer(&buffer, 0, bytemuck::cast_slice(values));
         Ok(buffer)
     }
 
@@ -137,23 +138,38 @@ impl Context {
     /// Memory that the host fills for the GPU to copy from. Drivers may put it on the GPU.
     pub(super) fn allocate_writable(&self, bytes: usize, purpose: &str) -> Result<Buffer> {
         let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
-        self.create(bytes as u64, usage, self.claim(bytes as u64, purpose)?, purpose)
+        self.create(
+            bytes as u64,
+            usage,
+            self.claim(bytes as u64, purpose)?,
+            purpose,
+        )
     }
 
     fn claim(&self, bytes: u64, purpose: &str) -> Result<Claim> {
-        let Memory { budget, used, last_id, .. } = &*self.memory;
+        let Memory {
+            budget,
+            used,
+            last_id,
+            ..
+        } = &*self.memory;
         let take = |used: u64| used.checked_add(bytes).filter(|used| used <= budget);
-        used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).map_err(|used| {
-            self.out_of_memory(format!(
-                "{purpose} would take {}, but {} of {} are in use; \
+        used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take)
+            .map_err(|used| {
+                self.out_of_memory(format!(
+                    "{purpose} would take {}, but {} of {} are in use; \
                  use a smaller or quantised model, a shorter context or more ranks",
-                size(bytes),
-                size(used),
-                size(*budget),
-            ))
-        })?;
+                    size(bytes),
+                    size(used),
+                    size(*budget),
+                ))
+            })?;
         let id = last_id.fetch_add(1, Ordering::Relaxed) + 1;
-        Ok(Claim { id, bytes, memory: self.memory.clone() })
+        Ok(Claim {
+            id,
+            bytes,
+            memory: self.memory.clone(),
+        })
     }
 
     fn create(
@@ -164,8 +180,12 @@ impl Context {
         purpose: &str,
     ) -> Result<Buffer> {
         let scope = self.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
-        let descriptor =
-            wgpu::BufferDescriptor { label: None, size: bytes, usage, mapped_at_creation: false };
+        let descriptor = wgpu::BufferDescriptor {
+            label: None,
+            size: bytes,
+            usage,
+            mapped_at_creation: false,
+        };
         let raw = self.device.create_buffer(&descriptor);
         if pollster::block_on(scope.pop()).is_some() {
             return Err(self.out_of_memory(format!(
@@ -187,10 +207,12 @@ impl Context {
     ) -> wgpu::BindGroup {
         let ids = std::array::from_fn(|index| buffers.get(index).map_or(0, |b| b.0.claim.id));
         let create = || {
-            let entries = (0..).zip(buffers).map(|(binding, buffer)| wgpu::BindGroupEntry {
-                binding,
-                resource: buffer.as_entire_binding(),
-            });
+            let entries = (0..)
+                .zip(buffers)
+                .map(|(binding, buffer)| wgpu::BindGroupEntry {
+                    binding,
+                    resource: buffer.as_entire_binding(),
+                });
             let entries = &entries.collect::<Vec<_>>();
             self.device.create_bind_group(&wgpu::BindGroupDescriptor {
                 label: None,
@@ -198,7 +220,10 @@ impl Context {
                 entries,
             })
         };
-        lock(&self.memory.groups).entry((writable, ids)).or_insert_with(create).clone()
+        lock(&self.memory.groups)
+            .entry((writable, ids))
+            .or_insert_with(create)
+            .clone()
     }
 }
 

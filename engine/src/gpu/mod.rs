@@ -13,11 +13,21 @@ mod submit;
 mod tests;
 mod transfer;
 mod trunk;
-#[cfg(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd"))]
+#[cfg(any(
+    windows,
+    target_os = "linux",
+    target_os = "android",
+    target_os = "freebsd"
+))]
 mod vulkan;
 mod work;
 
-#[cfg(not(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd")))]
+#[cfg(not(any(
+    windows,
+    target_os = "linux",
+    target_os = "android",
+    target_os = "freebsd"
+)))]
 mod vulkan {
     use wgpu::{Adapter, Device, DeviceDescriptor, Queue};
 
@@ -81,7 +91,10 @@ impl Backend for Gpu {
     }
 
     fn load_head(&self, head: &Matrix) -> Result<Box<dyn ResidentHead>> {
-        Ok(Box::new(products::Dense::load(self, &[&head.clone().into()])?))
+        Ok(Box::new(products::Dense::load(
+            self,
+            &[&head.clone().into()],
+        )?))
     }
 
     fn load_trunk(&self, model: &Arc<Model>) -> Result<Arc<dyn Trunk>> {
@@ -122,12 +135,20 @@ impl Accelerator for Gpu {
     ) -> Result<(Rows, Duration)> {
         let (width, per_row) = (rows.width(), routes.per_row());
         let (slab, mut sending) = (self.slab_of_rows(width), Duration::ZERO);
-        let sums =
-            self.round_trip(rows, slab, width, meanwhile, |work, range, input, output| {
-                let routes = (&routes.all()[range.start * per_row..range.end * per_row], per_row);
+        let sums = self.round_trip(
+            rows,
+            slab,
+            width,
+            meanwhile,
+            |work, range, input, output| {
+                let routes = (
+                    &routes.all()[range.start * per_row..range.end * per_row],
+                    per_row,
+                );
                 sending += self.apply_share(work, share, input, routes, output.overwritten())?;
                 Ok(())
-            })?;
+            },
+        )?;
         Ok((sums, sending))
     }
 

@@ -19,7 +19,10 @@ pub(super) struct Profile {
 impl Profile {
     pub(super) fn if_wanted(device: &str, abilities: &Abilities) -> Option<Self> {
         let wanted = abilities.timestamps && std::env::var_os("PARTITA_GPU_PROFILE").is_some();
-        wanted.then(|| Self { device: device.into(), totals: Mutex::default() })
+        wanted.then(|| Self {
+            device: device.into(),
+            totals: Mutex::default(),
+        })
     }
 }
 
@@ -27,10 +30,16 @@ impl Drop for Profile {
     fn drop(&mut self) {
         let mut totals: Vec<_> = lock(&self.totals).drain().collect();
         totals.sort_by(|(_, (_, a)), (_, (_, b))| b.total_cmp(a));
-        eprintln!("{:>10} {:>8} {:>9}  kernel on {}", "total ms", "calls", "each us", self.device);
+        eprintln!(
+            "{:>10} {:>8} {:>9}  kernel on {}",
+            "total ms", "calls", "each us", self.device
+        );
         for (label, (calls, nanoseconds)) in totals {
             let each = nanoseconds / 1e3 / calls as f64;
-            eprintln!("{:>10.2} {calls:>8} {each:>9.1}  {label}", nanoseconds / 1e6);
+            eprintln!(
+                "{:>10.2} {calls:>8} {each:>9.1}  {label}",
+                nanoseconds / 1e6
+            );
         }
     }
 }
@@ -52,13 +61,20 @@ impl Stopwatch {
 impl Context {
     /// Submits `commands`, waits, and adds their times to the device's profile.
     pub(super) fn submit_timed(&self, commands: &[Command]) -> Result<()> {
-        let Some(profile) = &self.profile else { return Ok(()) };
+        let Some(profile) = &self.profile else {
+            return Ok(());
+        };
         for commands in commands.chunks(wgpu::QUERY_SET_MAX_QUERIES as usize / 2) {
             let count = 2 * commands.len() as u32;
-            let descriptor =
-                wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count };
-            let mut watch =
-                Stopwatch { queries: self.device.create_query_set(&descriptor), laps: Vec::new() };
+            let descriptor = wgpu::QuerySetDescriptor {
+                label: None,
+                ty: wgpu::QueryType::Timestamp,
+                count,
+            };
+            let mut watch = Stopwatch {
+                queries: self.device.create_query_set(&descriptor),
+                laps: Vec::new(),
+            };
             let mut encoder = encode(&self.device, commands, Some(&mut watch));
             let bytes = count as usize * size_of::<u64>();
             let resolved = self.device.create_buffer(&wgpu::BufferDescriptor {

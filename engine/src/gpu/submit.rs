@@ -18,8 +18,18 @@ const MAX_SPARES: usize = 256;
 
 #[derive(PartialEq, Eq, Hash)]
 pub(super) enum Command {
-    Dispatch { pipeline: Arc<Pipeline>, group: wgpu::BindGroup, values: Vec<u8>, grid: [usize; 3] },
-    Copy { from: wgpu::Buffer, span: Range<usize>, to: wgpu::Buffer, at: usize },
+    Dispatch {
+        pipeline: Arc<Pipeline>,
+        group: wgpu::BindGroup,
+        values: Vec<u8>,
+        grid: [usize; 3],
+    },
+    Copy {
+        from: wgpu::Buffer,
+        span: Range<usize>,
+        to: wgpu::Buffer,
+        at: usize,
+    },
     Clear(wgpu::Buffer, Range<usize>),
 }
 
@@ -55,7 +65,15 @@ fn encode_pass(
         stopwatch.lap(&mut pass, None);
     }
     for command in run {
-        let Command::Dispatch { pipeline, group, values, grid } = command else { continue };
+        let Command::Dispatch {
+            pipeline,
+            group,
+            values,
+            grid,
+        } = command
+        else {
+            continue;
+        };
         pass.set_pipeline(&pipeline.raw);
         pass.set_bind_group(0, group, &[]);
         if !values.is_empty() {
@@ -112,7 +130,13 @@ impl Submitter {
                     });
                 }
             };
-            Some((orders, thread::Builder::new().name("partita-gpu".into()).spawn(serve).ok()?))
+            Some((
+                orders,
+                thread::Builder::new()
+                    .name("partita-gpu".into())
+                    .spawn(serve)
+                    .ok()?,
+            ))
         };
         let helpers = (0..helpers).filter_map(start).collect();
         Self {
@@ -127,8 +151,11 @@ impl Submitter {
     /// Submits `commands`. They may be kept if they are many enough to be `worth` a helper's time.
     pub(super) fn submit(&mut self, commands: Vec<Command>, worth: bool) {
         let batch: Batch = commands.into();
-        let spare = (worth && !self.helpers.is_empty()).then(|| self.take_spare(&batch)).flatten();
-        self.queue.submit([spare.unwrap_or_else(|| encode(&self.device, &batch, None).finish())]);
+        let spare = (worth && !self.helpers.is_empty())
+            .then(|| self.take_spare(&batch))
+            .flatten();
+        self.queue
+            .submit([spare.unwrap_or_else(|| encode(&self.device, &batch, None).finish())]);
     }
 
     fn take_spare(&mut self, batch: &Batch) -> Option<wgpu::CommandBuffer> {
@@ -147,7 +174,10 @@ impl Submitter {
         for (batch, helper) in self.wanted.drain(..).zip((0..orders.len()).cycle()) {
             orders[helper].push(batch);
         }
-        self.helpers.iter().zip(orders).for_each(|((helper, _), order)| _ = helper.send(order));
+        self.helpers
+            .iter()
+            .zip(orders)
+            .for_each(|((helper, _), order)| _ = helper.send(order));
     }
 }
 

@@ -50,7 +50,9 @@ impl Work<'_> {
     /// Writes to the start of `buffer`, after all that has been recorded.
     pub(super) fn write<T: Pod>(&mut self, buffer: &Buffer, values: &[T]) -> Result<()> {
         self.flush()?;
-        self.gpu.queue.write_buffer(buffer, 0, bytemuck::cast_slice(values));
+        self.gpu
+            .queue
+            .write_buffer(buffer, 0, bytemuck::cast_slice(values));
         Ok(())
     }
 
@@ -59,9 +61,13 @@ impl Work<'_> {
         self.flush()?;
         let (span, width) = (view.span(), view.width);
         let staged = NonZero::new(span.len() as u64).and_then(|bytes| {
-            self.gpu.queue.write_buffer_with(&view.buffer, span.start as u64, bytes)
+            self.gpu
+                .queue
+                .write_buffer_with(&view.buffer, span.start as u64, bytes)
         });
-        let Some(mut staged) = staged else { return self.gpu.check() };
+        let Some(mut staged) = staged else {
+            return self.gpu.check();
+        };
         let (row_bytes, mut rest) = (span.len() / view.count(), staged.slice(..));
         let shares = values.chunks(share(view.count(), span.len()) * width);
         let shares = shares
@@ -114,17 +120,26 @@ impl Work<'_> {
         meanwhile();
         let done = values.len();
         values.resize(done + view.count() * width, 0.0);
-        let (share, row_bytes) = (share(view.count(), span.len()), view.slice(0..1).span().len());
-        share_out(values[done..].chunks_mut(share * width).enumerate(), |(index, to)| {
-            let start = index * share * row_bytes;
-            let from = mapping.wait(start..start + to.len() / width * row_bytes)?;
-            for (to, from) in to.chunks_mut(width).zip(from.chunks(row_bytes)) {
-                to.copy_from_slice(&bytemuck::cast_slice(from)[..width]);
-            }
-            Ok(())
-        })?;
-        let others =
-            if bytes > span.len() { mapping.wait(span.len()..bytes)?.to_vec() } else { Vec::new() };
+        let (share, row_bytes) = (
+            share(view.count(), span.len()),
+            view.slice(0..1).span().len(),
+        );
+        share_out(
+            values[done..].chunks_mut(share * width).enumerate(),
+            |(index, to)| {
+                let start = index * share * row_bytes;
+                let from = mapping.wait(start..start + to.len() / width * row_bytes)?;
+                for (to, from) in to.chunks_mut(width).zip(from.chunks(row_bytes)) {
+                    to.copy_from_slice(&bytemuck::cast_slice(from)[..width]);
+                }
+                Ok(())
+            },
+        )?;
+        let others = if bytes > span.len() {
+            mapping.wait(span.len()..bytes)?.to_vec()
+        } else {
+            Vec::new()
+        };
         readable.unmap();
         lock(&gpu.recorder).readable.push(readable);
         Ok(others)
@@ -142,10 +157,17 @@ impl Mapping<'_> {
     /// Some of its bytes, from a multiple of 8.
     pub(super) fn wait(&self, span: Range<usize>) -> Result<wgpu::BufferView> {
         let unreadable = |cause: &dyn Display| {
-            self.gpu.error(format!("results cannot be read; the device is probably lost: {cause}"))
+            self.gpu.error(format!(
+                "results cannot be read; the device is probably lost: {cause}"
+            ))
         };
-        self.gpu.wait_for(&self.mapped, true)?.as_ref().map_err(|cause| unreadable(cause))?;
-        let view = self.buffer.get_mapped_range(span.start as u64..span.end as u64);
+        self.gpu
+            .wait_for(&self.mapped, true)?
+            .as_ref()
+            .map_err(|cause| unreadable(cause))?;
+        let view = self
+            .buffer
+            .get_mapped_range(span.start as u64..span.end as u64);
         view.map_err(|cause| unreadable(&cause))
     }
 }
@@ -155,8 +177,14 @@ impl Context {
     pub(super) fn map<'a>(&'a self, buffer: &'a Buffer, bytes: usize) -> Mapping<'a> {
         let mapped = Arc::new(OnceLock::new());
         let signal = mapped.clone();
-        buffer.map_async(wgpu::MapMode::Read, ..bytes as u64, move |result| _ = signal.set(result));
-        Mapping { gpu: self, buffer, mapped }
+        buffer.map_async(wgpu::MapMode::Read, ..bytes as u64, move |result| {
+            _ = signal.set(result)
+        });
+        Mapping {
+            gpu: self,
+            buffer,
+            mapped,
+        }
     }
 
     /// How many rows of `width` fit in a temporary.
@@ -182,7 +210,9 @@ impl Context {
             let part = &rows.values()[range.start * rows.width()..range.end * rows.width()];
             let input = work.upload(Scratch::Input, part, rows.width())?;
             compute(&mut work, range, &input, &output)?;
-            work.read(&output, &[], &mut values, || meanwhile.take().map_or((), |task| task()))?;
+            work.read(&output, &[], &mut values, || {
+                meanwhile.take().map_or((), |task| task())
+            })?;
         }
         Rows::new(width, values)
     }

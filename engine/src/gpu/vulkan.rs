@@ -13,8 +13,9 @@ pub(super) fn memory(adapter: &wgpu::Adapter) -> Option<(u64, Option<u64>)> {
     if instance.instance_api_version() < vk::API_VERSION_1_1 {
         return None;
     }
-    let has_budget =
-        vulkan.physical_device_capabilities().supports_extension(ash::ext::memory_budget::NAME);
+    let has_budget = vulkan
+        .physical_device_capabilities()
+        .supports_extension(ash::ext::memory_budget::NAME);
     let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
     let mut properties = vk::PhysicalDeviceMemoryProperties2::default();
     if has_budget {
@@ -22,7 +23,9 @@ pub(super) fn memory(adapter: &wgpu::Adapter) -> Option<(u64, Option<u64>)> {
     }
     // SAFETY: the call is part of Vulkan 1.1, and the budget is asked for only where supported.
     unsafe {
-        instance.raw_instance().get_physical_device_memory_properties2(physical, &mut properties);
+        instance
+            .raw_instance()
+            .get_physical_device_memory_properties2(physical, &mut properties);
     }
     let properties = properties.memory_properties;
     let heaps = properties.memory_heaps_as_slice().iter().enumerate();
@@ -39,13 +42,18 @@ pub(super) fn open(
 ) -> Option<(wgpu::Device, wgpu::Queue)> {
     // SAFETY: the handles are not destroyed, and are used only while `adapter` is borrowed.
     let vulkan = unsafe { adapter.as_hal::<Vulkan>() }?;
-    let (instance, physical) =
-        (vulkan.shared_instance().raw_instance(), vulkan.raw_physical_device());
+    let (instance, physical) = (
+        vulkan.shared_instance().raw_instance(),
+        vulkan.raw_physical_device(),
+    );
     // SAFETY: `physical` is one of this instance's devices.
     let families = unsafe { instance.get_physical_device_queue_family_properties(physical) };
-    let family = families.iter().map(|family| family.queue_flags).position(|flags| {
-        flags.contains(vk::QueueFlags::COMPUTE) && !flags.contains(vk::QueueFlags::GRAPHICS)
-    })? as u32;
+    let family = families
+        .iter()
+        .map(|family| family.queue_flags)
+        .position(|flags| {
+            flags.contains(vk::QueueFlags::COMPUTE) && !flags.contains(vk::QueueFlags::GRAPHICS)
+        })? as u32;
     let choose = Box::new(move |settings: CreateDeviceCallbackArgs| {
         settings.queue_create_infos[0].queue_family_index = family;
     });
@@ -54,6 +62,8 @@ pub(super) fn open(
     unsafe {
         let opened =
             vulkan.open_with_callback(features, limits, &descriptor.memory_hints, Some(choose));
-        adapter.create_device_from_hal(opened.ok()?, descriptor).ok()
+        adapter
+            .create_device_from_hal(opened.ok()?, descriptor)
+            .ok()
     }
 }

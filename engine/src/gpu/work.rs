@@ -58,13 +58,18 @@ impl View {
 
     /// Some of the rows, counted from this view's first.
     pub(super) fn slice(&self, rows: Range<usize>) -> Self {
-        Self { rows: self.rows.start + rows.start..self.rows.start + rows.end, ..self.clone() }
+        Self {
+            rows: self.rows.start + rows.start..self.rows.start + rows.end,
+            ..self.clone()
+        }
     }
 }
 
 /// Cuts `0..count` into ranges of at most `size`.
 pub(super) fn slabs(count: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..count).step_by(size).map(move |first| first..count.min(first + size))
+    (0..count)
+        .step_by(size)
+        .map(move |first| first..count.min(first + size))
 }
 
 /// The device's temporaries, each as large as its largest use so far.
@@ -127,7 +132,10 @@ impl Context {
     pub(super) fn work(&self) -> Result<Work<'_>> {
         self.check()?;
         self.tick();
-        Ok(Work { gpu: self, recorder: lock(&self.recorder) })
+        Ok(Work {
+            gpu: self,
+            recorder: lock(&self.recorder),
+        })
     }
 
     /// One run of a kernel over `grid` workgroups, with `values` as its immediates.
@@ -141,7 +149,12 @@ impl Context {
         let values = bytemuck::bytes_of(values).to_vec();
         let pipeline = self.pipeline(variant, values.len())?;
         let group = self.bind(&pipeline.layout, pipeline.writable, buffers);
-        Ok(Command::Dispatch { pipeline, group, values, grid })
+        Ok(Command::Dispatch {
+            pipeline,
+            group,
+            values,
+            grid,
+        })
     }
 }
 
@@ -170,11 +183,15 @@ impl Work<'_> {
     /// Copies bytes between two different buffers.
     pub(super) fn copy(&mut self, from: &Buffer, span: Range<usize>, to: &Buffer, at: usize) {
         let (from, to) = (wgpu::Buffer::clone(from), wgpu::Buffer::clone(to));
-        self.recorder.commands.push(Command::Copy { from, span, to, at });
+        self.recorder
+            .commands
+            .push(Command::Copy { from, span, to, at });
     }
 
     pub(super) fn clear(&mut self, buffer: &Buffer, span: Range<usize>) {
-        self.recorder.commands.push(Command::Clear(wgpu::Buffer::clone(buffer), span));
+        self.recorder
+            .commands
+            .push(Command::Clear(wgpu::Buffer::clone(buffer), span));
     }
 
     /// Submits what has been recorded.
@@ -223,7 +240,9 @@ impl Work<'_> {
             }
             None => {}
         }
-        let buffer = self.gpu.allocate(self.roomy(bytes), "the activations of a step")?;
+        let buffer = self
+            .gpu
+            .allocate(self.roomy(bytes), "the activations of a step")?;
         self.recorder.scratch.insert(which, buffer.clone());
         Ok(buffer)
     }
@@ -233,7 +252,10 @@ impl Work<'_> {
         let more = spare_bytes(bytes as u64, self.gpu.memory.budget()) as usize;
         let plenty = bytes.saturating_add(more).saturating_mul(4) < self.gpu.memory.room();
         if plenty {
-            bytes.saturating_add(more).min(self.gpu.abilities.binding).max(bytes)
+            bytes
+                .saturating_add(more)
+                .min(self.gpu.abilities.binding)
+                .max(bytes)
         } else {
             bytes
         }
@@ -242,6 +264,10 @@ impl Work<'_> {
     /// A temporary for `count` rows.
     pub(super) fn rows(&mut self, which: Scratch, count: usize, width: usize) -> Result<View> {
         let buffer = self.scratch(which, count * padded(width) * size_of::<f32>())?;
-        Ok(View { buffer, rows: 0..count, width })
+        Ok(View {
+            buffer,
+            rows: 0..count,
+            width,
+        })
     }
 }

@@ -63,7 +63,11 @@ pub enum Gate {
 
 impl Default for GatedProduct {
     fn default() -> Self {
-        Self { gate: Gate::Swish { alpha: 1.0 }, limit: None, offset: 0.0 }
+        Self {
+            gate: Gate::Swish { alpha: 1.0 },
+            limit: None,
+            offset: 0.0,
+        }
     }
 }
 
@@ -85,7 +89,14 @@ impl Activation {
     }
 
     pub(crate) fn is_valid(self) -> bool {
-        let Self::GatedProduct(GatedProduct { gate, limit, offset }) = self else { return true };
+        let Self::GatedProduct(GatedProduct {
+            gate,
+            limit,
+            offset,
+        }) = self
+        else {
+            return true;
+        };
         let gate_is_valid = !matches!(gate, Gate::Swish { alpha } if !alpha.is_finite());
         gate_is_valid && offset.is_finite() && limit.is_none_or(|limit| limit >= 0.0)
     }

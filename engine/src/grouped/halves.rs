@@ -29,7 +29,10 @@ impl Rows {
             let (head, values) = halves.split_at_mut(SCALE);
             head.copy_from_slice(&bytemuck::cast::<f32, [f16; SCALE]>(scale));
             let factor = scale.recip();
-            scaled.iter_mut().zip(row).for_each(|(scaled, value)| *scaled = value * factor);
+            scaled
+                .iter_mut()
+                .zip(row)
+                .for_each(|(scaled, value)| *scaled = value * factor);
             values.convert_from_f32_slice(&scaled);
         }
         all
@@ -38,9 +41,17 @@ impl Rows {
     /// Takes back rows of `width` that travelled as the bytes of [`Rows::to_halves`].
     pub fn from_halves(width: usize, bytes: &[u8]) -> Result<Self> {
         let row_bytes = Self::halves_bytes(width);
-        expect_size("the number of stray bytes in some rows", bytes.len() % row_bytes, 0)?;
+        expect_size(
+            "the number of stray bytes in some rows",
+            bytes.len() % row_bytes,
+            0,
+        )?;
         let mut rows = Self::new(width, vec![0.0; bytes.len() / row_bytes * width])?;
-        for (row, bytes) in rows.values_mut().chunks_mut(width).zip(bytes.chunks(row_bytes)) {
+        for (row, bytes) in rows
+            .values_mut()
+            .chunks_mut(width)
+            .zip(bytes.chunks(row_bytes))
+        {
             let (scale, values) = bytes.split_at(size_of::<f32>());
             let scale: f32 = bytemuck::pod_read_unaligned(scale);
             bytemuck::pod_collect_to_vec::<u8, f16>(values).convert_to_f32_slice(row);
@@ -74,17 +85,26 @@ mod tests {
     #[test]
     fn rows_of_any_size_keep_eleven_bits() {
         let sizes = [0.0, 1e-30, 1.0, 7e4, 1e38];
-        let values = sizes.iter().flat_map(|size| [1.999_99, -1.234_567, 3e-8].map(|it| it * size));
+        let values = sizes
+            .iter()
+            .flat_map(|size| [1.999_99, -1.234_567, 3e-8].map(|it| it * size));
         let rows = Rows::new(3, values.collect()).unwrap();
         for (found, value) in round_trip(&rows).values().iter().zip(rows.values()) {
-            assert!((found - value).abs() <= value.abs() / 2048.0, "{found} for {value}");
+            assert!(
+                (found - value).abs() <= value.abs() / 2048.0,
+                "{found} for {value}"
+            );
         }
     }
 
     #[test]
     fn what_is_no_number_stays_none_and_stray_bytes_are_refused() {
         let rows = Rows::new(2, vec![f32::NAN, 1.0, 1.0, f32::INFINITY]).unwrap();
-        assert!(round_trip(&rows).iter().all(|row| row.iter().any(|value| !value.is_finite())));
+        assert!(
+            round_trip(&rows)
+                .iter()
+                .all(|row| row.iter().any(|value| !value.is_finite()))
+        );
         assert!(Rows::from_halves(2, &[0; 9]).is_err() && Rows::from_halves(0, &[0; 4]).is_err());
     }
 }

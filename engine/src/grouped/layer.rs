@@ -39,7 +39,11 @@ impl Expert {
     fn check(&self, index: usize, hidden: usize, activation: Activation) -> Result<()> {
         match (&self.gate, activation) {
             (Some(gate), Activation::GatedProduct(_)) => {
-                gate.check(&format!("expert {index}'s gate matrix"), self.width(), hidden)?;
+                gate.check(
+                    &format!("expert {index}'s gate matrix"),
+                    self.width(),
+                    hidden,
+                )?;
             }
             (None, Activation::Relu2) => {}
             _ => {
@@ -49,8 +53,13 @@ impl Expert {
                 )));
             }
         }
-        self.up.check(&format!("expert {index}'s up matrix"), self.width(), hidden)?;
-        self.down.check(&format!("expert {index}'s down matrix"), hidden, self.width())
+        self.up
+            .check(&format!("expert {index}'s up matrix"), self.width(), hidden)?;
+        self.down.check(
+            &format!("expert {index}'s down matrix"),
+            hidden,
+            self.width(),
+        )
     }
 }
 
@@ -80,13 +89,20 @@ pub struct ExpertLayer {
 impl ExpertLayer {
     /// Checks that the experts' shapes fit each other and the activation.
     pub fn new(activation: Activation, experts: Vec<Expert>) -> Result<Self> {
-        let hidden = experts.first().map_or(0, |expert| expert.up.weight.columns());
+        let hidden = experts
+            .first()
+            .map_or(0, |expert| expert.up.weight.columns());
         check_layer(activation, hidden, experts.len())?;
         for (index, expert) in experts.iter().enumerate() {
             expert.check(index, hidden, activation)?;
         }
         let biased = experts.iter().any(|expert| expert.down.bias.is_some());
-        Ok(Self { activation, hidden, experts, biased })
+        Ok(Self {
+            activation,
+            hidden,
+            experts,
+            biased,
+        })
     }
 
     /// The experts' non-linearity.
@@ -107,7 +123,12 @@ impl ExpertLayer {
     /// Every expert as one whole piece.
     pub fn pieces(&self) -> Vec<Piece> {
         let whole = |(expert, weights): (usize, &Expert)| Piece::new(expert, 0..weights.width());
-        self.experts.iter().enumerate().map(whole).filter(|p| !p.columns.is_empty()).collect()
+        self.experts
+            .iter()
+            .enumerate()
+            .map(whole)
+            .filter(|p| !p.columns.is_empty())
+            .collect()
     }
 
     /// Fails unless `rows` and `routes` suit the layer and each other.
@@ -123,24 +144,44 @@ impl ExpertLayer {
             let mut term = Rows::zeros(routes.count(), self.hidden);
             for (sums, routes) in term.values_mut().chunks_mut(self.hidden).zip(routes.iter()) {
                 for route in routes {
-                    let bias = self.experts[route.expert as usize].down.bias.iter().flatten();
-                    sums.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += route.weight * bias);
+                    let bias = self.experts[route.expert as usize]
+                        .down
+                        .bias
+                        .iter()
+                        .flatten();
+                    sums.iter_mut()
+                        .zip(bias)
+                        .for_each(|(sum, bias)| *sum += route.weight * bias);
                 }
             }
             term
         });
-        Ok(PostReduce { count: routes.count(), width: self.hidden, term })
+        Ok(PostReduce {
+            count: routes.count(),
+            width: self.hidden,
+            term,
+        })
     }
 
     /// The weights of `pieces`, which must be of different experts. Nothing is read yet.
     #[doc(hidden)]
     pub fn parcel(&self, pieces: &[Piece]) -> Result<Parcel> {
-        let cut = pieces.iter().map(|piece| Ok((piece.expert, self.cut(piece)?)));
-        Parcel::new(self.activation, self.hidden, self.experts.len(), cut.collect::<Result<_>>()?)
+        let cut = pieces
+            .iter()
+            .map(|piece| Ok((piece.expert, self.cut(piece)?)));
+        Parcel::new(
+            self.activation,
+            self.hidden,
+            self.experts.len(),
+            cut.collect::<Result<_>>()?,
+        )
     }
 
     fn cut(&self, piece: &Piece) -> Result<Expert> {
-        let Piece { expert: index, columns } = piece;
+        let Piece {
+            expert: index,
+            columns,
+        } = piece;
         let fits = |expert: &&Expert| {
             let block = expert.down.weight.format().block_values();
             let aligned = columns.start.is_multiple_of(block) && columns.end.is_multiple_of(block);
@@ -152,7 +193,10 @@ impl ExpertLayer {
             ))
         })?;
         Ok(Expert {
-            gate: expert.gate.as_ref().map(|gate| gate.slice_rows(columns.clone())),
+            gate: expert
+                .gate
+                .as_ref()
+                .map(|gate| gate.slice_rows(columns.clone())),
             up: expert.up.slice_rows(columns.clone()),
             down: expert.down.weight.slice_columns(columns.clone()).into(),
         })
@@ -190,7 +234,12 @@ impl Parcel {
         }
         pieces.retain(|(_, piece)| piece.width() > 0);
         pieces.sort_by_key(|(index, _)| *index);
-        Ok(Self { activation, hidden, layer_experts, pieces })
+        Ok(Self {
+            activation,
+            hidden,
+            layer_experts,
+            pieces,
+        })
     }
 
     /// The experts' non-linearity.
@@ -220,7 +269,12 @@ impl Parcel {
 
     /// The pieces of the experts that are `kept`.
     pub(crate) fn only(&self, kept: impl Fn(usize) -> bool) -> Self {
-        let pieces = self.pieces.iter().filter(|(expert, _)| kept(*expert)).cloned().collect();
+        let pieces = self
+            .pieces
+            .iter()
+            .filter(|(expert, _)| kept(*expert))
+            .cloned()
+            .collect();
         Self { pieces, ..*self }
     }
 }

@@ -41,12 +41,18 @@ impl WholeOperation {
     /// Moves all of `layer` to `device`.
     pub fn load(device: &Device, layer: &ExpertLayer) -> Result<Self> {
         let parcel = device.load_parcel(&layer.parcel(&layer.pieces())?)?;
-        Ok(Self { layer: layer.clone(), parcel })
+        Ok(Self {
+            layer: layer.clone(),
+            parcel,
+        })
     }
 
     /// The layer's output for each row.
     pub fn apply(&self, rows: &Rows, routes: &Routes) -> Result<Rows> {
-        reduce([self.parcel.partial(rows, routes)?], self.layer.post_reduce(routes)?)
+        reduce(
+            [self.parcel.partial(rows, routes)?],
+            self.layer.post_reduce(routes)?,
+        )
     }
 }
 
@@ -63,12 +69,17 @@ impl ShardOperation {
         let load = |pieces: Vec<Piece>| device.load_parcel(&layer.parcel(&pieces)?);
         let mut bundles = bundle(pieces).into_iter();
         let first = load(bundles.next().unwrap_or_default())?;
-        Ok(Self { first, rest: bundles.map(load).collect::<Result<_>>()? })
+        Ok(Self {
+            first,
+            rest: bundles.map(load).collect::<Result<_>>()?,
+        })
     }
 
     /// What the pieces contribute to each row.
     pub fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Partial> {
         let first = self.first.partial(rows, routes)?;
-        self.rest.iter().try_fold(first, |sum, parcel| sum.merge(&parcel.partial(rows, routes)?))
+        self.rest.iter().try_fold(first, |sum, parcel| {
+            sum.merge(&parcel.partial(rows, routes)?)
+        })
     }
 }

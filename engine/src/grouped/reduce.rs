@@ -12,7 +12,11 @@ pub struct Partial(pub(crate) Rows);
 impl Partial {
     /// Takes back a partial that travelled as [`Partial::as_bytes`].
     pub fn from_bytes(width: usize, bytes: &[u8]) -> Result<Self> {
-        expect_size("the number of stray bytes in a partial", bytes.len() % size_of::<f32>(), 0)?;
+        expect_size(
+            "the number of stray bytes in a partial",
+            bytes.len() % size_of::<f32>(),
+            0,
+        )?;
         Rows::new(width, bytemuck::pod_collect_to_vec(bytes)).map(Self)
     }
 
@@ -24,7 +28,11 @@ impl Partial {
     /// Spreads a partial of only some `rows` over all `count`; the others got nothing from it.
     #[doc(hidden)]
     pub fn scatter(self, rows: &[usize], count: usize) -> Result<Self> {
-        expect_size("the number of rows in a partial", self.0.count(), rows.len())?;
+        expect_size(
+            "the number of rows in a partial",
+            self.0.count(),
+            rows.len(),
+        )?;
         let mut all = Rows::zeros(count, self.0.width());
         for (&row, values) in rows.iter().zip(self.0.iter()) {
             all.values_mut()[row * values.len()..][..values.len()].copy_from_slice(values);
@@ -35,8 +43,16 @@ impl Partial {
     /// The partial of this one's pieces and `other`'s together.
     pub fn merge(mut self, other: &Self) -> Result<Self> {
         expect_size("the width of a partial", other.0.width(), self.0.width())?;
-        expect_size("the number of rows in a partial", other.0.count(), self.0.count())?;
-        self.0.values_mut().iter_mut().zip(other.0.values()).for_each(|(sum, x)| *sum += x);
+        expect_size(
+            "the number of rows in a partial",
+            other.0.count(),
+            self.0.count(),
+        )?;
+        self.0
+            .values_mut()
+            .iter_mut()
+            .zip(other.0.values())
+            .for_each(|(sum, x)| *sum += x);
         Ok(self)
     }
 }
@@ -58,7 +74,9 @@ pub fn reduce(
 ) -> Result<Rows> {
     let PostReduce { count, width, term } = post_reduce;
     let mut terms = partials.into_iter().chain(term.map(Partial));
-    let first = terms.next().unwrap_or_else(|| Partial(Rows::zeros(count, width)));
+    let first = terms
+        .next()
+        .unwrap_or_else(|| Partial(Rows::zeros(count, width)));
     expect_size("the width of a partial", first.0.width(), width)?;
     expect_size("the number of rows in a partial", first.0.count(), count)?;
     Ok(terms.try_fold(first, |sum, partial| sum.merge(&partial))?.0)

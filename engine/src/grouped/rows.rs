@@ -16,7 +16,9 @@ impl Rows {
     pub fn new(width: usize, values: Vec<f32>) -> Result<Self> {
         if width == 0 || !values.len().is_multiple_of(width) {
             let count = values.len();
-            return Err(Error::Input(format!("{count} values do not make rows of {width}")));
+            return Err(Error::Input(format!(
+                "{count} values do not make rows of {width}"
+            )));
         }
         Ok(Self { width, values })
     }
@@ -24,7 +26,10 @@ impl Rows {
     /// `count` rows of zeros. Panics if `width` is 0.
     pub fn zeros(count: usize, width: usize) -> Self {
         assert!(width > 0, "rows must have a width");
-        Self { width, values: vec![0.0; count * width] }
+        Self {
+            width,
+            values: vec![0.0; count * width],
+        }
     }
 
     /// The number of rows.
@@ -55,7 +60,10 @@ impl Rows {
     /// A copy of some rows. Panics if one is out of range.
     #[doc(hidden)]
     pub fn select(&self, rows: &[usize]) -> Self {
-        Self { width: self.width, values: select(&self.values, self.width, rows) }
+        Self {
+            width: self.width,
+            values: select(&self.values, self.width, rows),
+        }
     }
 
     /// Gives up the values, row after row.
@@ -86,14 +94,25 @@ impl Routes {
     pub fn new(per_row: usize, routes: Vec<Route>) -> Result<Self> {
         if per_row == 0 || !routes.len().is_multiple_of(per_row) {
             let count = routes.len();
-            return Err(Error::Input(format!("{count} routes do not make rows of {per_row}")));
+            return Err(Error::Input(format!(
+                "{count} routes do not make rows of {per_row}"
+            )));
         }
         Ok(Self { per_row, routes })
     }
 
     /// The routes of a dense layer: every row to expert 0, with weight 1.
     pub fn dense(rows: usize) -> Self {
-        Self { per_row: 1, routes: vec![Route { expert: 0, weight: 1.0 }; rows] }
+        Self {
+            per_row: 1,
+            routes: vec![
+                Route {
+                    expert: 0,
+                    weight: 1.0
+                };
+                rows
+            ],
+        }
     }
 
     /// The number of rows.
@@ -119,7 +138,10 @@ impl Routes {
     /// A copy of some rows' routes. Panics if one is out of range.
     #[doc(hidden)]
     pub fn select(&self, rows: &[usize]) -> Self {
-        Self { per_row: self.per_row, routes: select(&self.routes, self.per_row, rows) }
+        Self {
+            per_row: self.per_row,
+            routes: select(&self.routes, self.per_row, rows),
+        }
     }
 
     /// Fails unless these are the routes of `rows`, which are `hidden` wide, among `experts`.
@@ -131,7 +153,11 @@ impl Routes {
 
     /// Fails unless every route names one of `experts` experts.
     pub(crate) fn check(&self, experts: usize) -> Result<()> {
-        match self.routes.iter().find(|route| route.expert as usize >= experts) {
+        match self
+            .routes
+            .iter()
+            .find(|route| route.expert as usize >= experts)
+        {
             None => Ok(()),
             Some(Route { expert, .. }) => Err(Error::Input(format!(
                 "a route names expert {expert}, but the layer has only {experts}"
@@ -141,5 +167,8 @@ impl Routes {
 }
 
 fn select<T: Copy>(all: &[T], width: usize, rows: &[usize]) -> Vec<T> {
-    rows.iter().map(|row| &all[row * width..][..width]).collect::<Vec<_>>().concat()
+    rows.iter()
+        .map(|row| &all[row * width..][..width])
+        .collect::<Vec<_>>()
+        .concat()
 }

@@ -111,7 +111,9 @@ pub(crate) struct FeedForward {
 
 impl FeedForward {
     pub(crate) fn routes_per_row(&self) -> usize {
-        self.router.as_ref().map_or(1, |router| router.top_k + router.shared)
+        self.router
+            .as_ref()
+            .map_or(1, |router| router.top_k + router.shared)
     }
 }
 

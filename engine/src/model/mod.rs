@@ -91,7 +91,11 @@ impl Model {
 
     /// The size of the weights that stay with the decoder: all but experts, head and embedding.
     pub fn trunk_bytes(&self) -> usize {
-        self.blocks.iter().flat_map(Block::trunk_linears).map(|linear| linear.weight.bytes()).sum()
+        self.blocks
+            .iter()
+            .flat_map(Block::trunk_linears)
+            .map(|linear| linear.weight.bytes())
+            .sum()
     }
 
     /// The decoder's multiplications and additions for the first `tokens` of a sequence.
@@ -103,7 +107,11 @@ impl Model {
             }
             _ => 0,
         });
-        2 * tokens * linears.map(|it| it.weight.shape().values()).chain(attending).sum::<usize>()
+        2 * tokens
+            * linears
+                .map(|it| it.weight.shape().values())
+                .chain(attending)
+                .sum::<usize>()
     }
 
     /// The size of one page of the KV cache, over all layers.

@@ -11,16 +11,31 @@ use crate::{
 };
 
 fn attention(case: &str, changes: Value) -> Vec<Attention> {
-    let blocks = open(edited(case, changes).path()).unwrap().blocks.into_iter();
+    let blocks = open(edited(case, changes).path())
+        .unwrap()
+        .blocks
+        .into_iter();
     blocks
-        .filter_map(|b| if let Block::Attention(block) = b { Some(block) } else { None })
+        .filter_map(|b| {
+            if let Block::Attention(block) = b {
+                Some(block)
+            } else {
+                None
+            }
+        })
         .collect()
 }
 
 fn random(case: &str, changes: Value, quantize: Option<Format>) -> Result<Model> {
     let folder = edited(case, changes);
     std::fs::remove_file(folder.path().join("model.safetensors")).unwrap();
-    Model::open(&folder.path().join("config.json"), &OpenOptions { random_weights: true, quantize })
+    Model::open(
+        &folder.path().join("config.json"),
+        &OpenOptions {
+            random_weights: true,
+            quantize,
+        },
+    )
 }
 
 #[test]
@@ -32,12 +47,18 @@ fn older_spellings_and_absent_keys_mean_the_same() {
             json!({"rope_parameters": "absent", "rope_theta": 500, "rope_scaling": yarn,
                          "rms_norm_eps": "absent", "hidden_act": "absent", "head_dim": null}),
         ),
-        ("mixtral", json!({"rope_parameters": "absent", "rope_scaling": null})),
+        (
+            "mixtral",
+            json!({"rope_parameters": "absent", "rope_scaling": null}),
+        ),
         (
             "qwen3_moe",
             json!({"num_local_experts": "absent", "num_experts": 5, "sliding_window": 4}),
         ),
-        ("olmoe", json!({"norm_topk_prob": "absent", "num_key_value_heads": "absent"})),
+        (
+            "olmoe",
+            json!({"norm_topk_prob": "absent", "num_key_value_heads": "absent"}),
+        ),
         (
             "gpt_oss",
             json!({"layer_types": "absent", "swiglu_alpha": "absent", "attention_bias": "absent"}),
@@ -54,10 +75,17 @@ fn older_spellings_and_absent_keys_mean_the_same() {
 
 #[test]
 fn windows_follow_the_settings() {
-    let windows =
-        |case, changes| attention(case, changes).iter().map(|a| a.window).collect::<Vec<_>>();
+    let windows = |case, changes| {
+        attention(case, changes)
+            .iter()
+            .map(|a| a.window)
+            .collect::<Vec<_>>()
+    };
     assert_eq!(windows("gpt_oss", json!({})), [Some(8), None]);
-    assert_eq!(windows("mixtral", json!({"sliding_window": 5})), [Some(5); 2]);
+    assert_eq!(
+        windows("mixtral", json!({"sliding_window": 5})),
+        [Some(5); 2]
+    );
     let later = json!({"use_sliding_window": true, "sliding_window": 5, "max_window_layers": 1,
                        "layer_types": "absent"});
     assert_eq!(windows("qwen3", later), [None, Some(5)]);
@@ -65,10 +93,17 @@ fn windows_follow_the_settings() {
 
 #[test]
 fn rope_scaling_changes_frequencies_and_magnitude() {
-    let rope =
-        |scaling| attention("llama", json!({"rope_parameters": scaling})).remove(0).rope.unwrap();
+    let rope = |scaling| {
+        attention("llama", json!({"rope_parameters": scaling}))
+            .remove(0)
+            .rope
+            .unwrap()
+    };
     let linear = rope(json!({"rope_type": "linear", "factor": 4, "rope_theta": 256}));
-    assert_eq!(linear.frequencies, [2, 3, 4, 5, 6, 7, 8, 9].map(|power| 0.5f32.powi(power)));
+    assert_eq!(
+        linear.frequencies,
+        [2, 3, 4, 5, 6, 7, 8, 9].map(|power| 0.5f32.powi(power))
+    );
     let yarn = |key: &str| rope(json!({"rope_type": "yarn", "factor": 20, key: 2})).magnitude;
     assert_eq!(yarn("attention_factor"), 2.0);
     // `mscale` counts only beside `mscale_all_dim`.
@@ -78,16 +113,52 @@ fn rope_scaling_changes_frequencies_and_magnitude() {
 #[test]
 fn settings_that_are_wrong_or_not_implemented_are_named() {
     for (case, changes, words) in [
-        ("llama", json!({"model_type": "bert"}), "model_type is \"bert\", but Partita supports"),
-        ("llama", json!({"model_type": "absent"}), "model_type is missing"),
-        ("llama", json!({"hidden_act": "gelu"}), "hidden_act is \"gelu\""),
-        ("llama", json!({"rope_scaling": {"type": "dynamic"}}), "rope_scaling.type is \"dynamic\""),
-        ("llama", json!({"rope_scaling": {"type": "linear"}}), "rope_scaling.factor is missing"),
-        ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor is 0.5"),
-        ("llama", json!({"quantization_config": {"quant_method": "awq"}}), "is \"awq\""),
-        ("llama", json!({"num_key_value_heads": 3}), "must divide the 4 heads"),
+        (
+            "llama",
+            json!({"model_type": "bert"}),
+            "model_type is \"bert\", but Partita supports",
+        ),
+        (
+            "llama",
+            json!({"model_type": "absent"}),
+            "model_type is missing",
+        ),
+        (
+            "llama",
+            json!({"hidden_act": "gelu"}),
+            "hidden_act is \"gelu\"",
+        ),
+        (
+            "llama",
+            json!({"rope_scaling": {"type": "dynamic"}}),
+            "rope_scaling.type is \"dynamic\"",
+        ),
+        (
+            "llama",
+            json!({"rope_scaling": {"type": "linear"}}),
+            "rope_scaling.factor is missing",
+        ),
+        (
+            "llama",
+            json!({"partial_rotary_factor": 0.5}),
+            "partial_rotary_factor is 0.5",
+        ),
+        (
+            "llama",
+            json!({"quantization_config": {"quant_method": "awq"}}),
+            "is \"awq\"",
+        ),
+        (
+            "llama",
+            json!({"num_key_value_heads": 3}),
+            "must divide the 4 heads",
+        ),
         ("llama", json!({"head_dim": 15}), "even head sizes"),
-        ("llama", json!({"hidden_size": "64"}), "hidden_size is \"64\", but it must be a whole"),
+        (
+            "llama",
+            json!({"hidden_size": "64"}),
+            "hidden_size is \"64\", but it must be a whole",
+        ),
         ("llama", json!({"rms_norm_eps": -1}), "rms_norm_eps is -1"),
         (
             "llama",
@@ -99,19 +170,55 @@ fn settings_that_are_wrong_or_not_implemented_are_named() {
             json!({"num_hidden_layers": 3}),
             "model.layers.2.input_layernorm.weight is missing",
         ),
-        ("llama", json!({"num_hidden_layers": 1}), "it has a tensor model.layers.1."),
-        ("llama", json!({"mlp_bias": false}), "it has a tensor model.layers.0.mlp.down_proj.bias"),
-        ("arcee", json!({"hidden_act": "silu"}), "hidden_act is \"silu\""),
-        ("granitemoe", json!({"tie_word_embeddings": false}), "lm_head.weight is missing"),
+        (
+            "llama",
+            json!({"num_hidden_layers": 1}),
+            "it has a tensor model.layers.1.",
+        ),
+        (
+            "llama",
+            json!({"mlp_bias": false}),
+            "it has a tensor model.layers.0.mlp.down_proj.bias",
+        ),
+        (
+            "arcee",
+            json!({"hidden_act": "silu"}),
+            "hidden_act is \"silu\"",
+        ),
+        (
+            "granitemoe",
+            json!({"tie_word_embeddings": false}),
+            "lm_head.weight is missing",
+        ),
         ("mixtral", json!({"num_experts_per_tok": 5}), "from 1 to 4"),
         ("olmoe", json!({"clip_qkv": 8}), "clip_qkv is 8"),
         ("olmoe", json!({"num_experts": 0}), "num_experts is 0"),
-        ("qwen3", json!({"layer_types": ["full_attention"]}), "there are 2 layers"),
-        ("gpt_oss_mxfp4", json!({"quantization_config": {"quant_method": "fp8"}}), "is \"fp8\""),
-        ("nemotron_h", json!({"mamba_hidden_act": "relu"}), "mamba_hidden_act is \"relu\""),
-        ("nemotron_h", json!({"mlp_hidden_act": "silu"}), "mlp_hidden_act is \"silu\""),
+        (
+            "qwen3",
+            json!({"layer_types": ["full_attention"]}),
+            "there are 2 layers",
+        ),
+        (
+            "gpt_oss_mxfp4",
+            json!({"quantization_config": {"quant_method": "fp8"}}),
+            "is \"fp8\"",
+        ),
+        (
+            "nemotron_h",
+            json!({"mamba_hidden_act": "relu"}),
+            "mamba_hidden_act is \"relu\"",
+        ),
+        (
+            "nemotron_h",
+            json!({"mlp_hidden_act": "silu"}),
+            "mlp_hidden_act is \"silu\"",
+        ),
         ("nemotron_h_moe", json!({"n_group": 5}), "n_group is 5"),
-        ("nemotron_h_moe", json!({"moe_latent_size": 32}), "moe_latent_size is 32"),
+        (
+            "nemotron_h_moe",
+            json!({"moe_latent_size": 32}),
+            "moe_latent_size is 32",
+        ),
     ] {
         assert_refused(edited(case, changes).path(), words);
     }
@@ -120,10 +227,22 @@ fn settings_that_are_wrong_or_not_implemented_are_named() {
 #[test]
 fn absurd_sizes_are_refused_with_random_weights_too() {
     for (changes, words) in [
-        (json!({"num_hidden_layers": 1_000_000_000}), "from 1 to 1024"),
-        (json!({"vocab_size": 1u64 << 40}), "vocab_size is 1099511627776"),
-        (json!({"hidden_size": 1 << 20, "vocab_size": 1 << 20, "head_dim": 2}), "too large"),
-        (json!({"num_hidden_layers": 1024, "num_local_experts": 4096}), "all layers together"),
+        (
+            json!({"num_hidden_layers": 1_000_000_000}),
+            "from 1 to 1024",
+        ),
+        (
+            json!({"vocab_size": 1u64 << 40}),
+            "vocab_size is 1099511627776",
+        ),
+        (
+            json!({"hidden_size": 1 << 20, "vocab_size": 1 << 20, "head_dim": 2}),
+            "too large",
+        ),
+        (
+            json!({"num_hidden_layers": 1024, "num_local_experts": 4096}),
+            "all layers together",
+        ),
     ] {
         let message = random("granitemoe", changes, None).unwrap_err().to_string();
         assert!(message.contains(words), "{message}");
@@ -139,11 +258,20 @@ fn random_weights_have_the_shapes_and_formats_of_real_ones() {
     };
     for case in cases_with("config.json") {
         for quantize in [None, Some(Format::Q4_K)] {
-            let real = Model::open(&tiny(&case), &OpenOptions { quantize, ..Default::default() });
+            let real = Model::open(
+                &tiny(&case),
+                &OpenOptions {
+                    quantize,
+                    ..Default::default()
+                },
+            );
             let made_up = random(&case, json!({}), quantize).unwrap();
             assert_eq!(shapes(&made_up), shapes(&real.unwrap()), "{case}");
             let all = values(&made_up);
-            assert!((1..all.len()).all(|i| !all[..i].contains(&all[i])), "{case} repeats a matrix");
+            assert!(
+                (1..all.len()).all(|i| !all[..i].contains(&all[i])),
+                "{case} repeats a matrix"
+            );
         }
     }
 }
@@ -151,27 +279,51 @@ fn random_weights_have_the_shapes_and_formats_of_real_ones() {
 #[test]
 fn rows_that_a_block_does_not_divide_take_the_next_format() {
     use Format::{BF16, Q4_0, Q4_K, Q6_K, Q8_0};
-    for (width, asked, down) in
-        [(512, Q4_K, Q4_K), (96, Q4_K, Q4_0), (96, Q6_K, Q8_0), (100, Q4_K, BF16)]
-    {
+    for (width, asked, down) in [
+        (512, Q4_K, Q4_K),
+        (96, Q4_K, Q4_0),
+        (96, Q6_K, Q8_0),
+        (100, Q4_K, BF16),
+    ] {
         let sizes = json!({"hidden_size": 256, "intermediate_size": width});
         let model = random("mixtral", sizes, Some(asked)).unwrap();
-        let Block::FeedForward(block) = &model.blocks[1] else { panic!() };
+        let Block::FeedForward(block) = &model.blocks[1] else {
+            panic!()
+        };
         let expert = &block.experts.experts()[0];
-        assert_eq!([expert.up.weight.format(), expert.down.weight.format()], [asked, down]);
+        assert_eq!(
+            [expert.up.weight.format(), expert.down.weight.format()],
+            [asked, down]
+        );
         assert_eq!(block.router.as_ref().unwrap().scores.weight.format(), BF16);
     }
 }
 
 #[test]
 fn quantised_weights_stay_close() {
-    let options = |format| OpenOptions { quantize: Some(format), ..Default::default() };
-    for path in [tiny("gpt_oss"), tiny("gpt_oss_mxfp4"), tiny("llama").join("model.gguf")] {
+    let options = |format| OpenOptions {
+        quantize: Some(format),
+        ..Default::default()
+    };
+    for path in [
+        tiny("gpt_oss"),
+        tiny("gpt_oss_mxfp4"),
+        tiny("llama").join("model.gguf"),
+    ] {
         let quantised = Model::open(&path, &options(Format::Q8_0)).unwrap();
         assert_eq!(quantised.head.format(), Format::Q8_0);
-        for (found, exact) in values(&quantised).into_iter().zip(values(&open(&path).unwrap())) {
+        for (found, exact) in values(&quantised)
+            .into_iter()
+            .zip(values(&open(&path).unwrap()))
+        {
             let step = exact.0.iter().fold(0f32, |peak, x| peak.max(x.abs())) / 127.0;
-            assert!(found.0.iter().zip(&exact.0).all(|(a, b)| (a - b).abs() < 0.6 * step));
+            assert!(
+                found
+                    .0
+                    .iter()
+                    .zip(&exact.0)
+                    .all(|(a, b)| (a - b).abs() < 0.6 * step)
+            );
         }
     }
     let error = Model::open(&tiny("llama"), &options(Format::Q5_K)).unwrap_err();

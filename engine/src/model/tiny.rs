@@ -39,7 +39,10 @@ impl Model {
 }
 
 fn norm() -> Norm {
-    Norm { gain: vec![1.0; HIDDEN], epsilon: 1e-5 }
+    Norm {
+        gain: vec![1.0; HIDDEN],
+        epsilon: 1e-5,
+    }
 }
 
 struct Weights {
@@ -50,7 +53,13 @@ impl Weights {
     /// Its outputs are about as large as its inputs.
     fn matrix(&mut self, rows: usize, columns: usize) -> Result<Matrix> {
         self.seed += 1;
-        Matrix::random(Format::F32, rows, columns, self.seed, (columns as f32).sqrt().recip())
+        Matrix::random(
+            Format::F32,
+            rows,
+            columns,
+            self.seed,
+            (columns as f32).sqrt().recip(),
+        )
     }
 
     fn attention(&mut self) -> Result<Attention> {
@@ -80,7 +89,10 @@ impl Weights {
         Ok(Expert {
             gate: Some(self.matrix(WIDTH, HIDDEN)?.into()),
             up: self.matrix(WIDTH, HIDDEN)?.into(),
-            down: Linear { weight: self.matrix(HIDDEN, WIDTH)?, bias },
+            down: Linear {
+                weight: self.matrix(HIDDEN, WIDTH)?,
+                bias,
+            },
         })
     }
 
@@ -95,6 +107,10 @@ impl Weights {
         };
         let experts = (0..EXPERTS).map(|_| self.expert()).collect::<Result<_>>()?;
         let experts = ExpertLayer::new(Activation::swiglu(), experts)?;
-        Ok(FeedForward { norm: norm(), router: Some(router), experts })
+        Ok(FeedForward {
+            norm: norm(),
+            router: Some(router),
+            experts,
+        })
     }
 }

@@ -44,7 +44,14 @@ pub(super) struct Decision {
 }
 
 pub(super) fn decide(operation: &Operation, location: Location, profiles: Profiles) -> Decision {
-    let &Operation { rows, complexity, elements, fused_with, on_cpu, on_gpu } = operation;
+    let &Operation {
+        rows,
+        complexity,
+        elements,
+        fused_with,
+        on_cpu,
+        on_gpu,
+    } = operation;
     let (processor, reason) = match (profiles.gpu, location, fused_with) {
         (None, ..) => (Processor::Cpu, Disabled),
         (_, Location::Gpu, _) => (Processor::Gpu, Residency),
@@ -52,7 +59,10 @@ pub(super) fn decide(operation: &Operation, location: Location, profiles: Profil
         _ if rows < SMALL_BATCH => (Processor::Cpu, SmallBatchGuard),
         (Some(gpu), ..) => match gpu.hope(on_gpu, rows).zip(profiles.cpu.hope(on_cpu, rows)) {
             Some((gpu, cpu)) => (Processor::gpu_if(gpu < cpu), ProfileModel),
-            None => (Processor::gpu_if(elements >= complexity.threshold()), Threshold),
+            None => (
+                Processor::gpu_if(elements >= complexity.threshold()),
+                Threshold,
+            ),
         },
     };
     let dataflow = match (processor, location) {
@@ -60,7 +70,11 @@ pub(super) fn decide(operation: &Operation, location: Location, profiles: Profil
         (Processor::Gpu, Location::Gpu) => WeightStationary,
         (Processor::Gpu, Location::Host) => OutputStationary,
     };
-    Decision { processor, dataflow, reason }
+    Decision {
+        processor,
+        dataflow,
+        reason,
+    }
 }
 
 #[cfg(test)]
@@ -75,12 +89,26 @@ mod tests {
     #[test]
     fn reasons_are_asked_in_order() {
         let profile = |fixed| {
-            let (mut profile, cost) = (Profile::default(), Cost { fixed, ..Cost::default() });
-            profile.insert(Measurement { family: Upload, format: None, cost });
+            let (mut profile, cost) = (
+                Profile::default(),
+                Cost {
+                    fixed,
+                    ..Cost::default()
+                },
+            );
+            profile.insert(Measurement {
+                family: Upload,
+                format: None,
+                cost,
+            });
             profile
         };
-        let (none, fast, even, slow) =
-            (&Profile::default(), &profile(1.0), &profile(2.0), &profile(3.0));
+        let (none, fast, even, slow) = (
+            &Profile::default(),
+            &profile(1.0),
+            &profile(2.0),
+            &profile(3.0),
+        );
         #[rustfmt::skip]
         let table = [
             // GPU      where  fused      rows complexity elements
@@ -123,7 +151,15 @@ mod tests {
                 on_gpu: demands,
             };
             let decision = decide(&operation, location, Profiles { cpu: even, gpu });
-            assert_eq!(decision, Decision { processor, dataflow, reason }, "row {index}");
+            assert_eq!(
+                decision,
+                Decision {
+                    processor,
+                    dataflow,
+                    reason
+                },
+                "row {index}"
+            );
         }
     }
 }

@@ -102,8 +102,19 @@ impl Ledger {
     }
 
     pub(super) fn enter(&mut self, entry: Entry) {
-        let Entry { family, decision, rows, predicted, start, duration } = entry;
-        let Decision { processor: device, dataflow, reason } = decision;
+        let Entry {
+            family,
+            decision,
+            rows,
+            predicted,
+            start,
+            duration,
+        } = entry;
+        let Decision {
+            processor: device,
+            dataflow,
+            reason,
+        } = decision;
         let tally = self.tallies.entry((family, decision)).or_insert(Tally {
             family,
             device,
@@ -116,14 +127,28 @@ impl Ledger {
         tally.calls += 1;
         tally.predicted_seconds = tally.predicted_seconds.zip(predicted).map(|(a, b)| a + b);
         tally.measured_seconds += duration.as_secs_f64();
-        if let Some(laps) = self.laps.as_mut().filter(|laps| laps.len() < Account::MAX_LAPS) {
+        if let Some(laps) = self
+            .laps
+            .as_mut()
+            .filter(|laps| laps.len() < Account::MAX_LAPS)
+        {
             let start = start.saturating_duration_since(self.began);
-            laps.push(Lap { family, device, reason, rows, start, duration });
+            laps.push(Lap {
+                family,
+                device,
+                reason,
+                rows,
+                start,
+                duration,
+            });
         }
     }
 
     pub(super) fn account(&self) -> Account {
         let tallies = self.tallies.values().cloned().collect();
-        Account { tallies, laps: self.laps.clone().unwrap_or_default() }
+        Account {
+            tallies,
+            laps: self.laps.clone().unwrap_or_default(),
+        }
     }
 }

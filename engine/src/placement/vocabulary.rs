@@ -90,6 +90,10 @@ impl OpComplexity {
 impl DataflowPolicy {
     /// One row's sums stay in registers while the weights pass. More rows pass each block of weights.
     pub(crate) fn on_cpu(rows: usize) -> Self {
-        if rows == 1 { Self::OutputStationary } else { Self::WeightStationary }
+        if rows == 1 {
+            Self::OutputStationary
+        } else {
+            Self::WeightStationary
+        }
     }
 }

@@ -30,7 +30,11 @@ pub(super) struct Lottery {
 
 impl Lottery {
     pub(super) fn new(seed: u64) -> Self {
-        Self { random: Random(seed), weights: Vec::new(), block_sums: Vec::new() }
+        Self {
+            random: Random(seed),
+            weights: Vec::new(),
+            block_sums: Vec::new(),
+        }
     }
 
     /// An index into `logits`, whose highest value is `highest`.
@@ -40,7 +44,12 @@ impl Lottery {
     /// about halves the weight that is outside.
     pub(super) fn draw(&mut self, logits: &[f32], highest: f32, options: &Sampling) -> usize {
         self.weights.resize(logits.len(), 0.0);
-        weigh(logits, highest, 1.0 / options.temperature, &mut self.weights);
+        weigh(
+            logits,
+            highest,
+            1.0 / options.temperature,
+            &mut self.weights,
+        );
         let mut total = self.add_up();
         let nucleus = total * f64::from(options.top_p);
         if options.min_p > 0.0 {
@@ -94,7 +103,11 @@ fn clear(weights: &mut [f32], unwanted: impl Fn(f32) -> bool) {
 /// is. If rounding leaves the point past the end, the last entry that has any weight.
 fn locate(weights: &[f32], mut point: f64) -> (usize, f64) {
     let mut found = (0, 0.0);
-    for (index, &weight) in weights.iter().enumerate().filter(|(_, weight)| **weight > 0.0) {
+    for (index, &weight) in weights
+        .iter()
+        .enumerate()
+        .filter(|(_, weight)| **weight > 0.0)
+    {
         found = (index, point);
         point -= f64::from(weight);
         if point < 0.0 {

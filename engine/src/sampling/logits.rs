@@ -17,7 +17,11 @@ pub fn argmax(logits: &[f32]) -> u32 {
 
 /// `ln(sum(exp(logit)))`. A logit minus this is its token's log-probability.
 pub fn log_sum_exp(logits: &[f32]) -> f32 {
-    let Peak { logit: highest, saw_nan, .. } = Peak::of(logits);
+    let Peak {
+        logit: highest,
+        saw_nan,
+        ..
+    } = Peak::of(logits);
     if saw_nan {
         return f32::NAN;
     }
@@ -48,7 +52,13 @@ pub fn top_tokens(logits: &[f32], n: usize) -> Vec<u32> {
         if highest(block) <= bar {
             continue;
         }
-        best.extend(block.iter().zip(start..).filter(|(x, _)| **x > bar).map(|(_, token)| token));
+        best.extend(
+            block
+                .iter()
+                .zip(start..)
+                .filter(|(x, _)| **x > bar)
+                .map(|(_, token)| token),
+        );
         if best.len() / 2 >= n {
             bar = logit(best.select_nth_unstable_by(n - 1, likelier).1);
             best.truncate(n);
@@ -77,8 +87,15 @@ impl Peak {
                 (start, logit) = (index * BLOCK, highest);
             }
         }
-        let offset = logits[start..].iter().position(|&x| x == logit).unwrap_or(0);
-        Self { token: (start + offset) as u32, logit, saw_nan }
+        let offset = logits[start..]
+            .iter()
+            .position(|&x| x == logit)
+            .unwrap_or(0);
+        Self {
+            token: (start + offset) as u32,
+            logit,
+            saw_nan,
+        }
     }
 }
 
@@ -127,7 +144,15 @@ fn exp2(x: f32) -> f32 {
     let x = higher(-64.0, x);
     let rounded = x + ROUNDER;
     let fraction = x - (rounded - ROUNDER);
-    let series = SERIES[1..].iter().fold(SERIES[0], |sum, term| sum * fraction + term);
-    let power = (series * fraction + 1.0).to_bits().wrapping_add(rounded.to_bits() << 23);
-    if x > -64.0 { f32::from_bits(power) } else { 0.0 }
+    let series = SERIES[1..]
+        .iter()
+        .fold(SERIES[0], |sum, term| sum * fraction + term);
+    let power = (series * fraction + 1.0)
+        .to_bits()
+        .wrapping_add(rounded.to_bits() << 23);
+    if x > -64.0 {
+        f32::from_bits(power)
+    } else {
+        0.0
+    }
 }

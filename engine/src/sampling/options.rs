@@ -48,7 +48,10 @@ impl Default for Sampling {
 impl Sampling {
     /// Always takes the likeliest token.
     pub fn greedy() -> Self {
-        Self { temperature: 0.0, ..Self::default() }
+        Self {
+            temperature: 0.0,
+            ..Self::default()
+        }
     }
 
     pub(super) fn check(&self, vocabulary: usize) -> Result<()> {
@@ -56,13 +59,30 @@ impl Sampling {
             ("temperature", self.temperature, 0.0..=f32::MAX, "0 or more"),
             ("top_p", self.top_p, 0.0..=1.0, "from 0 to 1"),
             ("min_p", self.min_p, 0.0..=1.0, "from 0 to 1"),
-            ("frequency_penalty", self.frequency_penalty, -2.0..=2.0, "from -2 to 2"),
-            ("presence_penalty", self.presence_penalty, -2.0..=2.0, "from -2 to 2"),
-            ("repetition_penalty", self.repetition_penalty, 0.01..=100.0, "from 0.01 to 100"),
+            (
+                "frequency_penalty",
+                self.frequency_penalty,
+                -2.0..=2.0,
+                "from -2 to 2",
+            ),
+            (
+                "presence_penalty",
+                self.presence_penalty,
+                -2.0..=2.0,
+                "from -2 to 2",
+            ),
+            (
+                "repetition_penalty",
+                self.repetition_penalty,
+                0.01..=100.0,
+                "from 0.01 to 100",
+            ),
         ];
         for (name, value, range, allowed) in limits {
             if !range.contains(&value) {
-                return Err(Error::Input(format!("{name} is {value}, but must be {allowed}")));
+                return Err(Error::Input(format!(
+                    "{name} is {value}, but must be {allowed}"
+                )));
             }
         }
         for &(token, bias) in &self.logit_bias {
@@ -81,5 +101,7 @@ pub(super) fn check_token(place: &str, token: u32, vocabulary: usize) -> Result<
     if (token as usize) < vocabulary {
         return Ok(());
     }
-    Err(Error::Input(format!("{place} has token {token}, but ids must be below {vocabulary}")))
+    Err(Error::Input(format!(
+        "{place} has token {token}, but ids must be below {vocabulary}"
+    )))
 }

@@ -19,8 +19,14 @@ impl Sampler {
     /// A sampler for what follows `prompt`, in a model that gives `vocabulary` logits.
     pub fn new(options: &Sampling, prompt: &[u32], vocabulary: usize) -> Result<Self> {
         options.check(vocabulary)?;
-        prompt.iter().try_for_each(|&token| check_token("the prompt", token, vocabulary))?;
-        let penalised = if options.repetition_penalty == 1.0 { &[] } else { prompt };
+        prompt
+            .iter()
+            .try_for_each(|&token| check_token("the prompt", token, vocabulary))?;
+        let penalised = if options.repetition_penalty == 1.0 {
+            &[]
+        } else {
+            prompt
+        };
         Ok(Self {
             options: options.clone(),
             vocabulary,
@@ -42,7 +48,9 @@ impl Sampler {
             ));
         }
         if peak.logit == f32::NEG_INFINITY {
-            return Err(Error::Input("every token is banned, so none can come next".into()));
+            return Err(Error::Input(
+                "every token is banned, so none can come next".into(),
+            ));
         }
 
         let options = &self.options;
@@ -55,7 +63,12 @@ impl Sampler {
         } else {
             self.lottery.draw(logits, peak.logit, options) as u32
         };
-        let Sampling { frequency_penalty, presence_penalty, repetition_penalty, .. } = *options;
+        let Sampling {
+            frequency_penalty,
+            presence_penalty,
+            repetition_penalty,
+            ..
+        } = *options;
         if (frequency_penalty, presence_penalty, repetition_penalty) != (0.0, 0.0, 1.0) {
             *self.seen.entry(token).or_default() += 1;
         }

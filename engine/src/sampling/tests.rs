@@ -46,7 +46,9 @@ fn naive_distribution(logits: &[f32], options: &Sampling) -> Vec<f64> {
 
 fn draws(options: &Sampling, prompt: &[u32], logits: &[f32], count: usize) -> Vec<u32> {
     let mut sampler = Sampler::new(options, prompt, logits.len()).unwrap();
-    (0..count).map(|_| sampler.sample(&mut logits.to_vec()).unwrap()).collect()
+    (0..count)
+        .map(|_| sampler.sample(&mut logits.to_vec()).unwrap())
+        .collect()
 }
 
 #[test]
@@ -60,7 +62,10 @@ fn passes_equal_naive_ones() {
             assert_eq!(top_tokens(&logits, n), order[..n.min(order.len())]);
         }
         let exact = logits.iter().map(|&x| f64::from(x).exp()).sum::<f64>().ln();
-        assert!((f64::from(log_sum_exp(&logits)) - exact).abs() < 2e-6, "{count} logits");
+        assert!(
+            (f64::from(log_sum_exp(&logits)) - exact).abs() < 2e-6,
+            "{count} logits"
+        );
     }
     assert_eq!(argmax(&[f32::NAN, 1.0, f32::NAN]), 1);
     assert_eq!(log_sum_exp(&[MASKED; 3]), MASKED);
@@ -79,48 +84,90 @@ fn draws_follow_the_filtered_distribution() {
         (2.0, 40, 0.8, 0.2),
         (1.0, 0, 0.0, 0.0),
     ] {
-        let options = Sampling { temperature, top_k, top_p, min_p, ..Sampling::default() };
+        let options = Sampling {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            ..Sampling::default()
+        };
         let mut counts = vec![0.0; logits.len()];
         for token in draws(&options, &[], &logits, DRAWS) {
             counts[token as usize] += 1.0;
         }
         for (count, probability) in counts.iter().zip(naive_distribution(&logits, &options)) {
             let expected = probability * DRAWS as f64;
-            let allowed = if probability == 0.0 { 0.0 } else { 4.0 * expected.sqrt() + 2.0 };
-            assert!((count - expected).abs() <= allowed, "{options:?}: {count} for {expected}");
+            let allowed = if probability == 0.0 {
+                0.0
+            } else {
+                4.0 * expected.sqrt() + 2.0
+            };
+            assert!(
+                (count - expected).abs() <= allowed,
+                "{options:?}: {count} for {expected}"
+            );
         }
     }
 }
 
 #[test]
 fn top_p_breaks_ties_by_id() {
-    let tokens = draws(&Sampling { top_p: 0.5, ..Sampling::default() }, &[], &[0.0; 4], 100);
-    assert_eq!((tokens.iter().min(), tokens.iter().max()), (Some(&0), Some(&1)));
+    let tokens = draws(
+        &Sampling {
+            top_p: 0.5,
+            ..Sampling::default()
+        },
+        &[],
+        &[0.0; 4],
+        100,
+    );
+    assert_eq!(
+        (tokens.iter().min(), tokens.iter().max()),
+        (Some(&0), Some(&1))
+    );
 }
 
 /// Among 65,536 equal logits, a token is the top of SplitMix64's published output for seed 0.
 #[test]
 fn a_seed_keeps_its_meaning() {
-    assert_eq!(draws(&Sampling::default(), &[], &vec![0.0; 1 << 16], 3), [0xe220, 0x6e78, 0x06c4]);
+    assert_eq!(
+        draws(&Sampling::default(), &[], &vec![0.0; 1 << 16], 3),
+        [0xe220, 0x6e78, 0x06c4]
+    );
 }
 
 #[test]
 fn a_tiny_temperature_is_greedy() {
-    let options = Sampling { temperature: 1e-44, ..Sampling::default() };
+    let options = Sampling {
+        temperature: 1e-44,
+        ..Sampling::default()
+    };
     assert_eq!(draws(&options, &[], &[1.0, 1.001, MASKED], 20), [1; 20]);
 }
 
 #[test]
 fn penalties_and_bias_move_the_choice() {
     let logits = [3.0, 2.5, 0.0];
-    let frequency = Sampling { frequency_penalty: 2.0, ..Sampling::greedy() };
+    let frequency = Sampling {
+        frequency_penalty: 2.0,
+        ..Sampling::greedy()
+    };
     assert_eq!(draws(&frequency, &[0], &logits, 5), [0, 1, 0, 1, 2]);
-    let presence = Sampling { presence_penalty: 2.0, ..Sampling::greedy() };
+    let presence = Sampling {
+        presence_penalty: 2.0,
+        ..Sampling::greedy()
+    };
     assert_eq!(draws(&presence, &[0], &logits, 4), [0, 1, 0, 0]);
-    let repetition = Sampling { repetition_penalty: 2.0, ..Sampling::greedy() };
+    let repetition = Sampling {
+        repetition_penalty: 2.0,
+        ..Sampling::greedy()
+    };
     assert_eq!(draws(&repetition, &[0], &logits, 2), [1, 0]);
     assert_eq!(draws(&repetition, &[0], &[-1.0, -1.5], 1), [1]);
-    let bias = Sampling { logit_bias: vec![(0, MASKED), (2, 2.6)], ..Sampling::greedy() };
+    let bias = Sampling {
+        logit_bias: vec![(0, MASKED), (2, 2.6)],
+        ..Sampling::greedy()
+    };
     assert_eq!(draws(&bias, &[], &logits, 1), [2]);
 }
 
@@ -128,31 +175,112 @@ fn penalties_and_bias_move_the_choice() {
 fn bad_options_are_refused_by_name() {
     let base = Sampling::default;
     for (name, options) in [
-        ("temperature", Sampling { temperature: -1.0, ..base() }),
-        ("temperature", Sampling { temperature: f32::NAN, ..base() }),
-        ("top_p", Sampling { top_p: 1.5, ..base() }),
-        ("min_p", Sampling { min_p: -0.1, ..base() }),
-        ("frequency_penalty", Sampling { frequency_penalty: 3.0, ..base() }),
-        ("presence_penalty", Sampling { presence_penalty: f32::INFINITY, ..base() }),
-        ("repetition_penalty", Sampling { repetition_penalty: 0.0, ..base() }),
-        ("logit_bias", Sampling { logit_bias: vec![(4, 1.0)], ..base() }),
-        ("logit_bias", Sampling { logit_bias: vec![(1, f32::NAN)], ..base() }),
+        (
+            "temperature",
+            Sampling {
+                temperature: -1.0,
+                ..base()
+            },
+        ),
+        (
+            "temperature",
+            Sampling {
+                temperature: f32::NAN,
+                ..base()
+            },
+        ),
+        (
+            "top_p",
+            Sampling {
+                top_p: 1.5,
+                ..base()
+            },
+        ),
+        (
+            "min_p",
+            Sampling {
+                min_p: -0.1,
+                ..base()
+            },
+        ),
+        (
+            "frequency_penalty",
+            Sampling {
+                frequency_penalty: 3.0,
+                ..base()
+            },
+        ),
+        (
+            "presence_penalty",
+            Sampling {
+                presence_penalty: f32::INFINITY,
+                ..base()
+            },
+        ),
+        (
+            "repetition_penalty",
+            Sampling {
+                repetition_penalty: 0.0,
+                ..base()
+            },
+        ),
+        (
+            "logit_bias",
+            Sampling {
+                logit_bias: vec![(4, 1.0)],
+                ..base()
+            },
+        ),
+        (
+            "logit_bias",
+            Sampling {
+                logit_bias: vec![(1, f32::NAN)],
+                ..base()
+            },
+        ),
     ] {
-        assert!(Sampler::new(&options, &[], 4).unwrap_err().to_string().starts_with(name));
+        assert!(
+            Sampler::new(&options, &[], 4)
+                .unwrap_err()
+                .to_string()
+                .starts_with(name)
+        );
     }
-    assert!(Sampler::new(&base(), &[4], 4).unwrap_err().to_string().contains("token 4"));
+    assert!(
+        Sampler::new(&base(), &[4], 4)
+            .unwrap_err()
+            .to_string()
+            .contains("token 4")
+    );
 }
 
 #[test]
 fn bad_logits_are_an_error() {
     for options in [Sampling::greedy(), Sampling::default()] {
         let mut sampler = Sampler::new(&options, &[], 1000).unwrap();
-        for (place, bad) in [(0, f32::NAN), (700, f32::NAN), (999, f32::NAN), (5, f32::INFINITY)] {
+        for (place, bad) in [
+            (0, f32::NAN),
+            (700, f32::NAN),
+            (999, f32::NAN),
+            (5, f32::INFINITY),
+        ] {
             let mut logits = vec![0.0; 1000];
             logits[place] = bad;
-            assert!(sampler.sample(&mut logits).unwrap_err().to_string().contains("NaN"));
+            assert!(
+                sampler
+                    .sample(&mut logits)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("NaN")
+            );
         }
-        assert!(sampler.sample(&mut [MASKED; 1000]).unwrap_err().to_string().contains("banned"));
+        assert!(
+            sampler
+                .sample(&mut [MASKED; 1000])
+                .unwrap_err()
+                .to_string()
+                .contains("banned")
+        );
         assert!(sampler.sample(&mut [0.0; 999]).is_err());
     }
 }

@@ -31,7 +31,10 @@ impl Dealer {
     /// `shares` are not negative, and one is positive.
     pub(super) fn new(shares: &[f64]) -> Self {
         let total: f64 = shares.iter().sum();
-        Self { shares: shares.iter().map(|s| s / total).collect(), owed: vec![0.0; shares.len()] }
+        Self {
+            shares: shares.iter().map(|s| s / total).collect(),
+            owed: vec![0.0; shares.len()],
+        }
     }
 
     /// Each rank's part of `pieces`.
@@ -44,7 +47,11 @@ impl Dealer {
         let granule = self.granule(pieces.iter().map(|piece| piece.columns.len()).sum());
         let mut dealt = vec![Vec::new(); self.shares.len()];
         for piece in pieces {
-            let block = layer.experts()[piece.expert].down.weight.format().block_values();
+            let block = layer.experts()[piece.expert]
+                .down
+                .weight
+                .format()
+                .block_values();
             let unit = match split {
                 Split::Slices => granule.next_multiple_of(block),
                 Split::WholeExperts => piece.columns.len(),
@@ -81,7 +88,9 @@ impl Dealer {
             *owed += share * bytes as f64;
         }
         for _ in 0..units {
-            let takers = (0..counts.len()).rev().filter(|&rank| self.shares[rank] > 0.0);
+            let takers = (0..counts.len())
+                .rev()
+                .filter(|&rank| self.shares[rank] > 0.0);
             let neediest = takers.max_by(|&a, &b| self.owed[a].total_cmp(&self.owed[b]));
             let rank = neediest.expect("one share is positive");
             counts[rank] += 1;

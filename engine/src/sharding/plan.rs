@@ -39,7 +39,9 @@ impl Plan {
             (part @ Part::Tokens(_), Some(rank)) => Ok(vec![Assignment { rank, part }]),
             (part, _) => deal(workload, stage, &part, division, &mut dealer),
         };
-        Ok(Self { stages: (0..workload.stages()).map(stage).collect::<Result<_>>()? })
+        Ok(Self {
+            stages: (0..workload.stages()).map(stage).collect::<Result<_>>()?,
+        })
     }
 
     /// This plan with the parts of the `lost` ranks divided by `heirs`, who keep what they have.
@@ -47,7 +49,9 @@ impl Plan {
         let mut dealer = dealer(&heirs.shares)?;
         let mut stages = self.stages.clone();
         for (stage, assignments) in stages.iter_mut().enumerate() {
-            let orphans: Vec<_> = assignments.extract_if(.., |a| lost.contains(&a.rank)).collect();
+            let orphans: Vec<_> = assignments
+                .extract_if(.., |a| lost.contains(&a.rank))
+                .collect();
             for orphan in orphans {
                 assignments.extend(deal(workload, stage, &orphan.part, heirs, &mut dealer)?);
             }
@@ -78,7 +82,9 @@ fn dealer(shares: &[f64]) -> Result<Dealer> {
     if shares.iter().all(|&share| share >= 0.0) && total > 0.0 && total.is_finite() {
         return Ok(Dealer::new(shares));
     }
-    Err(Error::Input(format!("shares must be finite, not negative and not all zero: {shares:?}")))
+    Err(Error::Input(format!(
+        "shares must be finite, not negative and not all zero: {shares:?}"
+    )))
 }
 
 fn deal(
@@ -91,15 +97,25 @@ fn deal(
     let parts: Vec<_> = match part {
         Part::Pieces(pieces) => {
             let dealt = dealer.pieces(workload.layer(stage)?, pieces, division.split);
-            let held = dealt.into_iter().enumerate().filter(|(_, pieces)| !pieces.is_empty());
-            held.map(|(rank, pieces)| (rank, Part::Pieces(pieces))).collect()
+            let held = dealt
+                .into_iter()
+                .enumerate()
+                .filter(|(_, pieces)| !pieces.is_empty());
+            held.map(|(rank, pieces)| (rank, Part::Pieces(pieces)))
+                .collect()
         }
         Part::Tokens(tokens) => {
             let dealt = Dealer::new(&division.shares).tokens(tokens.clone());
-            dealt.into_iter().map(|(rank, tokens)| (rank, Part::Tokens(tokens))).collect()
+            dealt
+                .into_iter()
+                .map(|(rank, tokens)| (rank, Part::Tokens(tokens)))
+                .collect()
         }
     };
-    Ok(parts.into_iter().map(|(rank, part)| Assignment { rank, part }).collect())
+    Ok(parts
+        .into_iter()
+        .map(|(rank, part)| Assignment { rank, part })
+        .collect())
 }
 
 #[cfg(test)]
@@ -112,11 +128,16 @@ mod tests {
     fn workload(format: Format, layers: usize, widths: &[usize]) -> Workload {
         let matrix = |rows, columns| {
             let bytes = vec![0; rows * format.bytes(columns)];
-            Matrix::from_bytes(format, rows, columns, bytes).unwrap().into()
+            Matrix::from_bytes(format, rows, columns, bytes)
+                .unwrap()
+                .into()
         };
         let hidden = format.block_values();
-        let expert =
-            |&width| Expert { gate: None, up: matrix(width, hidden), down: matrix(hidden, width) };
+        let expert = |&width| Expert {
+            gate: None,
+            up: matrix(width, hidden),
+            down: matrix(hidden, width),
+        };
         let layer = ExpertLayer::new(Activation::Relu2, widths.iter().map(expert).collect());
         Workload::of_layers(vec![layer.unwrap(); layers])
     }
@@ -126,13 +147,22 @@ mod tests {
             let experts = workload.layer(stage).unwrap().experts();
             let mut counts: Vec<_> = experts.iter().map(|e| vec![0; e.width()]).collect();
             for Assignment { part, .. } in assignments {
-                workload.cargo(stage, part).expect("pieces are aligned and of different experts");
-                let Part::Pieces(pieces) = part else { panic!("a layer has no tokens") };
+                workload
+                    .cargo(stage, part)
+                    .expect("pieces are aligned and of different experts");
+                let Part::Pieces(pieces) = part else {
+                    panic!("a layer has no tokens")
+                };
                 for piece in pieces {
-                    counts[piece.expert][piece.columns.clone()].iter_mut().for_each(|n| *n += 1);
+                    counts[piece.expert][piece.columns.clone()]
+                        .iter_mut()
+                        .for_each(|n| *n += 1);
                 }
             }
-            assert!(counts.iter().flatten().all(|&count| count == 1), "seed {seed}");
+            assert!(
+                counts.iter().flatten().all(|&count| count == 1),
+                "seed {seed}"
+            );
             assert!(assignments.is_sorted_by_key(|assignment| assignment.rank));
         }
     }
@@ -144,13 +174,19 @@ mod tests {
             let format = [Format::F32, Format::Q8_0, Format::Q4_K][seed as usize % 3];
             let most = if format == Format::F32 { 150 } else { 5 };
             let widths = (0..rng.random_range(1..7)).map(|_| rng.random_range(0..most));
-            let widths: Vec<_> = widths.map(|blocks| blocks * format.block_values()).collect();
+            let widths: Vec<_> = widths
+                .map(|blocks| blocks * format.block_values())
+                .collect();
             let workload = workload(format, 3, &widths);
             let ranks = rng.random_range(2..70);
             let mut shares: Vec<f64> = (0..ranks).map(|_| rng.random_range(0..4).into()).collect();
             shares[1] = 1.0;
             let split = [Split::Slices, Split::WholeExperts][seed as usize % 2];
-            let mut division = Division { shares, split, head: None };
+            let mut division = Division {
+                shares,
+                split,
+                head: None,
+            };
             let plan = Plan::new(&workload, &division).unwrap();
             assert_covers_once(&plan, &workload, seed);
 
@@ -159,10 +195,18 @@ mod tests {
             assert_covers_once(&after, &workload, seed);
             let idle = division.shares.iter().map(|&share| share == 0.0);
             assert!(
-                after.bytes(&workload, ranks).iter().zip(idle).all(|(&b, idle)| !idle || b == 0)
+                after
+                    .bytes(&workload, ranks)
+                    .iter()
+                    .zip(idle)
+                    .all(|(&b, idle)| !idle || b == 0)
             );
             for (before, after) in plan.stages().iter().zip(after.stages()) {
-                assert!(before.iter().all(|kept| kept.rank == 0 || after.contains(kept)));
+                assert!(
+                    before
+                        .iter()
+                        .all(|kept| kept.rank == 0 || after.contains(kept))
+                );
             }
         }
     }
@@ -171,7 +215,11 @@ mod tests {
     fn coarse_blocks_still_follow_the_shares() {
         let workload = workload(Format::Q4_K, 2, &[768; 32]);
         let shares = vec![1.0, 2.0, 0.5, 3.5, 3.0];
-        let division = Division { shares: shares.clone(), split: Split::Slices, head: None };
+        let division = Division {
+            shares: shares.clone(),
+            split: Split::Slices,
+            head: None,
+        };
         let bytes = Plan::new(&workload, &division).unwrap().bytes(&workload, 5);
         for (bytes, share) in bytes.iter().zip(shares) {
             assert!((*bytes as f64 / workload.total_bytes() as f64 - share / 10.0).abs() < 0.006);
@@ -180,8 +228,18 @@ mod tests {
 
     #[test]
     fn impossible_shares_are_refused() {
-        for shares in [vec![], vec![0.0], vec![1.0, -0.5], vec![f64::NAN], vec![f64::INFINITY]] {
-            let division = Division { shares, split: Split::Slices, head: None };
+        for shares in [
+            vec![],
+            vec![0.0],
+            vec![1.0, -0.5],
+            vec![f64::NAN],
+            vec![f64::INFINITY],
+        ] {
+            let division = Division {
+                shares,
+                split: Split::Slices,
+                head: None,
+            };
             assert!(Plan::new(&workload(Format::F32, 1, &[4]), &division).is_err());
         }
     }

@@ -40,8 +40,14 @@ pub enum Cargo {
 impl Workload {
     /// A model's layers and head.
     pub fn of_model(model: Arc<Model>) -> Self {
-        let layers = model.layers().map(|(layer, routes)| (layer.clone(), routes)).collect();
-        Self { layers, model: Some(model) }
+        let layers = model
+            .layers()
+            .map(|(layer, routes)| (layer.clone(), routes))
+            .collect();
+        Self {
+            layers,
+            model: Some(model),
+        }
     }
 
     /// Layers with no model around them. Plans assume that a row takes up to eight routes.
@@ -50,7 +56,10 @@ impl Workload {
             let routes = layer.experts().len().min(8);
             (layer, routes)
         };
-        Self { layers: layers.into_iter().map(with_routes).collect(), model: None }
+        Self {
+            layers: layers.into_iter().map(with_routes).collect(),
+            model: None,
+        }
     }
 
     /// The model, if there is one.
@@ -67,7 +76,10 @@ impl Workload {
     pub fn layer(&self, index: usize) -> Result<&ExpertLayer> {
         let layers = self.layers.len();
         let missing = || Error::Input(format!("there is no layer {index}: there are {layers}"));
-        self.layers.get(index).map(|(layer, _)| layer).ok_or_else(missing)
+        self.layers
+            .get(index)
+            .map(|(layer, _)| layer)
+            .ok_or_else(missing)
     }
 
     /// The number of stages.
@@ -96,26 +108,40 @@ impl Workload {
     pub fn bytes(&self, stage: usize, part: &Part) -> u64 {
         let bytes = match part {
             Part::Pieces(pieces) => pieces.iter().map(|p| self.layers[stage].0.bytes(p)).sum(),
-            Part::Tokens(tokens) => self.model.iter().map(|m| m.head(tokens.clone()).bytes()).sum(),
+            Part::Tokens(tokens) => self
+                .model
+                .iter()
+                .map(|m| m.head(tokens.clone()).bytes())
+                .sum(),
         };
         usize::try_into(bytes).unwrap_or(u64::MAX)
     }
 
     /// The size of all stages.
     pub fn total_bytes(&self) -> u64 {
-        (0..self.stages()).map(|stage| self.bytes(stage, &self.whole(stage))).sum()
+        (0..self.stages())
+            .map(|stage| self.bytes(stage, &self.whole(stage)))
+            .sum()
     }
 
     /// The format that speaks for the rest when a device's speed is measured.
     pub fn typical_format(&self) -> Format {
         let middle = self.layers.get(self.layers.len() / 2);
-        middle.map_or(Format::BF16, |(layer, _)| layer.experts()[0].up.weight.format())
+        middle.map_or(Format::BF16, |(layer, _)| {
+            layer.experts()[0].up.weight.format()
+        })
     }
 
     /// What each rank must support to compute whole layers, or `partial` ones.
     pub fn requirements(&self, partial: bool) -> Vec<GroupedOperationRequirement> {
-        let needs = self.layers.iter().map(|(layer, _)| layer.activation().requirement(partial));
-        needs.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+        let needs = self
+            .layers
+            .iter()
+            .map(|(layer, _)| layer.activation().requirement(partial));
+        needs
+            .collect::<std::collections::BTreeSet<_>>()
+            .into_iter()
+            .collect()
     }
 }
 

@@ -17,7 +17,10 @@ pub struct Chat {
 impl Chat {
     /// A conversation with no tools.
     pub fn new(messages: impl IntoIterator<Item = Message>) -> Self {
-        Self { messages: messages.into_iter().collect(), ..Self::default() }
+        Self {
+            messages: messages.into_iter().collect(),
+            ..Self::default()
+        }
     }
 }
 
@@ -37,7 +40,11 @@ pub struct Message {
 impl Message {
     /// A turn with any role.
     pub fn new(role: impl Into<String>, text: impl Into<String>) -> Self {
-        Self { role: role.into(), content: text.into(), extra: Map::new() }
+        Self {
+            role: role.into(),
+            content: text.into(),
+            extra: Map::new(),
+        }
     }
 
     /// Instructions for the model.

@@ -31,7 +31,10 @@ impl Power {
     /// Publishers do not mark every control token as special, so its look counts too.
     fn of(token: &str, special: bool) -> Option<Self> {
         let within = |open, close| token.starts_with(open) && token.ends_with(close);
-        if matches!(token, "<think>" | "</think>" | "[THINK]" | "[/THINK]" | "<|tool_call|>") {
+        if matches!(
+            token,
+            "<think>" | "</think>" | "[THINK]" | "[/THINK]" | "<|tool_call|>"
+        ) {
             Some(Self::Tag)
         } else if special || within("<|", "|>") || within("<｜", "｜>") {
             Some(Self::Frame)
@@ -56,7 +59,9 @@ impl Guard {
             if let (Some(power), Some(first)) = (Power::of(token, special), token.bytes().next()) {
                 starts[usize::from(first)] = true;
                 for (end, _) in token.char_indices().skip(1) {
-                    prefixes.entry(token[..end].to_owned()).or_insert(Power::Prefix);
+                    prefixes
+                        .entry(token[..end].to_owned())
+                        .or_insert(Power::Prefix);
                 }
                 prefixes.insert(token.to_owned(), power);
             }
@@ -71,7 +76,9 @@ impl Guard {
 
     fn protect_nested(&self, value: &Value, power: Power, levels: usize) -> Result<Value> {
         let Some(levels) = levels.checked_sub(1) else {
-            return Err(Error::Input(format!("the chat nests JSON over {MAX_NESTING} deep")));
+            return Err(Error::Input(format!(
+                "the chat nests JSON over {MAX_NESTING} deep"
+            )));
         };
         let inner = |value| self.protect_nested(value, power, levels);
         match value {

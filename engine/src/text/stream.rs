@@ -17,13 +17,21 @@ pub struct TextStream {
 
 impl TextStream {
     pub(super) fn new(tokenizer: Tokenizer, skip_space: bool) -> Self {
-        Self { tokenizer, pending: Vec::new(), skip_space, keep_special: false }
+        Self {
+            tokenizer,
+            pending: Vec::new(),
+            skip_space,
+            keep_special: false,
+        }
     }
 
     /// Spells special tokens out, where by default they give nothing.
     #[must_use]
     pub fn keeping_special_tokens(self) -> Self {
-        Self { keep_special: true, ..self }
+        Self {
+            keep_special: true,
+            ..self
+        }
     }
 
     /// The text that this token completes, which may be none.
@@ -37,7 +45,11 @@ impl TextStream {
         }
         self.pending.extend(bytes);
 
-        let tail = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let tail = self
+            .pending
+            .utf8_chunks()
+            .last()
+            .map_or(&[][..], |chunk| chunk.invalid());
         let unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
         let ready = self.pending.len() - if unfinished { tail.len() } else { 0 };
         String::from_utf8_lossy(self.pending.drain(..ready).as_slice()).into_owned()

@@ -39,8 +39,15 @@ pub(super) struct Settings {
 impl Tokenizer {
     /// Reads the tokenizer of a checkpoint folder or a GGUF file, if it has one.
     pub fn open(path: &Path) -> Result<Option<Self>> {
-        let kind = path.metadata().map_err(|cause| Error::Io { path: path.into(), cause })?;
-        if kind.is_dir() { folder::open(path) } else { gguf::open(path) }
+        let kind = path.metadata().map_err(|cause| Error::Io {
+            path: path.into(),
+            cause,
+        })?;
+        if kind.is_dir() {
+            folder::open(path)
+        } else {
+            gguf::open(path)
+        }
     }
 
     /// Builds a tokenizer from the text of a tokenizer.json, and a chat template in Jinja.
@@ -58,10 +65,19 @@ impl Tokenizer {
         settings: Settings,
     ) -> tokenizers::Result<Self> {
         let vocabulary = Vocabulary::new(&pipeline)?;
-        let added = pipeline.get_added_vocabulary().get_added_tokens_decoder().values();
+        let added = pipeline
+            .get_added_vocabulary()
+            .get_added_tokens_decoder()
+            .values();
         let guard = Guard::new(added.map(|token| (token.content.as_str(), token.special)));
         let template = Template::new(&settings.templates);
-        Ok(Self(Arc::new(Shared { pipeline, vocabulary, guard, template, settings })))
+        Ok(Self(Arc::new(Shared {
+            pipeline,
+            vocabulary,
+            guard,
+            template,
+            settings,
+        })))
     }
 
     /// The tokens of a raw prompt, after a beginning-of-text token if the model wants one.
@@ -69,14 +85,19 @@ impl Tokenizer {
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         let doubled = self.0.settings.always_leads_with_space && text.starts_with(' ');
         let text = if doubled { &format!(" {text}") } else { text };
-        let encoding = self.0.pipeline.encode_fast(text, true).map_err(cannot_encode)?;
+        let encoding = self
+            .0
+            .pipeline
+            .encode_fast(text, true)
+            .map_err(cannot_encode)?;
         Ok(encoding.get_ids().to_vec())
     }
 
     /// The tokens of a chat, up to where the model's answer begins.
     /// Control tokens that are typed into a message, a tool or a variable stay text.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        self.encode_protected(&self.render_protected(chat)?).map_err(cannot_encode)
+        self.encode_protected(&self.render_protected(chat)?)
+            .map_err(cannot_encode)
     }
 
     /// The text of [`encode_chat`](Self::encode_chat), for people to read. Encoding this instead
@@ -118,7 +139,10 @@ impl Tokenizer {
     }
 
     /// One more than the highest id. A model may pad its own vocabulary beyond this.
-    #[expect(clippy::len_without_is_empty, reason = "an empty vocabulary is refused")]
+    #[expect(
+        clippy::len_without_is_empty,
+        reason = "an empty vocabulary is refused"
+    )]
     pub fn len(&self) -> usize {
         self.0.vocabulary.len()
     }
@@ -134,7 +158,12 @@ impl Tokenizer {
     }
 
     fn render_protected(&self, chat: &Chat) -> Result<String> {
-        let Shared { guard, template, settings, .. } = &*self.0;
+        let Shared {
+            guard,
+            template,
+            settings,
+            ..
+        } = &*self.0;
         let template = template.as_ref().ok_or_else(|| {
             Error::Unsupported("this model has no chat template: give it a raw prompt".into())
         })?;
@@ -143,10 +172,17 @@ impl Tokenizer {
         }
         let messages = chat.messages.iter().map(|message| {
             // The model wrote the tags in its own turns, and templates look for them there.
-            let power = if message.role == "assistant" { Power::Frame } else { Power::Tag };
+            let power = if message.role == "assistant" {
+                Power::Frame
+            } else {
+                Power::Tag
+            };
             guard.protect(&message.to_json(), power)
         });
-        let tools = chat.tools.iter().map(|tool| guard.protect(tool, Power::Tag));
+        let tools = chat
+            .tools
+            .iter()
+            .map(|tool| guard.protect(tool, Power::Tag));
 
         let mut variables = settings.named_tokens.clone();
         variables.insert("add_generation_prompt".into(), true.into());
@@ -165,8 +201,9 @@ impl Tokenizer {
     /// The pipeline's own steps, with the guard's breaks taken out once control tokens are found.
     fn encode_protected(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
         let pipeline = &self.0.pipeline;
-        let mut pieces =
-            pipeline.get_added_vocabulary().extract_and_normalize(pipeline.get_normalizer(), text);
+        let mut pieces = pipeline
+            .get_added_vocabulary()
+            .extract_and_normalize(pipeline.get_normalizer(), text);
         pieces.normalize(|piece| {
             if piece.get().contains(guard::BREAK) {
                 piece.filter(guard::typed());
@@ -193,7 +230,12 @@ impl Tokenizer {
         for token in model.tokenize(word)? {
             if self.is_special(token.id) && word.contains(&token.value) {
                 for letter in token.value.chars() {
-                    ids.extend(model.tokenize(&letter.to_string())?.iter().map(|token| token.id));
+                    ids.extend(
+                        model
+                            .tokenize(&letter.to_string())?
+                            .iter()
+                            .map(|token| token.id),
+                    );
                 }
             } else {
                 ids.push(token.id);
@@ -205,7 +247,10 @@ impl Tokenizer {
 
 impl fmt::Debug for Tokenizer {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Tokenizer").field("len", &self.len()).finish_non_exhaustive()
+        formatter
+            .debug_struct("Tokenizer")
+            .field("len", &self.len())
+            .finish_non_exhaustive()
     }
 }
 

@@ -21,7 +21,11 @@ impl Vocabulary {
         spelling.read(&serde_json::to_value(pipeline.get_decoder())?)?;
         let added = pipeline.get_added_vocabulary().get_added_tokens_decoder();
         let tokens = pipeline.get_vocab(true);
-        let last = tokens.values().max().copied().ok_or("the vocabulary is empty")?;
+        let last = tokens
+            .values()
+            .max()
+            .copied()
+            .ok_or("the vocabulary is empty")?;
         if last >= MAX_TOKENS {
             return Err(format!("token id {last} is over the limit of {MAX_TOKENS}").into());
         }
@@ -41,7 +45,12 @@ impl Vocabulary {
             bounds.push(bytes.len());
             special.push(added.get(&id).is_some_and(|added| added.special));
         }
-        Ok(Self { bytes, bounds, special, leading_space: spelling.leading_space })
+        Ok(Self {
+            bytes,
+            bounds,
+            special,
+            leading_space: spelling.leading_space,
+        })
     }
 
     pub(super) fn len(&self) -> usize {
@@ -75,7 +84,12 @@ struct Spelling {
 
 impl Spelling {
     fn read(&mut self, decoder: &Value) -> tokenizers::Result<()> {
-        let text = |path| decoder.pointer(path).and_then(Value::as_str).map(str::to_owned);
+        let text = |path| {
+            decoder
+                .pointer(path)
+                .and_then(Value::as_str)
+                .map(str::to_owned)
+        };
         match decoder["type"].as_str() {
             None => (self.words, self.leading_space) = (true, true),
             Some("Sequence") => {
@@ -86,11 +100,13 @@ impl Spelling {
             Some("ByteFallback") => self.byte_fallback = true,
             Some("Fuse") => {}
             Some("Metaspace") => {
-                self.replacements.extend(text("/replacement").zip(Some(" ".into())));
+                self.replacements
+                    .extend(text("/replacement").zip(Some(" ".into())));
                 self.leading_space = decoder["prepend_scheme"] != "never";
             }
             Some("Replace") if text("/pattern/String").is_some() => {
-                self.replacements.extend(text("/pattern/String").zip(text("/content")));
+                self.replacements
+                    .extend(text("/pattern/String").zip(text("/content")));
             }
             Some("Strip") if decoder["content"] == " " && decoder["stop"] == 0 => {
                 self.leading_space = decoder["start"] != 0;
@@ -104,13 +120,22 @@ impl Spelling {
         if self.words && !token.is_empty() {
             bytes.push(b' ');
         }
-        if self.byte_level && token.chars().all(|character| printed_byte(character).is_some()) {
+        if self.byte_level
+            && token
+                .chars()
+                .all(|character| printed_byte(character).is_some())
+        {
             bytes.extend(token.chars().filter_map(printed_byte));
         } else if let Some(byte) = fallback_byte(token).filter(|_| self.byte_fallback) {
             bytes.push(byte);
         } else {
             let replace = |token: String, (from, to): &(String, String)| token.replace(from, to);
-            bytes.extend(self.replacements.iter().fold(token.to_owned(), replace).bytes());
+            bytes.extend(
+                self.replacements
+                    .iter()
+                    .fold(token.to_owned(), replace)
+                    .bytes(),
+            );
         }
     }
 }
@@ -128,6 +153,9 @@ fn printed_byte(character: char) -> Option<u8> {
 }
 
 fn fallback_byte(token: &str) -> Option<u8> {
-    let digits = token.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    let digits = token
+        .strip_prefix("<0x")?
+        .strip_suffix('>')
+        .filter(|digits| digits.len() == 2)?;
     u8::from_str_radix(digits, 16).ok()
 }

@@ -10,7 +10,11 @@ use crate::error::{Error, Result};
 
 /// How a matrix stores its values: as floats, or in GGUF's quantised blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[allow(non_camel_case_types, missing_docs, reason = "GGUF's own names say it all")]
+#[allow(
+    non_camel_case_types,
+    missing_docs,
+    reason = "GGUF's own names say it all"
+)]
 #[non_exhaustive]
 pub enum Format {
     F32,
@@ -91,8 +95,12 @@ impl Format {
     pub(crate) fn decode(self, bytes: &[u8], values: &mut [f32]) {
         match self {
             Self::F32 => each(bytes, values, |raw, [to]| *to = f32::from_le_bytes(*raw)),
-            Self::F16 => each(bytes, values, |raw, [to]| *to = f16::from_le_bytes(*raw).into()),
-            Self::BF16 => each(bytes, values, |raw, [to]| *to = bf16::from_le_bytes(*raw).into()),
+            Self::F16 => each(bytes, values, |raw, [to]| {
+                *to = f16::from_le_bytes(*raw).into()
+            }),
+            Self::BF16 => each(bytes, values, |raw, [to]| {
+                *to = bf16::from_le_bytes(*raw).into()
+            }),
             Self::Q8_0 => each(bytes, values, blocks32::q8_0),
             Self::Q4_0 => each(bytes, values, blocks32::q4_0),
             Self::Q4_1 => each(bytes, values, blocks32::q4_1),
@@ -114,10 +122,12 @@ impl Format {
         let mut bytes = vec![0; self.bytes(values.len())];
         match self {
             Self::F32 => each(values, &mut bytes, |[x], to| *to = x.to_le_bytes()),
-            Self::F16 => each(values, &mut bytes, |[x], to| *to = f16::from_f32(*x).to_le_bytes()),
-            Self::BF16 => {
-                each(values, &mut bytes, |[x], to| *to = bf16::from_f32(*x).to_le_bytes())
-            }
+            Self::F16 => each(values, &mut bytes, |[x], to| {
+                *to = f16::from_f32(*x).to_le_bytes()
+            }),
+            Self::BF16 => each(values, &mut bytes, |[x], to| {
+                *to = bf16::from_f32(*x).to_le_bytes()
+            }),
             Self::Q8_0 => each(values, &mut bytes, quantizers::q8_0),
             Self::Q4_0 => each(values, &mut bytes, quantizers::q4_0),
             Self::Q4_K => each(values, &mut bytes, quantizers::q4_k),
@@ -138,7 +148,11 @@ fn each<A, B, const M: usize, const N: usize>(
     to: &mut [B],
     convert: impl Fn(&[A; M], &mut [B; N]),
 ) {
-    from.as_chunks().0.iter().zip(to.as_chunks_mut().0).for_each(|(from, to)| convert(from, to));
+    from.as_chunks()
+        .0
+        .iter()
+        .zip(to.as_chunks_mut().0)
+        .for_each(|(from, to)| convert(from, to));
 }
 
 impl fmt::Display for Format {
@@ -152,9 +166,14 @@ impl FromStr for Format {
 
     /// Reads a format's name, in either case.
     fn from_str(name: &str) -> Result<Self> {
-        let found = Self::ALL.iter().find(|format| format.to_string().eq_ignore_ascii_case(name));
+        let found = Self::ALL
+            .iter()
+            .find(|format| format.to_string().eq_ignore_ascii_case(name));
         found.copied().ok_or_else(|| {
-            Error::Input(format!("{name:?} is not a weight format; there are {:?}", Self::ALL))
+            Error::Input(format!(
+                "{name:?} is not a weight format; there are {:?}",
+                Self::ALL
+            ))
         })
     }
 }

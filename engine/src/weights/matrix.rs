@@ -50,8 +50,21 @@ impl Matrix {
     ) -> Result<Self> {
         let bytes = bytes.into();
         let row_bytes = row_bytes(format, columns)?;
-        expect_size("the matrix's length in bytes", bytes.len(), rows.saturating_mul(row_bytes))?;
-        Ok(Self::from_source(format, rows, columns, Memory { format, row_bytes, bytes }))
+        expect_size(
+            "the matrix's length in bytes",
+            bytes.len(),
+            rows.saturating_mul(row_bytes),
+        )?;
+        Ok(Self::from_source(
+            format,
+            rows,
+            columns,
+            Memory {
+                format,
+                row_bytes,
+                bytes,
+            },
+        ))
     }
 
     /// A matrix of `values`, rounded to `format`.
@@ -62,7 +75,11 @@ impl Matrix {
         values: &[f32],
     ) -> Result<Self> {
         row_bytes(format, columns)?;
-        expect_size("the matrix's number of values", values.len(), rows.saturating_mul(columns))?;
+        expect_size(
+            "the matrix's number of values",
+            values.len(),
+            rows.saturating_mul(columns),
+        )?;
         Self::from_bytes(format, rows, columns, format.encode(values)?)
     }
 
@@ -72,7 +89,12 @@ impl Matrix {
         columns: usize,
         source: impl Source + 'static,
     ) -> Self {
-        Self { format, rows: 0..rows, columns: 0..columns, source: Arc::new(source) }
+        Self {
+            format,
+            rows: 0..rows,
+            columns: 0..columns,
+            source: Arc::new(source),
+        }
     }
 
     /// How the values are stored.
@@ -96,7 +118,11 @@ impl Matrix {
     }
 
     pub(crate) fn shape(&self) -> Shape {
-        Shape { format: self.format, rows: self.rows(), columns: self.columns() }
+        Shape {
+            format: self.format,
+            rows: self.rows(),
+            columns: self.columns(),
+        }
     }
 
     /// Reads the stored values, row after row.
@@ -116,14 +142,20 @@ impl Matrix {
 
     /// A view of some rows.
     pub(crate) fn slice_rows(&self, rows: Range<usize>) -> Self {
-        Self { rows: within(&self.rows, rows), ..self.clone() }
+        Self {
+            rows: within(&self.rows, rows),
+            ..self.clone()
+        }
     }
 
     /// A view of some columns, cut between blocks.
     pub(crate) fn slice_columns(&self, columns: Range<usize>) -> Self {
         let block = self.format.block_values();
         assert!(columns.start.is_multiple_of(block) && columns.end.is_multiple_of(block));
-        Self { columns: within(&self.columns, columns), ..self.clone() }
+        Self {
+            columns: within(&self.columns, columns),
+            ..self.clone()
+        }
     }
 }
 
@@ -156,7 +188,9 @@ struct Memory {
 
 impl Source for Memory {
     fn read(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Bytes> {
-        let whole = self.bytes.slice(rows.start * self.row_bytes..rows.end * self.row_bytes);
+        let whole = self
+            .bytes
+            .slice(rows.start * self.row_bytes..rows.end * self.row_bytes);
         let kept = self.format.bytes(columns.start)..self.format.bytes(columns.end);
         if kept.len() == self.row_bytes {
             return Ok(whole);
@@ -178,16 +212,31 @@ pub struct Linear {
 impl Linear {
     /// Fails unless this maps `inputs` values to `outputs`.
     pub(crate) fn check(&self, name: &str, outputs: usize, inputs: usize) -> Result<()> {
-        expect_size(&format!("the number of rows of {name}"), self.weight.rows(), outputs)?;
-        expect_size(&format!("the number of columns of {name}"), self.weight.columns(), inputs)?;
+        expect_size(
+            &format!("the number of rows of {name}"),
+            self.weight.rows(),
+            outputs,
+        )?;
+        expect_size(
+            &format!("the number of columns of {name}"),
+            self.weight.columns(),
+            inputs,
+        )?;
         let biases = self.bias.as_ref().map_or(outputs, Vec::len);
-        expect_size(&format!("the length of the bias of {name}"), biases, outputs)
+        expect_size(
+            &format!("the length of the bias of {name}"),
+            biases,
+            outputs,
+        )
     }
 
     /// A view of some outputs.
     pub(crate) fn slice_rows(&self, rows: Range<usize>) -> Self {
         let bias = self.bias.as_ref().map(|bias| bias[rows.clone()].to_vec());
-        Self { weight: self.weight.slice_rows(rows), bias }
+        Self {
+            weight: self.weight.slice_rows(rows),
+            bias,
+        }
     }
 }
 

@@ -33,7 +33,11 @@ impl Matrix {
                 "there is no random matrix of {rows} x {columns} with deviation {deviation}"
             )));
         }
-        let source = Random { format, seed: mix(seed), pool: shared_pool(format, deviation)? };
+        let source = Random {
+            format,
+            seed: mix(seed),
+            pool: shared_pool(format, deviation)?,
+        };
         Ok(Self::from_source(format, rows, columns, source))
     }
 }
@@ -47,7 +51,10 @@ struct Random {
 impl Source for Random {
     fn read(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Bytes> {
         let format = self.format;
-        let (block, run) = (format.bytes(format.block_values()), format.bytes(RUN_VALUES));
+        let (block, run) = (
+            format.bytes(format.block_values()),
+            format.bytes(RUN_VALUES),
+        );
         let kept = format.bytes(columns.start)..format.bytes(columns.end);
         let runs = kept.start / run..kept.end.div_ceil(run);
         let places = ((self.pool.len() - run) / block) as u64;
@@ -92,13 +99,24 @@ fn pool(format: Format, deviation: f32) -> Result<Vec<u8>> {
         parts.into_iter().map(f32::from).sum::<f32>() * (0.75_f32.sqrt() / 32768.0)
     };
     if format.is_float() {
-        return format.encode(&(0..POOL_VALUES).map(|i| deviation * normal(i)).collect::<Vec<_>>());
+        return format.encode(
+            &(0..POOL_VALUES)
+                .map(|i| deviation * normal(i))
+                .collect::<Vec<_>>(),
+        );
     }
     let words = format.bytes(POOL_VALUES) as u64 / 8;
     let mut bytes: Vec<u8> = (0..words).flat_map(|i| mix(!i).to_le_bytes()).collect();
-    for (index, block) in bytes.chunks_mut(format.bytes(format.block_values())).enumerate() {
+    for (index, block) in bytes
+        .chunks_mut(format.bytes(format.block_values()))
+        .enumerate()
+    {
         let factor = normal(index);
-        rescale(format, block, deviation * (0.5 + 0.55 * factor.abs()).copysign(factor));
+        rescale(
+            format,
+            block,
+            deviation * (0.5 + 0.55 * factor.abs()).copysign(factor),
+        );
     }
     Ok(bytes)
 }
@@ -109,7 +127,9 @@ fn rescale(format: Format, block: &mut [u8], deviation: f32) {
     let values = &mut [0.0; 256][..format.block_values()];
     let mut moments = |block: &[u8]| {
         format.decode(block, values);
-        let (sum, squares) = values.iter().fold((0.0, 0.0), |(a, b), x| (a + x, b + x * x));
+        let (sum, squares) = values
+            .iter()
+            .fold((0.0, 0.0), |(a, b), x| (a + x, b + x * x));
         (sum, (squares / values.len() as f32).sqrt())
     };
     let (scale, offset) = match format {

@@ -18,7 +18,10 @@ fn normal(rows: usize, columns: usize) -> Matrix {
 }
 
 fn rounded(format: Format, values: &[f32]) -> Vec<f32> {
-    Matrix::from_values(format, 1, values.len(), values).unwrap().to_values().unwrap()
+    Matrix::from_values(format, 1, values.len(), values)
+        .unwrap()
+        .to_values()
+        .unwrap()
 }
 
 #[test]
@@ -28,8 +31,15 @@ fn blocks_decode_as_in_the_gguf_package() {
     for format in Format::ALL.iter().filter(|format| !format.is_float()) {
         let [found, expected] =
             [("blocks", *format), ("values", Format::F32)].map(|(part, kind)| {
-                let bytes = file.tensor(&format!("{format}.{part}")).unwrap().data().to_vec();
-                Matrix::from_bytes(kind, 1, 1024, bytes).unwrap().to_values().unwrap()
+                let bytes = file
+                    .tensor(&format!("{format}.{part}"))
+                    .unwrap()
+                    .data()
+                    .to_vec();
+                Matrix::from_bytes(kind, 1, 1024, bytes)
+                    .unwrap()
+                    .to_values()
+                    .unwrap()
             });
         assert!(found == expected, "{format}");
     }
@@ -38,9 +48,18 @@ fn blocks_decode_as_in_the_gguf_package() {
 #[test]
 fn names_are_read_in_either_case() {
     for format in Format::ALL {
-        assert_eq!(format.to_string().to_lowercase().parse::<Format>().unwrap(), *format);
+        assert_eq!(
+            format.to_string().to_lowercase().parse::<Format>().unwrap(),
+            *format
+        );
     }
-    assert!("q4_k_m".parse::<Format>().unwrap_err().to_string().contains("\"q4_k_m\" is not"));
+    assert!(
+        "q4_k_m"
+            .parse::<Format>()
+            .unwrap_err()
+            .to_string()
+            .contains("\"q4_k_m\" is not")
+    );
 }
 
 #[test]
@@ -50,9 +69,14 @@ fn quantizers_beat_rounding_over_the_whole_range() {
     // without a minimum, between its peak and the opposite.
     let plain = |levels: f32, has_minimum: bool| {
         let errors = values.chunks(32).flat_map(|run| {
-            let (low, high) = run.iter().fold((0f32, 0f32), |(a, b), x| (a.min(*x), b.max(*x)));
-            let (low, range) =
-                if has_minimum { (low, high - low) } else { (0.0, 2.0 * high.max(-low)) };
+            let (low, high) = run
+                .iter()
+                .fold((0f32, 0f32), |(a, b), x| (a.min(*x), b.max(*x)));
+            let (low, range) = if has_minimum {
+                (low, high - low)
+            } else {
+                (0.0, 2.0 * high.max(-low))
+            };
             run.iter()
                 .map(move |x| (x - low) - ((x - low) * levels / range).round() * range / levels)
         });
@@ -64,8 +88,12 @@ fn quantizers_beat_rounding_over_the_whole_range() {
         (Format::Q4_K, plain(15.0, true) * 0.95),
     ];
     for (format, bound) in bounds {
-        let error =
-            root_mean_square(rounded(format, &values).iter().zip(&values).map(|(a, b)| a - b));
+        let error = root_mean_square(
+            rounded(format, &values)
+                .iter()
+                .zip(&values)
+                .map(|(a, b)| a - b),
+        );
         assert!(error < bound, "{format}: {error} against {bound}");
     }
 }
@@ -83,8 +111,10 @@ fn quantizers_keep_flat_and_lopsided_blocks() {
     for format in [Format::Q8_0, Format::Q4_0, Format::Q4_K] {
         for (index, shape) in shapes.iter().enumerate() {
             let values: Vec<f32> = (0..256).map(shape).collect();
-            let close =
-                rounded(format, &values).iter().zip(&values).all(|(a, b)| (a - b).abs() < 0.04);
+            let close = rounded(format, &values)
+                .iter()
+                .zip(&values)
+                .all(|(a, b)| (a - b).abs() < 0.04);
             assert!(close, "{format}, shape {index}");
         }
     }
@@ -98,9 +128,15 @@ fn random_values_have_the_deviation_and_no_two_rows_are_equal() {
             let values = matrix.to_values().unwrap();
             let mean = values.iter().sum::<f32>() / values.len() as f32 / deviation;
             let spread = root_mean_square(values.iter().copied()) / deviation;
-            assert!(mean.abs() < 0.02 && (spread - 1.0).abs() < 0.1, "{format}: {mean}, {spread}");
+            assert!(
+                mean.abs() < 0.02 && (spread - 1.0).abs() < 0.1,
+                "{format}: {mean}, {spread}"
+            );
             let rows: Vec<_> = values.chunks(2048).collect();
-            assert!((1..64).all(|row| !rows[..row].contains(&rows[row])), "{format}");
+            assert!(
+                (1..64).all(|row| !rows[..row].contains(&rows[row])),
+                "{format}"
+            );
             let other = Matrix::random(*format, 64, 2048, 4, deviation).unwrap();
             assert!(other.read().unwrap() != matrix.read().unwrap(), "{format}");
         }
@@ -109,12 +145,17 @@ fn random_values_have_the_deviation_and_no_two_rows_are_equal() {
 
 #[test]
 fn views_move_values_where_they_say() {
-    let (stored, at) = (normal(70, 45), |row: usize, column: usize| row * 45 + column);
+    let (stored, at) = (normal(70, 45), |row: usize, column: usize| {
+        row * 45 + column
+    });
     for stored in [stored.clone(), stored.converted(Format::BF16)] {
         let values = stored.to_values().unwrap();
         let turned = stored.clone().transposed().to_values().unwrap();
         assert!((0..70 * 45).all(|i| turned[i] == values[at(i % 70, i / 70)]));
-        let odd = stored.pick_rows(35, |row| 69 - 2 * row).to_values().unwrap();
+        let odd = stored
+            .pick_rows(35, |row| 69 - 2 * row)
+            .to_values()
+            .unwrap();
         assert!((0..35 * 45).all(|i| odd[i] == values[at(69 - 2 * (i / 45), i % 45)]));
     }
     // Large enough to be shared among threads.

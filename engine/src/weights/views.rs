@@ -22,7 +22,9 @@ impl Matrix {
     /// Cuts the rows into `count` equal matrices.
     pub(crate) fn unstack(&self, count: usize) -> Vec<Self> {
         let rows = self.rows() / count;
-        (0..count).map(|index| self.slice_rows(index * rows..(index + 1) * rows)).collect()
+        (0..count)
+            .map(|index| self.slice_rows(index * rows..(index + 1) * rows))
+            .collect()
     }
 
     /// A view of `count` rows, of which row `i` is this matrix's row `origin(i)`. Rows that are
@@ -33,14 +35,22 @@ impl Matrix {
         origin: impl Fn(usize) -> usize + Send + Sync + 'static,
     ) -> Self {
         let (format, width) = (self.format(), self.columns());
-        Self::from_source(format, count, width, move |rows: Range<usize>, columns: Range<usize>| {
-            let origins = || rows.clone().map(&origin);
-            let (first, last) = (origins().min().unwrap_or(0), origins().max().unwrap_or(0));
-            let length = format.bytes(columns.len());
-            let span = self.slice_rows(first..last + 1).slice_columns(columns).read()?;
-            let picked = origins().map(|row| &span[(row - first) * length..][..length]);
-            Ok(picked.collect::<Vec<_>>().concat().into())
-        })
+        Self::from_source(
+            format,
+            count,
+            width,
+            move |rows: Range<usize>, columns: Range<usize>| {
+                let origins = || rows.clone().map(&origin);
+                let (first, last) = (origins().min().unwrap_or(0), origins().max().unwrap_or(0));
+                let length = format.bytes(columns.len());
+                let span = self
+                    .slice_rows(first..last + 1)
+                    .slice_columns(columns)
+                    .read()?;
+                let picked = origins().map(|row| &span[(row - first) * length..][..length]);
+                Ok(picked.collect::<Vec<_>>().concat().into())
+            },
+        )
     }
 
     /// A view of a matrix of floats with its rows as columns.
@@ -65,18 +75,26 @@ impl Matrix {
             let (mut bytes, length) = (Vec::new(), format.bytes(part.columns()));
             bytes.resize(part.rows() * length, 0);
             let cores = thread::available_parallelism().map_or(1, usize::from);
-            let share = part.rows().div_ceil(cores).max(THREAD_VALUES.div_ceil(part.columns()));
+            let share = part
+                .rows()
+                .div_ceil(cores)
+                .max(THREAD_VALUES.div_ceil(part.columns()));
             thread::scope(|scope| {
                 let mut jobs =
-                    bytes.chunks_mut(share * length).enumerate().map(|(index, bytes)| {
-                        let rows =
-                            part.slice_rows(index * share..part.rows().min((index + 1) * share));
-                        move || convert(&rows, format, bytes)
-                    });
+                    bytes
+                        .chunks_mut(share * length)
+                        .enumerate()
+                        .map(|(index, bytes)| {
+                            let rows = part
+                                .slice_rows(index * share..part.rows().min((index + 1) * share));
+                            move || convert(&rows, format, bytes)
+                        });
                 let own = jobs.next();
                 let others: Vec<_> = jobs.map(|job| scope.spawn(job)).collect();
                 own.map_or(Ok(()), |mut job| job())?;
-                others.into_iter().try_for_each(|job| job.join().expect("encoding does not panic"))
+                others
+                    .into_iter()
+                    .try_for_each(|job| job.join().expect("encoding does not panic"))
             })?;
             Ok(bytes.into())
         })
@@ -84,7 +102,10 @@ impl Matrix {
 }
 
 fn convert(matrix: &Matrix, format: Format, bytes: &mut [u8]) -> Result<()> {
-    let (batch, length) = (BATCH_VALUES.div_ceil(matrix.columns()), format.bytes(matrix.columns()));
+    let (batch, length) = (
+        BATCH_VALUES.div_ceil(matrix.columns()),
+        format.bytes(matrix.columns()),
+    );
     for (index, bytes) in bytes.chunks_mut(batch * length).enumerate() {
         let rows = matrix.slice_rows(index * batch..index * batch + bytes.len() / length);
         bytes.copy_from_slice(&format.encode(&rows.to_values()?)?);
@@ -101,7 +122,10 @@ fn transpose<const N: usize>(bytes: &[u8], width: usize) -> Bytes {
     for (index, band) in values.chunks(BAND * width).enumerate() {
         for (column, row) in turned.chunks_mut(height).enumerate() {
             let column = band[column..].iter().step_by(width);
-            row[index * BAND..].iter_mut().zip(column).for_each(|(to, from)| *to = *from);
+            row[index * BAND..]
+                .iter_mut()
+                .zip(column)
+                .for_each(|(to, from)| *to = *from);
         }
     }
     turned.into_flattened().into()
@@ -114,7 +138,12 @@ impl Linear {
         count: usize,
         origin: impl Fn(usize) -> usize + Send + Sync + 'static,
     ) -> Self {
-        let bias = self.bias.map(|bias| (0..count).map(|row| bias[origin(row)]).collect());
-        Self { weight: self.weight.pick_rows(count, origin), bias }
+        let bias = self
+            .bias
+            .map(|bias| (0..count).map(|row| bias[origin(row)]).collect());
+        Self {
+            weight: self.weight.pick_rows(count, origin),
+            bias,
+        }
     }
 }

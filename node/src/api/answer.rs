@@ -129,12 +129,24 @@ impl Answer {
             text.push_str(&delta.text);
             tokens.push(delta.token);
             if let Some(finish) = delta.finish {
-                return Ok(Completion { text, tokens, finish });
+                return Ok(Completion {
+                    text,
+                    tokens,
+                    finish,
+                });
             }
         }
     }
 
-    fn delta(&mut self, Sampled { token, finish, cached_tokens, at }: Sampled) -> Delta {
+    fn delta(
+        &mut self,
+        Sampled {
+            token,
+            finish,
+            cached_tokens,
+            at,
+        }: Sampled,
+    ) -> Delta {
         let first = *self.first.get_or_insert(at);
         self.generated += 1;
         let text = self.text.as_mut().map(|text| match finish {
@@ -143,15 +155,22 @@ impl Answer {
             Some(FinishReason::Stop) => text.finish(),
         });
         let (text, stopped) = self.stops.push(&text.unwrap_or_default(), finish.is_some());
-        let finish = stopped.then_some(FinishReason::Stop).or(finish).map(|reason| Finish {
-            reason,
-            prompt_tokens: self.prompt_ids.len(),
-            cached_tokens,
-            generated_tokens: self.generated,
-            prefill_time: first - self.asked,
-            decode_time: at - first,
-        });
-        Delta { token, text, finish }
+        let finish = stopped
+            .then_some(FinishReason::Stop)
+            .or(finish)
+            .map(|reason| Finish {
+                reason,
+                prompt_tokens: self.prompt_ids.len(),
+                cached_tokens,
+                generated_tokens: self.generated,
+                prefill_time: first - self.asked,
+                decode_time: at - first,
+            });
+        Delta {
+            token,
+            text,
+            finish,
+        }
     }
 }
 
@@ -159,7 +178,9 @@ impl Stream for Answer {
     type Item = Result<Delta>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Some(sampled) = &mut self.sampled else { return Poll::Ready(None) };
+        let Some(sampled) = &mut self.sampled else {
+            return Poll::Ready(None);
+        };
         let sampled = ready!(sampled.poll_recv(context)).unwrap_or(Err(Error::Stopped));
         let delta = sampled.map(|sampled| self.delta(sampled));
         if !matches!(delta, Ok(Delta { finish: None, .. })) {
@@ -171,6 +192,8 @@ impl Stream for Answer {
 
 impl fmt::Debug for Answer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Answer").field("generated", &self.generated).finish_non_exhaustive()
+        f.debug_struct("Answer")
+            .field("generated", &self.generated)
+            .finish_non_exhaustive()
     }
 }

@@ -61,13 +61,18 @@ impl Builder {
     /// A checkpoint folder, a `.gguf` file, or a Hugging Face name such as `owner/repo` or
     /// `owner/repo:Q4_K_M`, which is downloaded if it is not cached. By default [`DEFAULT_MODEL`].
     pub fn model(self, model: impl Into<String>) -> Self {
-        Self { source: Some(Source::Named(model.into())), ..self }
+        Self {
+            source: Some(Source::Named(model.into())),
+            ..self
+        }
     }
 
     /// Shards these layers instead of a model, for [`Coordinator::apply`].
     pub fn layers(self, layers: impl IntoIterator<Item = ExpertLayer>) -> Self {
         Self {
-            source: Some(Source::InMemory(Loaded::of_layers(layers.into_iter().collect()))),
+            source: Some(Source::InMemory(Loaded::of_layers(
+                layers.into_iter().collect(),
+            ))),
             ..self
         }
     }
@@ -75,12 +80,18 @@ impl Builder {
     /// Simulates a cluster on this machine, with equal shares: the coordinator's own rank, and the
     /// others on threads behind real QUIC on loopback. By default there is one rank.
     pub fn ranks(self, ranks: usize) -> Self {
-        Self { topology: Arc::new(Simulated::Equal(ranks)), ..self }
+        Self {
+            topology: Arc::new(Simulated::Equal(ranks)),
+            ..self
+        }
     }
 
     /// As [`Builder::ranks`], with one rank for each share.
     pub fn shares(self, shares: impl IntoIterator<Item = f64>) -> Self {
-        Self { topology: Arc::new(Simulated::Shares(shares.into_iter().collect())), ..self }
+        Self {
+            topology: Arc::new(Simulated::Shares(shares.into_iter().collect())),
+            ..self
+        }
     }
 
     /// Compute threads on this machine, divided among its ranks. By default one per core.
@@ -133,7 +144,10 @@ impl Builder {
 
     /// How many more may wait before [`Error::Busy`](crate::Error::Busy). By default 1,024.
     pub fn max_queue(self, requests: usize) -> Self {
-        Self { queue: requests, ..self }
+        Self {
+            queue: requests,
+            ..self
+        }
     }
 
     /// Quantises matrices of floats as they are loaded.
@@ -150,7 +164,10 @@ impl Builder {
 
     /// Is called, on Partita's threads, as the download and the first load advance.
     pub fn on_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
-        Self { progress: Arc::new(report), ..self }
+        Self {
+            progress: Arc::new(report),
+            ..self
+        }
     }
 
     /// Finds the model, starts the ranks and loads them. Dropping the future abandons the start.

@@ -58,7 +58,11 @@ const TRACKS: [&str; 3] = ["CPU", "GPU", "awaited"];
 impl Explanation {
     /// Writes the timelines in the Trace Event format, which Perfetto and Chrome open.
     pub fn write_trace(&self, mut out: impl io::Write) -> io::Result<()> {
-        let events = self.timelines.iter().zip(1..).flat_map(|(timeline, id)| timeline.events(id));
+        let events = self
+            .timelines
+            .iter()
+            .zip(1..)
+            .flat_map(|(timeline, id)| timeline.events(id));
         out.write_all(br#"{"traceEvents":["#)?;
         for (index, event) in events.enumerate() {
             writeln!(out, "{}{event}", if index == 0 { "" } else { "," })?;
@@ -79,11 +83,21 @@ impl Timeline {
             let [ts, dur] = [start, duration].map(|time| time.as_nanos() as f64 / 1e3);
             json!({"ph": "X", "name": name, "pid": process, "tid": thread(track), "ts": ts, "dur": dur, "args": args})
         };
-        let tracks = (0..).zip(TRACKS).map(move |(track, name)| label("thread_name", track, name));
+        let tracks = (0..)
+            .zip(TRACKS)
+            .map(move |(track, name)| label("thread_name", track, name));
         let laps = self.laps.iter().map(move |lap| {
-            let (track, args) =
-                (lap.device == Processor::Gpu, json!({"rows": lap.rows, "reason": lap.reason}));
-            span(json!(lap.family), track.into(), lap.start, lap.duration, args)
+            let (track, args) = (
+                lap.device == Processor::Gpu,
+                json!({"rows": lap.rows, "reason": lap.reason}),
+            );
+            span(
+                json!(lap.family),
+                track.into(),
+                lap.start,
+                lap.duration,
+                args,
+            )
         });
         let waits = self.awaited.iter();
         let waits =

@@ -57,18 +57,30 @@ impl Coordinator {
     pub(crate) fn new(
         setup: &Setup,
         running: &Running,
-        Loaded { name, tokenizer, .. }: Loaded,
+        Loaded {
+            name, tokenizer, ..
+        }: Loaded,
         queue: usize,
         stop: watch::Sender<bool>,
     ) -> Self {
-        let model = setup.workload.model().zip(setup.capacity()).map(|(model, capacity)| {
-            let mut stop_tokens = model.stop_tokens().to_vec();
-            stop_tokens.extend(tokenizer.iter().flat_map(Tokenizer::stop_tokens));
-            stop_tokens.sort_unstable();
-            stop_tokens.dedup();
-            let (family, vocabulary) = (model.family().into(), model.vocabulary());
-            ModelInfo { name, family, vocabulary, context: capacity.context, stop_tokens }
-        });
+        let model = setup
+            .workload
+            .model()
+            .zip(setup.capacity())
+            .map(|(model, capacity)| {
+                let mut stop_tokens = model.stop_tokens().to_vec();
+                stop_tokens.extend(tokenizer.iter().flat_map(Tokenizer::stop_tokens));
+                stop_tokens.sort_unstable();
+                stop_tokens.dedup();
+                let (family, vocabulary) = (model.family().into(), model.vocabulary());
+                ModelInfo {
+                    name,
+                    family,
+                    vocabulary,
+                    context: capacity.context,
+                    stop_tokens,
+                }
+            });
         let places =
             queue.saturating_add(setup.capacity().map_or(0, |capacity| capacity.sequences));
         Self(Arc::new(Shared {
@@ -95,10 +107,21 @@ impl Coordinator {
 
     /// The tokens that the model is given for `prompt`.
     pub async fn tokenize(&self, prompt: impl Into<Prompt>) -> Result<Vec<u32>> {
-        let (prompt, ModelInfo { vocabulary, context, .. }) = (prompt.into(), self.model()?);
+        let (
+            prompt,
+            ModelInfo {
+                vocabulary,
+                context,
+                ..
+            },
+        ) = (prompt.into(), self.model()?);
         let bytes = match &prompt {
             Prompt::Text(text) => text.len(),
-            Prompt::Chat(chat) => chat.messages.iter().map(|message| message.content.len()).sum(),
+            Prompt::Chat(chat) => chat
+                .messages
+                .iter()
+                .map(|message| message.content.len())
+                .sum(),
             Prompt::Tokens(_) => 0,
         };
         if bytes / MAX_BYTES_PER_TOKEN > *context {
@@ -108,9 +131,13 @@ impl Coordinator {
         }
         let ids = match prompt {
             Prompt::Tokens(ids) => ids,
-            Prompt::Text(text) => self.encode(move |tokenizer| tokenizer.encode(&text)).await?,
+            Prompt::Text(text) => {
+                self.encode(move |tokenizer| tokenizer.encode(&text))
+                    .await?
+            }
             Prompt::Chat(chat) => {
-                self.encode(move |tokenizer| tokenizer.encode_chat(&chat)).await?
+                self.encode(move |tokenizer| tokenizer.encode_chat(&chat))
+                    .await?
             }
         };
         match ids.iter().find(|&&id| id as usize >= *vocabulary) {
@@ -144,9 +171,18 @@ impl Coordinator {
     }
 
     async fn submit(&self, ids: Vec<u32>, goal: Goal, shares_prefix: bool) -> Result<()> {
-        let place = self.0.places.clone().try_acquire_owned().map_err(|_| Error::Busy)?;
+        let place = self
+            .0
+            .places
+            .clone()
+            .try_acquire_owned()
+            .map_err(|_| Error::Busy)?;
         let sequence = Sequence::new(ids, goal, shares_prefix, Some(place));
-        self.0.actor.tell(Submit(sequence)).await.map_err(|_| Error::Stopped)
+        self.0
+            .actor
+            .tell(Submit(sequence))
+            .await
+            .map_err(|_| Error::Stopped)
     }
 
     /// Starts an answer. Concurrent requests share each step.
@@ -154,9 +190,13 @@ impl Coordinator {
         let model = self.model()?;
         let stops = Stops::new(request.stop)?;
         if request.max_tokens == Some(0) {
-            return Err(Error::Request("the most tokens to generate must be at least 1".into()));
+            return Err(Error::Request(
+                "the most tokens to generate must be at least 1".into(),
+            ));
         }
-        let ids = self.tokens_within(request.prompt, model.context - 1).await?;
+        let ids = self
+            .tokens_within(request.prompt, model.context - 1)
+            .await?;
         let sampler = Sampler::new(&request.sampling, &ids, model.vocabulary);
         let (output, sampled) = mpsc::unbounded_channel();
         let answering = Answering {
@@ -174,12 +214,16 @@ impl Coordinator {
                 .min(model.context),
             output,
         };
-        let text = self.tokenizer().ok().map(|tokenizer| match request.keep_special_tokens {
-            true => tokenizer.stream(&ids).keeping_special_tokens(),
-            false => tokenizer.stream(&ids),
-        });
+        let text = self
+            .tokenizer()
+            .ok()
+            .map(|tokenizer| match request.keep_special_tokens {
+                true => tokenizer.stream(&ids).keeping_special_tokens(),
+                false => tokenizer.stream(&ids),
+            });
         let asked = tokio::time::Instant::now();
-        self.submit(ids.clone(), Goal::Answer(answering), request.share_prefix).await?;
+        self.submit(ids.clone(), Goal::Answer(answering), request.share_prefix)
+            .await?;
         Ok(Answer {
             prompt_ids: ids,
             sampled: Some(sampled),
@@ -194,13 +238,20 @@ impl Coordinator {
 
     /// Starts the next turn of a conversation, sampled as [`Request::new`] has it.
     pub async fn chat(&self, messages: impl IntoIterator<Item = crate::Message>) -> Result<Answer> {
-        self.generate(Request::new(crate::Chat::new(messages))).await
+        self.generate(Request::new(crate::Chat::new(messages)))
+            .await
     }
 
     /// The model's opinion of each token of a text.
     pub async fn score(&self, text: impl Into<Prompt>) -> Result<Score> {
-        let ids = self.tokens_within(text.into(), self.model()?.context).await?;
-        let score = Score { ids: ids.clone(), logprobs: Vec::new(), argmax: Vec::new() };
+        let ids = self
+            .tokens_within(text.into(), self.model()?.context)
+            .await?;
+        let score = Score {
+            ids: ids.clone(),
+            logprobs: Vec::new(),
+            argmax: Vec::new(),
+        };
         let (output, scored) = oneshot::channel();
         self.submit(ids, Goal::Score(score, output), false).await?;
         scored.await.map_err(|_| Error::Stopped)?
@@ -209,7 +260,15 @@ impl Coordinator {
     /// One whole grouped operation, computed by the ranks: a layer given to [`Builder::layers`], or
     /// one of the model's feed-forward layers.
     pub async fn apply(&self, layer: usize, rows: Rows, routes: Routes) -> Result<Rows> {
-        Ok(self.0.actor.ask(Apply { layer, rows, routes }).await?)
+        Ok(self
+            .0
+            .actor
+            .ask(Apply {
+                layer,
+                rows,
+                routes,
+            })
+            .await?)
     }
 
     /// Starts afresh the account of where the time goes, on every rank that now holds weights.
@@ -229,15 +288,18 @@ impl Coordinator {
 
     /// What happens to the cluster from now on. A reader that falls far behind misses the oldest.
     pub fn events(&self) -> impl Stream<Item = Event> + Send + Unpin + use<> {
-        Box::pin(futures::stream::unfold(self.0.monitor.subscribe(), async |mut events| {
-            loop {
-                match events.recv().await {
-                    Ok(event) => return Some((event, events)),
-                    Err(RecvError::Lagged(_)) => {}
-                    Err(RecvError::Closed) => return None,
+        Box::pin(futures::stream::unfold(
+            self.0.monitor.subscribe(),
+            async |mut events| {
+                loop {
+                    match events.recv().await {
+                        Ok(event) => return Some((event, events)),
+                        Err(RecvError::Lagged(_)) => {}
+                        Err(RecvError::Closed) => return None,
+                    }
                 }
-            }
-        }))
+            },
+        ))
     }
 
     /// Ends every request, stops the ranks and waits for that. Other handles then fail.
@@ -249,6 +311,8 @@ impl Coordinator {
 
 impl fmt::Debug for Coordinator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Coordinator").field("model", &self.0.model).finish_non_exhaustive()
+        f.debug_struct("Coordinator")
+            .field("model", &self.0.model)
+            .finish_non_exhaustive()
     }
 }

@@ -27,8 +27,14 @@ pub(crate) struct Loaded {
 
 impl Loaded {
     pub(crate) fn of_layers(layers: Vec<ExpertLayer>) -> Self {
-        let tokenizer = Err(Error::Request("this coordinator has layers, but no model".into()));
-        Self { name: String::new(), workload: Workload::of_layers(layers), tokenizer }
+        let tokenizer = Err(Error::Request(
+            "this coordinator has layers, but no model".into(),
+        ));
+        Self {
+            name: String::new(),
+            workload: Workload::of_layers(layers),
+            tokenizer,
+        }
     }
 }
 
@@ -45,25 +51,42 @@ impl Builder {
         let path = hub::resolve(name, self.options.random_weights, &progress)
             .map_err(|cause| Error::Download(cause.to_string()))?;
         let model = Model::open(&path, &self.options)?;
-        let absent =
-            || Error::Request(format!("{name} has no tokenizer, so it takes only token ids"));
-        let tokenizer =
-            Tokenizer::open(&path).map_err(Error::from).and_then(|t| t.ok_or_else(absent));
-        Ok(Loaded { name: name.into(), workload: Workload::of_model(Arc::new(model)), tokenizer })
+        let absent = || {
+            Error::Request(format!(
+                "{name} has no tokenizer, so it takes only token ids"
+            ))
+        };
+        let tokenizer = Tokenizer::open(&path)
+            .map_err(Error::from)
+            .and_then(|t| t.ok_or_else(absent));
+        Ok(Loaded {
+            name: name.into(),
+            workload: Workload::of_model(Arc::new(model)),
+            tokenizer,
+        })
     }
 
     /// Opens the device and the model. It must run on the thread that the coordinator is to have.
     pub(crate) async fn prepare(self) -> Result<(Setup, Loaded)> {
-        let Seating { home: hardware, seats, plans } = self.topology.seating(self.machine)?;
+        let Seating {
+            home: hardware,
+            seats,
+            plans,
+        } = self.topology.seating(self.machine)?;
         let networked = seats.iter().any(|seat| seat.connector.is_some());
         let executor = Threads::start(networked, hardware.spin)?;
-        let hardware = Hardware { experts: self.experts, ..hardware };
+        let hardware = Hardware {
+            experts: self.experts,
+            ..hardware
+        };
         let home = hardware.open(executor.clone())?;
         let builder = self.clone();
         let loaded = executor.aside(move || builder.open()).await?;
         let workload = loaded.workload.clone();
         let model = serde_json::json!([loaded.name, workload.stages(), workload.total_bytes()]);
-        let habits = hardware.cache.map(|folder| Record::new(&folder.join("usage"), &model));
+        let habits = hardware
+            .cache
+            .map(|folder| Record::new(&folder.join("usage"), &model));
         let has_rank = seats.iter().any(|seat| seat.connector.is_none());
         let lodging = Lodging::find(&workload, self.limits, &home.info, has_rank)?;
         let context = lodging.map(|lodging| lodging.capacity.context);
@@ -94,7 +117,10 @@ pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
             let (setup, loaded) = builder.prepare().await?;
             let setup = Arc::new(setup);
             let running = Running::start(setup.clone()).await?;
-            Ok((Coordinator::new(&setup, &running, loaded, queue, stop), running))
+            Ok((
+                Coordinator::new(&setup, &running, loaded, queue, stop),
+                running,
+            ))
         };
         let launched = tokio::select! {
             launched = launch => launched,
@@ -115,5 +141,7 @@ pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
         // `shutdown` waits for this to be dropped.
         stopping
     })?;
-    handle.await.map_err(|_| Error::Internal("the coordinator's thread has died".into()))?
+    handle
+        .await
+        .map_err(|_| Error::Internal("the coordinator's thread has died".into()))?
 }

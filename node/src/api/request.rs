@@ -91,7 +91,10 @@ impl Request {
 
     /// Sets the most tokens to generate.
     pub fn max_tokens(self, tokens: usize) -> Self {
-        Self { max_tokens: Some(tokens), ..self }
+        Self {
+            max_tokens: Some(tokens),
+            ..self
+        }
     }
 
     /// Sets how tokens are chosen.

@@ -19,16 +19,27 @@ impl Stops {
                 "a request has up to {MAX_STOPS} stop strings, of up to {MAX_STOP_BYTES} bytes each"
             )));
         }
-        Ok(Self { stops, held: String::new() })
+        Ok(Self {
+            stops,
+            held: String::new(),
+        })
     }
 
     /// The text that is now certain, and whether a stop string follows it. `last` holds none back.
     pub(super) fn push(&mut self, text: &str, last: bool) -> (String, bool) {
         self.held.push_str(text);
-        let stop = self.stops.iter().filter_map(|stop| self.held.find(stop)).min();
+        let stop = self
+            .stops
+            .iter()
+            .filter_map(|stop| self.held.find(stop))
+            .min();
         let may_begin_stop =
             |&at: &usize| self.stops.iter().any(|s| s.starts_with(&self.held[at..]));
-        let doubt = self.held.char_indices().map(|(at, _)| at).find(may_begin_stop);
+        let doubt = self
+            .held
+            .char_indices()
+            .map(|(at, _)| at)
+            .find(may_begin_stop);
         let certain = stop.or(doubt.filter(|_| !last)).unwrap_or(self.held.len());
         (self.held.drain(..certain).collect(), stop.is_some())
     }

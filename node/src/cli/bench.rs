@@ -52,21 +52,40 @@ impl Bench {
     pub(super) async fn execute(self) -> Result<()> {
         self.explain.check()?;
         let builder = self.load.builder()?.max_sequences(self.sequences.get());
-        let builder = if self.random_weights { builder.random_weights() } else { builder };
+        let builder = if self.random_weights {
+            builder.random_weights()
+        } else {
+            builder
+        };
         with_coordinator(builder, async |coordinator| self.measure(coordinator).await).await
     }
 
     async fn measure(&self, coordinator: &Coordinator) -> Result<()> {
         let context = coordinator.model().into_diagnostic()?.context;
-        let longest = self.prompt_tokens.max(self.depth.saturating_add(self.new_tokens));
-        ensure!(longest <= context, "{longest} tokens do not fit in the context of {context}");
-        let mut runner =
-            Runner { coordinator, context, bench: self, rng: ChaCha8Rng::seed_from_u64(0) };
+        let longest = self
+            .prompt_tokens
+            .max(self.depth.saturating_add(self.new_tokens));
+        ensure!(
+            longest <= context,
+            "{longest} tokens do not fit in the context of {context}"
+        );
+        let mut runner = Runner {
+            coordinator,
+            context,
+            bench: self,
+            rng: ChaCha8Rng::seed_from_u64(0),
+        };
         if self.new_tokens > 0 {
-            runner.decode(0, self.new_tokens.min(WARM_UP_TOKENS)).await.into_diagnostic()?;
+            runner
+                .decode(0, self.new_tokens.min(WARM_UP_TOKENS))
+                .await
+                .into_diagnostic()?;
         }
         if self.prompt_tokens > 0 {
-            runner.prefill(self.prompt_tokens.min(WARM_UP_PROMPT)).await.into_diagnostic()?;
+            runner
+                .prefill(self.prompt_tokens.min(WARM_UP_PROMPT))
+                .await
+                .into_diagnostic()?;
         }
         self.explain.begin(coordinator).await?;
         let (mut prefill, mut decode) = (Vec::new(), Vec::new());
@@ -74,7 +93,12 @@ impl Bench {
             prefill.push(runner.prefill(self.prompt_tokens).await.into_diagnostic()?);
         }
         while self.new_tokens > 0 && decode.len() < self.repeat.get() {
-            decode.push(runner.decode(self.depth, self.new_tokens).await.into_diagnostic()?);
+            decode.push(
+                runner
+                    .decode(self.depth, self.new_tokens)
+                    .await
+                    .into_diagnostic()?,
+            );
         }
         let object = json!({
             "prefill_tokens_per_second": median(&prefill),
@@ -91,7 +115,9 @@ impl Bench {
                 ))?;
             }
         }
-        self.explain.finish(coordinator, self.json.then_some(object)).await
+        self.explain
+            .finish(coordinator, self.json.then_some(object))
+            .await
     }
 }
 
@@ -113,12 +139,18 @@ impl Runner<'_> {
 
     async fn decode(&mut self, depth: usize, tokens: usize) -> partita::Result<f64> {
         let start = Instant::now();
-        let finishes = self.run(depth.max(1), tokens + usize::from(depth > 0)).await?;
+        let finishes = self
+            .run(depth.max(1), tokens + usize::from(depth > 0))
+            .await?;
         let generated: usize = finishes.iter().map(|finish| finish.generated_tokens).sum();
         if depth == 0 {
             return Ok(generated as f64 / start.elapsed().as_secs_f64());
         }
-        let slowest = finishes.iter().map(|finish| finish.decode_time).max().unwrap_or_default();
+        let slowest = finishes
+            .iter()
+            .map(|finish| finish.decode_time)
+            .max()
+            .unwrap_or_default();
         Ok((generated - finishes.len()) as f64 / slowest.as_secs_f64())
     }
 
@@ -126,14 +158,25 @@ impl Runner<'_> {
         let vocabulary = self.coordinator.model()?.vocabulary as u32;
         let mut answers = Vec::new();
         for _ in 0..self.bench.sequences.get() {
-            let ids: Vec<u32> = (0..prompt).map(|_| self.rng.random_range(0..vocabulary)).collect();
-            let mut request = Request::new(ids).max_tokens(tokens).sampling(Sampling::greedy());
+            let ids: Vec<u32> = (0..prompt)
+                .map(|_| self.rng.random_range(0..vocabulary))
+                .collect();
+            let mut request = Request::new(ids)
+                .max_tokens(tokens)
+                .sampling(Sampling::greedy());
             request.constraint = Some(Box::new(RandomIds(ChaCha8Rng::from_rng(&mut self.rng))));
             (request.ignore_stop_tokens, request.share_prefix) = (true, false);
             answers.push(request);
         }
-        let finish =
-            async |request| Ok(self.coordinator.generate(request).await?.complete().await?.finish);
+        let finish = async |request| {
+            Ok(self
+                .coordinator
+                .generate(request)
+                .await?
+                .complete()
+                .await?
+                .finish)
+        };
         try_join_all(answers.into_iter().map(finish)).await
     }
 }

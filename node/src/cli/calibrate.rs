@@ -37,13 +37,23 @@ impl Calibrate {
         }
         for device in devices {
             output::line(&device.name)?;
-            device.costs.iter().try_for_each(|measurement| output::line(&describe(measurement)))?;
+            device
+                .costs
+                .iter()
+                .try_for_each(|measurement| output::line(&describe(measurement)))?;
         }
         Ok(())
     }
 }
 
-fn describe(&Measurement { family, format, cost, .. }: &Measurement) -> String {
+fn describe(
+    &Measurement {
+        family,
+        format,
+        cost,
+        ..
+    }: &Measurement,
+) -> String {
     let rate = |seconds: f64, unit| match seconds > 0.0 {
         true => format!("{:10.1} {unit}", 1e-9 / seconds),
         false => String::new(),
@@ -52,7 +62,9 @@ fn describe(&Measurement { family, format, cost, .. }: &Measurement) -> String {
         Graph => format!("{:10.1} us a block", cost.per_operation * 1e6),
         _ => rate(cost.per_byte, "GB/s") + &rate(cost.per_operation, "GFLOP/s"),
     };
-    let (family, format) =
-        (format!("{family:?}"), format.map_or("rows".into(), |it| it.to_string()));
+    let (family, format) = (
+        format!("{family:?}"),
+        format.map_or("rows".into(), |it| it.to_string()),
+    );
     format!("  {family:15}{format:7}{:8.1} us{rates}", cost.fixed * 1e6)
 }

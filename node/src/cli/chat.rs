@@ -25,8 +25,10 @@ pub(super) struct Chat {
 
 impl Chat {
     pub(super) async fn execute(self) -> Result<()> {
-        with_coordinator(self.load.builder()?, async |coordinator| self.converse(coordinator).await)
-            .await
+        with_coordinator(self.load.builder()?, async |coordinator| {
+            self.converse(coordinator).await
+        })
+        .await
     }
 
     async fn converse(&self, coordinator: &Coordinator) -> Result<()> {

@@ -33,7 +33,15 @@ impl Devices {
             return output::json(&serde_json::json!({ "devices": rows }));
         }
         let size = |bytes: Option<u64>| bytes.map_or("unknown".into(), |b| ByteSize(b).to_string());
-        for Row { device, name, software, total_memory, free_memory, features } in rows {
+        for Row {
+            device,
+            name,
+            software,
+            total_memory,
+            free_memory,
+            features,
+        } in rows
+        {
             let (free, total) = (size(free_memory), size(total_memory));
             let kind = if software { ", in software" } else { "" };
             output::line(&format!(
@@ -51,7 +59,12 @@ fn cpu() -> Result<Row> {
     system.refresh_cpu_list(sysinfo::CpuRefreshKind::nothing());
     Ok(Row {
         device: "cpu".into(),
-        name: system.cpus().first().map_or("", |cpu| cpu.brand()).trim().into(),
+        name: system
+            .cpus()
+            .first()
+            .map_or("", |cpu| cpu.brand())
+            .trim()
+            .into(),
         software: false,
         total_memory: Some(system.total_memory()),
         free_memory: Some(system.available_memory()),

@@ -24,9 +24,15 @@ impl Doctor {
         if self.json {
             output::json(&serde_json::json!({ "healthy": unusable.is_empty(), "ranks": ranks }))?;
         } else {
-            ranks.iter().try_for_each(|rank| output::line(&describe(rank)))?;
+            ranks
+                .iter()
+                .try_for_each(|rank| output::line(&describe(rank)))?;
         }
-        ensure!(unusable.is_empty(), "these ranks cannot be used: {}", unusable.join(", "));
+        ensure!(
+            unusable.is_empty(),
+            "these ranks cannot be used: {}",
+            unusable.join(", ")
+        );
         Ok(())
     }
 }
@@ -34,16 +40,28 @@ impl Doctor {
 fn describe(rank: &RankCheckup) -> String {
     let link = rank.round_trip_seconds.zip(rank.link_bytes_per_second);
     let findings = [
-        rank.version.as_ref().map(|version| format!("version  {version}")),
-        rank.device.as_ref().map(|device| format!("device   {device}")),
-        rank.free_memory.map(|bytes| format!("memory   {} free", ByteSize(bytes))),
+        rank.version
+            .as_ref()
+            .map(|version| format!("version  {version}")),
+        rank.device
+            .as_ref()
+            .map(|device| format!("device   {device}")),
+        rank.free_memory
+            .map(|bytes| format!("memory   {} free", ByteSize(bytes))),
         rank.weight_bytes_per_second
             .map(|rate| format!("speed    {:.1} GB/s of weights", rate / 1e9)),
         link.map(|(trip, rate)| {
-            format!("link     {:.2} ms round trip, {:.0} Mbit/s", 1e3 * trip, 8.0 * rate / 1e6)
+            format!(
+                "link     {:.2} ms round trip, {:.0} Mbit/s",
+                1e3 * trip,
+                8.0 * rate / 1e6
+            )
         }),
     ];
-    let advice = rank.advice.iter().map(|advice| format!("advice   {advice}"));
+    let advice = rank
+        .advice
+        .iter()
+        .map(|advice| format!("advice   {advice}"));
     let lines: Vec<_> = findings.into_iter().flatten().chain(advice).collect();
     let verdict = format!("{}: {}", rank.name, rank.problem.as_deref().unwrap_or("ok"));
     [vec![verdict], lines].concat().join("\n  ")

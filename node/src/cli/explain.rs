@@ -23,8 +23,16 @@ pub(super) struct Explain {
 impl Explain {
     /// Refuses a trace that cannot be written, before any time is spent. An old one stays for now.
     pub(super) fn check(&self) -> Result<()> {
-        let open = |path| File::options().create(true).append(true).open(path).map(drop);
-        self.trace.iter().try_for_each(|path| open(path).map_err(|cause| self.unwritable(&cause)))
+        let open = |path| {
+            File::options()
+                .create(true)
+                .append(true)
+                .open(path)
+                .map(drop)
+        };
+        self.trace
+            .iter()
+            .try_for_each(|path| open(path).map_err(|cause| self.unwritable(&cause)))
     }
 
     /// Starts the account afresh.
@@ -54,7 +62,9 @@ impl Explain {
             output::text(&table(&explanation))?;
         }
         let write = |path| explanation.write_trace(BufWriter::new(File::create(path)?));
-        self.trace.iter().try_for_each(|path| write(path).map_err(|cause| self.unwritable(&cause)))
+        self.trace
+            .iter()
+            .try_for_each(|path| write(path).map_err(|cause| self.unwritable(&cause)))
     }
 
     fn unwritable(&self, cause: &std::io::Error) -> miette::Report {
@@ -65,16 +75,40 @@ impl Explain {
     }
 }
 
-fn table(Explanation { placement, waits, .. }: &Explanation) -> String {
-    let width = placement.iter().map(|row| row.rank.chars().count()).fold(4, usize::max);
-    let line = |[rank, family, device, dataflow, reason, calls, predicted, measured]: [&str; 8]| {
+fn table(
+    Explanation {
+        placement, waits, ..
+    }: &Explanation,
+) -> String {
+    let width = placement
+        .iter()
+        .map(|row| row.rank.chars().count())
+        .fold(4, usize::max);
+    let line = |[
+        rank,
+        family,
+        device,
+        dataflow,
+        reason,
+        calls,
+        predicted,
+        measured,
+    ]: [&str; 8]| {
         format!(
             "{rank:width$}  {family:16}{device:8}{dataflow:18}{reason:16}{calls:>7}{predicted:>12}{measured:>12}\n"
         )
     };
     let time = |seconds: f64| format!("{:.1} ms", seconds * 1e3);
-    let heading =
-        line(["rank", "family", "device", "dataflow", "reason", "calls", "predicted", "measured"]);
+    let heading = line([
+        "rank",
+        "family",
+        "device",
+        "dataflow",
+        "reason",
+        "calls",
+        "predicted",
+        "measured",
+    ]);
     let mut text = format!("\n{heading}");
     for Placement { rank, tally, .. } in placement {
         text += &line([
@@ -91,7 +125,10 @@ fn table(Explanation { placement, waits, .. }: &Explanation) -> String {
     for Wait { rank, seconds, .. } in waits {
         text += &line([rank, "network wait", "", "", "", "", "", &time(*seconds)]);
     }
-    if placement.iter().any(|row| row.tally.predicted_seconds.is_none()) {
+    if placement
+        .iter()
+        .any(|row| row.tally.predicted_seconds.is_none())
+    {
         text += "Predictions need a profile, which is made now or by `partita calibrate`.\n";
     }
     text

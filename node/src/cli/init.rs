@@ -29,11 +29,18 @@ pub(super) struct Init {
 
 impl Init {
     pub(super) fn execute(self) -> Result<()> {
-        let chosen = self.keys.map(std::path::absolute).transpose().into_diagnostic()?;
+        let chosen = self
+            .keys
+            .map(std::path::absolute)
+            .transpose()
+            .into_diagnostic()?;
         // TOML reads a JSON string alike.
-        let line =
-            chosen.as_ref().map(|path| format!("keys = {}\n", json!(path.to_string_lossy())));
-        let keys = chosen.map_or_else(partita::default_keys, Ok).into_diagnostic()?;
+        let line = chosen
+            .as_ref()
+            .map(|path| format!("keys = {}\n", json!(path.to_string_lossy())));
+        let keys = chosen
+            .map_or_else(partita::default_keys, Ok)
+            .into_diagnostic()?;
         let new_keys = partita::create_keys(&keys).into_diagnostic()?;
         let new_file = create(&self.file, &(line.unwrap_or_default() + TEMPLATE))?;
         let (file, keys) = (self.file.to_string_lossy(), keys.to_string_lossy());

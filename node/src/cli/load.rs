@@ -54,7 +54,10 @@ pub(super) struct Load {
 impl Load {
     #[cfg(feature = "server")]
     pub(super) fn with_cluster(self, path: PathBuf) -> Self {
-        Self { cluster: Some(path), ..self }
+        Self {
+            cluster: Some(path),
+            ..self
+        }
     }
 
     /// Reads a cluster file, whose ranks on this machine are to run this very program.
@@ -68,17 +71,30 @@ impl Load {
         fn with<T>(builder: Builder, value: Option<T>, set: fn(Builder, T) -> Builder) -> Builder {
             value.into_iter().fold(builder, set)
         }
-        let mut builder =
-            Coordinator::builder().ranks(self.ranks).device(self.device).experts(self.experts);
+        let mut builder = Coordinator::builder()
+            .ranks(self.ranks)
+            .device(self.device)
+            .experts(self.experts);
         let cluster = self.cluster.as_ref().map(Self::cluster_file).transpose()?;
         builder = with(builder, cluster, Builder::cluster);
         builder = with(builder, self.model.clone(), Builder::model);
-        builder =
-            with(builder, Some(self.shares.clone()).filter(|s| !s.is_empty()), Builder::shares);
+        builder = with(
+            builder,
+            Some(self.shares.clone()).filter(|s| !s.is_empty()),
+            Builder::shares,
+        );
         builder = with(builder, self.threads, Builder::threads);
-        builder = with(builder, self.gpu_memory.map(|size| size.0), Builder::gpu_memory);
+        builder = with(
+            builder,
+            self.gpu_memory.map(|size| size.0),
+            Builder::gpu_memory,
+        );
         builder = with(builder, self.context, Builder::context);
-        builder = with(builder, self.kv_memory.map(|size| size.0), Builder::kv_memory);
+        builder = with(
+            builder,
+            self.kv_memory.map(|size| size.0),
+            Builder::kv_memory,
+        );
         builder = with(builder, self.chunk, Builder::chunk);
         Ok(with(builder, self.quantize, Builder::quantize))
     }
@@ -94,7 +110,9 @@ fn experts_on(name: &str) -> Result<ExpertsOn, &'static str> {
 }
 
 fn point_at_line(error: ClusterFileError) -> Report {
-    let Some(span) = error.span() else { return Report::msg(error) };
+    let Some(span) = error.span() else {
+        return Report::msg(error);
+    };
     let mut diagnostic = MietteDiagnostic::new(error.problem());
     diagnostic.help = error.help().map(String::from);
     let source = NamedSource::new(error.path().display().to_string(), error.text().to_owned());
@@ -105,8 +123,10 @@ fn point_at_line(error: ClusterFileError) -> Report {
 pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
     let bar = terminal::bar("{binary_bytes}/{binary_total_bytes} {binary_bytes_per_sec}");
     let shown = bar.clone();
-    let started =
-        builder.on_progress(move |progress| terminal::show(&shown, progress)).start().await;
+    let started = builder
+        .on_progress(move |progress| terminal::show(&shown, progress))
+        .start()
+        .await;
     bar.finish_and_clear();
     started.into_diagnostic()
 }

@@ -94,7 +94,9 @@ pub(crate) fn main() -> ExitCode {
         Command::Rank(rank) => rank.install_log(),
         _ => terminal::install(),
     }
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
     let outcome = runtime.into_diagnostic().and_then(|runtime| {
         let outcome = runtime.block_on(command.execute());
         // A thread that waits for standard input must not hold up the exit.

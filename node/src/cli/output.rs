@@ -11,7 +11,10 @@ pub(super) struct ReaderGone;
 
 /// Shows `text` at once.
 pub(super) fn text(text: &str) -> Result<()> {
-    match stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush()) {
+    match stdout()
+        .write_all(text.as_bytes())
+        .and_then(|()| stdout().flush())
+    {
         Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Err(ReaderGone.into()),
         written => written.map_err(|cause| miette!("cannot write to standard output: {cause}")),
     }

@@ -29,7 +29,11 @@ pub(super) struct Plan {
 impl Plan {
     pub(super) async fn execute(self) -> Result<()> {
         let builder = self.load.builder()?;
-        let builder = if self.random_weights { builder.random_weights() } else { builder };
+        let builder = if self.random_weights {
+            builder.random_weights()
+        } else {
+            builder
+        };
         let bar = terminal::bar("{binary_bytes}/{binary_total_bytes}");
         let shown = bar.clone();
         let builder = builder.on_progress(move |progress| terminal::show(&shown, progress));
@@ -38,22 +42,38 @@ impl Plan {
                 .predict_scale(self.machine)
                 .await
                 .map(|it| (tabulate(&it), json!({"scale": it}))),
-            false => builder.plan().await.map(|plan| (describe(&plan), json!(plan))),
+            false => builder
+                .plan()
+                .await
+                .map(|plan| (describe(&plan), json!(plan))),
         };
         bar.finish_and_clear();
         let (lines, object) = described.into_diagnostic()?;
-        if self.json { output::json(&object) } else { output::line(&lines.join("\n")) }
+        if self.json {
+            output::json(&object)
+        } else {
+            output::line(&lines.join("\n"))
+        }
     }
 }
 
 fn machine(text: &str) -> Result<Cost, &'static str> {
     let seconds = |rate: &str| {
-        rate.trim().parse().ok().filter(|it: &f64| it.is_normal() && *it > 0.0).map(|it| 1e-9 / it)
+        rate.trim()
+            .parse()
+            .ok()
+            .filter(|it: &f64| it.is_normal() && *it > 0.0)
+            .map(|it| 1e-9 / it)
     };
-    let rates =
-        text.split_once(',').and_then(|(read, multiply)| seconds(read).zip(seconds(multiply)));
+    let rates = text
+        .split_once(',')
+        .and_then(|(read, multiply)| seconds(read).zip(seconds(multiply)));
     let (per_byte, per_operation) = rates.ok_or("give two positive numbers, such as 60,1000")?;
-    Ok(Cost { fixed: 0.0, per_byte, per_operation })
+    Ok(Cost {
+        fixed: 0.0,
+        per_byte,
+        per_operation,
+    })
 }
 
 /// A row for each network, and a column for each number of machines.
@@ -66,22 +86,41 @@ fn tabulate(previews: &[ScalePreview]) -> Vec<String> {
         )
     };
     let speeds = |it: &ScalePreview| {
-        format!("{:.0} / {:.1}", it.prefill_tokens_per_second, it.decode_tokens_per_second)
+        format!(
+            "{:.0} / {:.1}",
+            it.prefill_tokens_per_second, it.decode_tokens_per_second
+        )
     };
     let mut lines = vec!["Predicted tokens/s, prefill / decode".into()];
     lines.push(row("machines", networks[0], |it| it.ranks.to_string()));
-    lines.extend(networks.iter().map(|cells| row(&cells[0].network, cells, speeds)));
+    lines.extend(
+        networks
+            .iter()
+            .map(|cells| row(&cells[0].network, cells, speeds)),
+    );
     lines
 }
 
 fn describe(plan: &PlanPreview) -> Vec<String> {
-    let width = plan.ranks.iter().map(|rank| rank.name.chars().count()).fold(4, usize::max);
+    let width = plan
+        .ranks
+        .iter()
+        .map(|rank| rank.name.chars().count())
+        .fold(4, usize::max);
     let row = |[name, share, shard, memory, decode, prefill, device]: [String; 7]| {
         format!(
             "{name:width$} {share:>7} {shard:>11} {memory:>11} {decode:>11} {prefill:>11}  {device}"
         )
     };
-    let header = ["rank", "share", "holds", "room", "per token", "per prompt", "device"];
+    let header = [
+        "rank",
+        "share",
+        "holds",
+        "room",
+        "per token",
+        "per prompt",
+        "device",
+    ];
     let mut lines = vec![row(header.map(String::from))];
     lines.extend(plan.ranks.iter().map(|rank| match &rank.problem {
         Some(problem) => format!("{:width$} absent: {problem}", rank.name),
@@ -107,7 +146,11 @@ fn describe(plan: &PlanPreview) -> Vec<String> {
         1.0 / plan.decode_seconds,
         plan.prefill_seconds,
     ));
-    let roomy = plan.ranks.iter().filter(|rank| rank.fits_whole_model).count();
+    let roomy = plan
+        .ranks
+        .iter()
+        .filter(|rank| rank.fits_whole_model)
+        .count();
     if roomy > 1 {
         lines.push(format!(
             "The whole model fits on each of {roomy} ranks. For a file of requests, one \

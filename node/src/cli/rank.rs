@@ -50,10 +50,18 @@ pub(super) struct Rank {
 impl Rank {
     pub(super) fn install_log(&self) {
         let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| DEFAULT_LOG.into());
-        let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-        let log = log.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal());
+        let log = tracing_subscriber::fmt()
+            .with_env_filter(filter)
+            .with_target(false);
+        let log = log
+            .with_writer(std::io::stderr)
+            .with_ansi(std::io::stderr().is_terminal());
         // A started rank's lines begin with their level, for the coordinator to relay them by.
-        if self.started_as.is_some() { log.without_time().init() } else { log.init() }
+        if self.started_as.is_some() {
+            log.without_time().init()
+        } else {
+            log.init()
+        }
     }
 
     pub(super) async fn execute(self) -> Result<()> {
@@ -65,7 +73,10 @@ impl Rank {
         options.memory = self.memory.map(|size| size.0);
         options.gpu_memory = self.gpu_memory.map(|size| size.0);
         (options.cache, options.cache_size) = (self.cache, self.cache_size.map(|size| size.0));
-        let listener = options.listen(address, self.keys.as_deref()).await.into_diagnostic()?;
+        let listener = options
+            .listen(address, self.keys.as_deref())
+            .await
+            .into_diagnostic()?;
         match (self.json, listener.address()) {
             (true, address) => output::json(&serde_json::json!({ "address": address }))?,
             (false, address) => output::line(&format!("listening on {address}"))?,

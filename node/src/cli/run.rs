@@ -21,7 +21,12 @@ pub(super) struct Run {
     #[arg(long, short, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: String,
     /// The system message
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "raw")]
+    #[arg(
+        long,
+        value_name = "TEXT",
+        allow_hyphen_values = true,
+        conflicts_with = "raw"
+    )]
     system: Option<String>,
     /// Continue the prompt as it stands, without the chat template
     #[arg(long)]
@@ -66,7 +71,9 @@ impl Run {
 pub(super) async fn stream(mut answer: Answer) -> Result<String> {
     let mut text = String::new();
     while let Some(delta) = answer.next().await {
-        let delta = delta.into_diagnostic().inspect_err(|_| drop(output::line("")))?;
+        let delta = delta
+            .into_diagnostic()
+            .inspect_err(|_| drop(output::line("")))?;
         output::text(&delta.text)?;
         text.push_str(&delta.text);
     }

@@ -10,7 +10,12 @@ pub(super) struct SamplingFlags {
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
     /// 0 always takes the likeliest token
-    #[arg(long, value_name = "X", default_value_t = 0.7, allow_negative_numbers = true)]
+    #[arg(
+        long,
+        value_name = "X",
+        default_value_t = 0.7,
+        allow_negative_numbers = true
+    )]
     temperature: f32,
     /// Keep only this many of the likeliest tokens; 0 keeps all
     #[arg(long, value_name = "N", default_value_t = 0)]

@@ -40,11 +40,24 @@ impl Text {
             let text = std::fs::read_to_string(path)
                 .map_err(|cause| miette!("cannot read {}: {cause}", path.display()))?;
             // How an editor marks the encoding and ends lines is not part of the text.
-            return Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").into());
+            return Ok(text
+                .trim_start_matches('\u{feff}')
+                .replace("\r\n", "\n")
+                .into());
         }
-        let ids = self.token_ids.as_deref().unwrap_or_default().trim().trim_matches(['[', ']']);
-        let words = ids.split([',', ' ', '\t', '\r', '\n']).filter(|word| !word.is_empty());
-        let id = |word: &str| word.parse().map_err(|_| miette!("`{word}` is not a token id"));
+        let ids = self
+            .token_ids
+            .as_deref()
+            .unwrap_or_default()
+            .trim()
+            .trim_matches(['[', ']']);
+        let words = ids
+            .split([',', ' ', '\t', '\r', '\n'])
+            .filter(|word| !word.is_empty());
+        let id = |word: &str| {
+            word.parse()
+                .map_err(|_| miette!("`{word}` is not a token id"))
+        };
         words.map(id).collect::<Result<_>>().map(Prompt::Tokens)
     }
 }
@@ -62,9 +75,10 @@ impl Score {
                     "perplexity": perplexity,
                     "ranks": output::ranks(coordinator),
                 })),
-                (false, Some(perplexity)) => {
-                    output::line(&format!("{} tokens, perplexity {perplexity:.3}", score.ids.len()))
-                }
+                (false, Some(perplexity)) => output::line(&format!(
+                    "{} tokens, perplexity {perplexity:.3}",
+                    score.ids.len()
+                )),
                 (false, None) => Err(miette!("a perplexity needs at least two tokens")),
             }
         })

@@ -19,7 +19,8 @@ struct Log;
 
 impl Write for Log {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        BARS.suspend(|| stderr().write_all(bytes)).map(|()| bytes.len())
+        BARS.suspend(|| stderr().write_all(bytes))
+            .map(|()| bytes.len())
     }
 
     fn flush(&mut self) -> std::io::Result<()> {
@@ -28,10 +29,19 @@ impl Write for Log {
 }
 
 pub(super) fn install() {
-    let log = tracing_subscriber::fmt().with_writer(|| Log).with_ansi(stderr().is_terminal());
+    let log = tracing_subscriber::fmt()
+        .with_writer(|| Log)
+        .with_ansi(stderr().is_terminal());
     match EnvFilter::try_from_default_env() {
-        Ok(filter) => log.with_env_filter(filter).with_span_events(FmtSpan::CLOSE).init(),
-        Err(_) => log.with_env_filter(DEFAULT_LOG).without_time().with_target(false).init(),
+        Ok(filter) => log
+            .with_env_filter(filter)
+            .with_span_events(FmtSpan::CLOSE)
+            .init(),
+        Err(_) => log
+            .with_env_filter(DEFAULT_LOG)
+            .without_time()
+            .with_target(false)
+            .init(),
     }
     // Wrapped lines would cut paths and defeat searching.
     let handler = |_: &_| Box::new(miette::MietteHandlerOpts::new().wrap_lines(false).build()) as _;
@@ -48,7 +58,8 @@ pub(super) fn report(report: &miette::Report) {
 /// A bar that logs do not tear. It shows only on a terminal, and only once it has a length.
 pub(super) fn bar(counts: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {counts} {{eta}}"));
-    BARS.add(ProgressBar::no_length()).with_style(style.unwrap_or(ProgressStyle::default_bar()))
+    BARS.add(ProgressBar::no_length())
+        .with_style(style.unwrap_or(ProgressStyle::default_bar()))
 }
 
 pub(super) fn show(bar: &ProgressBar, progress: Progress) {

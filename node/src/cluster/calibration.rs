@@ -11,8 +11,14 @@ use crate::{
 };
 
 /// The formats that most models come in, the most telling first. Others borrow from the nearest.
-const USUAL_FORMATS: &[Format] =
-    &[Format::Q4_K, Format::BF16, Format::Q8_0, Format::MXFP4, Format::Q6_K, Format::Q4_0];
+const USUAL_FORMATS: &[Format] = &[
+    Format::Q4_K,
+    Format::BF16,
+    Format::Q8_0,
+    Format::MXFP4,
+    Format::Q6_K,
+    Format::Q4_0,
+];
 
 /// No further format is begun that would end after this.
 const LIMIT: Duration = Duration::from_secs(8);
@@ -33,9 +39,16 @@ impl RankOptions {
             Some(DeviceChoice::Auto) => best(false),
             Some(device) => device,
         };
-        let placer = Hardware { device, ..self.hardware(true) }.placer()?;
-        let (formats, limit) =
-            if formats.is_empty() { (USUAL_FORMATS, LIMIT) } else { (formats, Duration::MAX) };
+        let placer = Hardware {
+            device,
+            ..self.hardware(true)
+        }
+        .placer()?;
+        let (formats, limit) = if formats.is_empty() {
+            (USUAL_FORMATS, LIMIT)
+        } else {
+            (formats, Duration::MAX)
+        };
         let turns = match device {
             DeviceChoice::Cpu => &[(Processor::Cpu, limit)][..],
             _ => &[(Processor::Cpu, limit / 3), (Processor::Gpu, limit)],

@@ -56,7 +56,10 @@ impl Builder {
             let mut checkups = Vec::new();
             // One at a time, since ranks share machines and links share the coordinator's port.
             for (seat, reached) in seats.iter().zip(reached) {
-                let mut checkup = RankCheckup { name: seat.name.clone(), ..Default::default() };
+                let mut checkup = RankCheckup {
+                    name: seat.name.clone(),
+                    ..Default::default()
+                };
                 let examined = match reached {
                     Ok((member, _running)) => checkup.examine(&member).await,
                     Err(cause) => Err(cause),
@@ -79,7 +82,10 @@ async fn reach(
         return Ok((Member::own(index, home.clone()), None));
     };
     let Connection { link, ended } = connector.connect(seat.patience).await?;
-    Ok((Member::remote(index, link, seat.patience).await?, Some(ended)))
+    Ok((
+        Member::remote(index, link, seat.patience).await?,
+        Some(ended),
+    ))
 }
 
 impl RankCheckup {
@@ -90,9 +96,14 @@ impl RankCheckup {
         let speeds = member.measure(Format::Q8_0).await?;
         self.weight_bytes_per_second = Some(1.0 / speeds.on_gpu.unwrap_or(speeds.in_ram).per_byte);
         if info.release != ours {
-            self.advice.push(format!("it runs {}, and the coordinator {ours}", info.release));
+            self.advice.push(format!(
+                "it runs {}, and the coordinator {ours}",
+                info.release
+            ));
         }
-        let Some(link) = member.measure_link().await? else { return Ok(()) };
+        let Some(link) = member.measure_link().await? else {
+            return Ok(());
+        };
         let round_trip = link.round_trip.as_secs_f64();
         self.round_trip_seconds = Some(round_trip);
         self.link_bytes_per_second = Some(link.bytes_per_second);
@@ -104,7 +115,10 @@ impl RankCheckup {
             );
         }
         let here = bind(Some(std::net::Ipv4Addr::LOCALHOST.into()), 0..=0)?.buffer_bytes() as u64;
-        self.advice.extend(info.socket_buffer.and_then(|bytes| small_buffer("its", bytes)));
+        self.advice.extend(
+            info.socket_buffer
+                .and_then(|bytes| small_buffer("its", bytes)),
+        );
         self.advice.extend(small_buffer("the coordinator's", here));
         Ok(())
     }

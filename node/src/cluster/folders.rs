@@ -14,8 +14,13 @@ pub(super) fn settings() -> Option<PathBuf> {
 }
 
 fn standard(variable: &str, under_home: &str) -> Option<PathBuf> {
-    let set = env::var_os(variable).filter(|folder| !folder.is_empty()).map(PathBuf::from);
-    Some(set.or_else(|| Some(env::home_dir()?.join(under_home)))?.join("partita"))
+    let set = env::var_os(variable)
+        .filter(|folder| !folder.is_empty())
+        .map(PathBuf::from);
+    Some(
+        set.or_else(|| Some(env::home_dir()?.join(under_home)))?
+            .join("partita"),
+    )
 }
 
 /// `path` with a leading `~` replaced by this machine's home folder.

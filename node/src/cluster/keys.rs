@@ -54,9 +54,14 @@ pub(super) fn read(path: Option<&Path>) -> Result<Keys> {
     let pem = io::read_to_string((&file).take(MAX_BYTES)).map_err(|cause| unusable(&cause))?;
     let keys = Keys::from_pem(pem.trim_start_matches('\u{feff}')).map_err(|e| unusable(&e))?;
     #[cfg(unix)]
-    if file.metadata().is_ok_and(|facts| std::os::unix::fs::MetadataExt::mode(&facts) & 0o077 != 0)
+    if file
+        .metadata()
+        .is_ok_and(|facts| std::os::unix::fs::MetadataExt::mode(&facts) & 0o077 != 0)
     {
-        tracing::warn!("other users can read the keys: run `chmod 600 {}`", path.display());
+        tracing::warn!(
+            "other users can read the keys: run `chmod 600 {}`",
+            path.display()
+        );
     }
     Ok(keys)
 }

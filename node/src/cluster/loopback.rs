@@ -23,12 +23,20 @@ impl Connector for Loopback {
             let keys = Keys::generate()?;
             let socket = || bind(Some(Ipv4Addr::LOCALHOST.into()), 0..=0);
             let listener = Listener::start(self.0.clone(), None, keys.clone(), socket).await?;
-            let link = Dialer { keys, interface: None }.dial(listener.address(), patience).await?;
+            let link = Dialer {
+                keys,
+                interface: None,
+            }
+            .dial(listener.address(), patience)
+            .await?;
             let ended = async move {
                 listener.ended().await;
                 "its thread has ended".into()
             };
-            Ok(Connection { link, ended: Box::pin(ended) })
+            Ok(Connection {
+                link,
+                ended: Box::pin(ended),
+            })
         })
     }
 }

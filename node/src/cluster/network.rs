@@ -36,13 +36,21 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
-        let is_ipv6 =
-            |host: &str| host.split('%').next().unwrap_or(host).parse::<Ipv6Addr>().is_ok();
+        let is_ipv6 = |host: &str| {
+            host.split('%')
+                .next()
+                .unwrap_or(host)
+                .parse::<Ipv6Addr>()
+                .is_ok()
+        };
         let (host, port) = match text.rsplit_once(':') {
             Some((host, port)) if !is_ipv6(text) && !text.ends_with(']') => (host, Some(port)),
             _ => (text, None),
         };
-        let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+        let host = host
+            .strip_prefix('[')
+            .and_then(|host| host.strip_suffix(']'))
+            .unwrap_or(host);
         let plain = |c: char| c.is_alphanumeric() || ".-_".contains(c);
         let allowed = |c: char| plain(c) || (is_ipv6(host) && ":%".contains(c));
         // The system would take a lone port for an IPv4 address.
@@ -53,7 +61,10 @@ impl FromStr for Address {
             ));
         }
         let number = |port: &str| port.parse().map_err(|_| format!("`{port}` is not a port"));
-        Ok(Self { host: host.into(), port: port.map(number).transpose()? })
+        Ok(Self {
+            host: host.into(),
+            port: port.map(number).transpose()?,
+        })
     }
 }
 
@@ -68,10 +79,16 @@ impl Address {
         let unknown =
             |cause: &dyn fmt::Display| Error::Rank(format!("cannot find {}: {cause}", self.host));
         let lookup = tokio::net::lookup_host((&*self.host, self.port.unwrap_or(DEFAULT_PORT)));
-        let found = timeout(PATIENCE, lookup).await.map_err(|_| unknown(&"no name server answers"));
+        let found = timeout(PATIENCE, lookup)
+            .await
+            .map_err(|_| unknown(&"no name server answers"));
         let mut found: Vec<_> = found?.map_err(|cause| unknown(&cause))?.collect();
         found.sort_by_key(SocketAddr::is_ipv6);
-        if found.is_empty() { Err(unknown(&"it has no address")) } else { Ok(found) }
+        if found.is_empty() {
+            Err(unknown(&"it has no address"))
+        } else {
+            Ok(found)
+        }
     }
 }
 
@@ -81,13 +98,22 @@ pub(super) fn interface_address(interface: &str, prefer_ipv6: bool) -> Result<Ip
         return Ok(ip);
     }
     let all = if_addrs::get_if_addrs().unwrap_or_default();
-    let named = all.iter().filter(|found| found.name.eq_ignore_ascii_case(interface));
-    named.map(if_addrs::Interface::ip).min_by_key(|ip| ip.is_ipv6() != prefer_ipv6).ok_or_else(
-        || {
-            let known: Vec<_> = all.iter().map(|it| format!("{} ({})", it.name, it.ip())).collect();
-            Error::Settings(format!("no interface `{interface}` is up, only {}", known.join(", ")))
-        },
-    )
+    let named = all
+        .iter()
+        .filter(|found| found.name.eq_ignore_ascii_case(interface));
+    named
+        .map(if_addrs::Interface::ip)
+        .min_by_key(|ip| ip.is_ipv6() != prefer_ipv6)
+        .ok_or_else(|| {
+            let known: Vec<_> = all
+                .iter()
+                .map(|it| format!("{} ({})", it.name, it.ip()))
+                .collect();
+            Error::Settings(format!(
+                "no interface `{interface}` is up, only {}",
+                known.join(", ")
+            ))
+        })
 }
 
 /// A socket on the first of `ports` that is free: at `ip`, or else at every address.
@@ -125,7 +151,8 @@ impl Dialer {
         };
         let endpoint = Endpoint::client(bind(Some(local), 0..=0)?, &self.keys, version())?;
         let link = timeout(PATIENCE, endpoint.connect(peer, patience)).await;
-        link.unwrap_or(Err(TransportError::Silent)).map_err(Error::from)
+        link.unwrap_or(Err(TransportError::Silent))
+            .map_err(Error::from)
     }
 
     /// Tries each address of each place in turn: tried at once, a rank would find itself busy.
@@ -150,8 +177,12 @@ impl Dialer {
                 tried.push(peer.to_string());
             }
         }
-        let silent =
-            || Error::Rank(format!("it does not answer at {}: {advice}", tried.join(" or ")));
+        let silent = || {
+            Error::Rank(format!(
+                "it does not answer at {}: {advice}",
+                tried.join(" or ")
+            ))
+        };
         Err(unknown.filter(|_| tried.is_empty()).unwrap_or_else(silent))
     }
 }
@@ -169,7 +200,10 @@ impl Connector for Listening {
                 "start `partita rank --listen` there, and open that UDP port in its firewall";
             let places = std::slice::from_ref(&self.address);
             let link = self.dialer.dial_any(places, patience, advice).await?;
-            Ok(Connection { link, ended: std::future::pending().boxed() })
+            Ok(Connection {
+                link,
+                ended: std::future::pending().boxed(),
+            })
         })
     }
 }

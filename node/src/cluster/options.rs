@@ -57,7 +57,10 @@ impl RankOptions {
     pub(super) fn weights_cache(&self) -> Option<Cache> {
         let limit =
             Some(self.cache_size.unwrap_or(DEFAULT_CACHE_BYTES)).filter(|&size| size > 0)?;
-        Some(Cache { folder: cache_folder(self.cache.as_deref())?.join("weights"), limit })
+        Some(Cache {
+            folder: cache_folder(self.cache.as_deref())?.join("weights"),
+            limit,
+        })
     }
 }
 

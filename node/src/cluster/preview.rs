@@ -65,7 +65,11 @@ impl Builder {
     pub async fn plan(self) -> Result<PlanPreview> {
         briefly(async move {
             let (setup, _) = self.prepare().await?;
-            preview(Arc::new(Setup { always_measure: true, ..setup })).await
+            preview(Arc::new(Setup {
+                always_measure: true,
+                ..setup
+            }))
+            .await
         })
         .await
     }
@@ -76,12 +80,20 @@ async fn preview(setup: Arc<Setup>) -> Result<PlanPreview> {
     let (workload, candidates) = (&setup.workload, roster.candidates());
     let (division, plan) = roster.choose(candidates.clone(), true).await?;
     let forecast = Forecaster::new(workload, &candidates).forecast(&plan);
-    let (held, sharded_bytes) = (plan.bytes(workload, candidates.len()), workload.total_bytes());
-    let decoder_bytes = workload.model().map_or(0, |model| model.trunk_bytes() as u64);
+    let (held, sharded_bytes) = (
+        plan.bytes(workload, candidates.len()),
+        workload.total_bytes(),
+    );
+    let decoder_bytes = workload
+        .model()
+        .map_or(0, |model| model.trunk_bytes() as u64);
     let kv_bytes = setup.capacity().map_or(0, |capacity| capacity.bytes);
     let rank = |(seat, candidate): (usize, &crate::planner::Candidate)| {
         // The own rank's memory is what the decoder has left.
-        let decoder = setup.seats[seat].connector.as_ref().map_or(0, |_| decoder_bytes + kv_bytes);
+        let decoder = setup.seats[seat]
+            .connector
+            .as_ref()
+            .map_or(0, |_| decoder_bytes + kv_bytes);
         RankPreview {
             name: candidate.name.clone(),
             device: roster.member(seat).map(|member| member.info.device.clone()),

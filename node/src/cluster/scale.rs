@@ -57,14 +57,23 @@ impl Builder {
             let (setup, _) = builder.prepare().await?;
             let devices = match cost {
                 None => setup.home.measure(setup.workload.typical_format()).await?,
-                Some(in_ram) if in_ram.is_sound() => Speeds { in_ram, on_gpu: None },
+                Some(in_ram) if in_ram.is_sound() => Speeds {
+                    in_ram,
+                    on_gpu: None,
+                },
                 Some(cost) => return Err(Error::Settings(format!("no machine has {cost:?}"))),
             };
             // What QUIC itself costs on this processor, which no network takes away.
-            let connection =
-                Loopback(Hardware { threads: 1, ..hardware }).connect(PATIENCE).await?;
-            let loopback =
-                Member::remote(1, connection.link, PATIENCE).await?.measure_link().await?;
+            let connection = Loopback(Hardware {
+                threads: 1,
+                ..hardware
+            })
+            .connect(PATIENCE)
+            .await?;
+            let loopback = Member::remote(1, connection.link, PATIENCE)
+                .await?
+                .measure_link()
+                .await?;
             let mut previews = Vec::new();
             for (name, microseconds, bits) in NETWORKS {
                 let link = loopback.map(|least| LinkSpeed {
@@ -88,10 +97,16 @@ fn predict(
     count: usize,
 ) -> Result<ScalePreview> {
     let head = workload.layers().len();
-    let (head, all) = (workload.bytes(head, &workload.whole(head)), workload.total_bytes());
+    let (head, all) = (
+        workload.bytes(head, &workload.whole(head)),
+        workload.total_bytes(),
+    );
     let machine = |seat: usize| Candidate {
         memory: (SLACK * all as f64 / count as f64) as u64 + if seat == 0 { head } else { 0 },
-        speed: Some(Speed { devices, link: link.filter(|_| seat > 0) }),
+        speed: Some(Speed {
+            devices,
+            link: link.filter(|_| seat > 0),
+        }),
         ..Default::default()
     };
     let ranks = &Vec::from_iter((0..count).map(machine));

@@ -36,10 +36,19 @@ impl Topology for Cluster {
             interface_address(interface, false)?;
         }
         let mut ranks = self.place()?;
-        let own = ranks.iter().position(|rank| rank.spec.start == Start::Inside);
+        let own = ranks
+            .iter()
+            .position(|rank| rank.spec.start == Start::Inside);
         let mut decoder = RankOptions::default();
-        let local = ranks.iter_mut().filter(|rank| rank.local).map(|rank| &mut rank.spec.options);
-        let users = own.is_none().then_some(&mut decoder).into_iter().chain(local);
+        let local = ranks
+            .iter_mut()
+            .filter(|rank| rank.local)
+            .map(|rank| &mut rank.spec.options);
+        let users = own
+            .is_none()
+            .then_some(&mut decoder)
+            .into_iter()
+            .chain(local);
         let spin = divide(machine, users.collect())?;
 
         let seat = |(index, rank): (usize, &Placed)| {
@@ -53,11 +62,15 @@ impl Topology for Cluster {
                 } else {
                     self.timeout
                 },
-                connector: (own != Some(index)).then(|| self.connector(rank, spin)).transpose()?,
+                connector: (own != Some(index))
+                    .then(|| self.connector(rank, spin))
+                    .transpose()?,
             })
         };
         Ok(Seating {
-            home: self.options(own.map_or(&decoder, |own| &ranks[own].spec.options)).hardware(spin),
+            home: self
+                .options(own.map_or(&decoder, |own| &ranks[own].spec.options))
+                .hardware(spin),
             seats: ranks.iter().enumerate().map(seat).collect::<Result<_>>()?,
             plans: cache_folder(self.cache.as_deref()).map(|folder| folder.join("plans")),
         })
@@ -68,7 +81,11 @@ impl Cluster {
     fn place(&self) -> Result<Vec<Placed>> {
         let mut ranks = Vec::new();
         for spec in &self.ranks {
-            let alone = |local| Placed { spec: spec.clone(), launcher: Vec::new(), local };
+            let alone = |local| Placed {
+                spec: spec.clone(),
+                launcher: Vec::new(),
+                local,
+            };
             match &spec.start {
                 Start::Inside | Start::Process => ranks.push(alone(true)),
                 Start::Address(_) => ranks.push(alone(false)),
@@ -105,8 +122,14 @@ impl Cluster {
 
     fn connector(&self, rank: &Placed, spin: bool) -> Result<Arc<dyn Connector>> {
         let (spec, options) = (&rank.spec, self.options(&rank.spec.options));
-        let dialer = |keys| Dialer { keys, interface: self.interface.clone() };
-        let shared = self.interface.clone().filter(|name| name.parse::<IpAddr>().is_err());
+        let dialer = |keys| Dialer {
+            keys,
+            interface: self.interface.clone(),
+        };
+        let shared = self
+            .interface
+            .clone()
+            .filter(|name| name.parse::<IpAddr>().is_err());
         let mut interface = spec.interface.clone().or(shared);
         let (command, host) = match &spec.start {
             Start::Inside => return Ok(Arc::new(Loopback(options.hardware(spin)))),
@@ -127,15 +150,32 @@ impl Cluster {
         };
         let keys = Keys::generate()?;
         let ports = spec.ports.clone().or_else(|| self.ports.clone());
-        let briefing = Briefing { keys: keys.to_pem().into(), options, spin, interface, ports };
+        let briefing = Briefing {
+            keys: keys.to_pem().into(),
+            options,
+            spin,
+            interface,
+            ports,
+        };
         let name = spec.name.clone();
-        Ok(Arc::new(Started { name, command, host, briefing, dialer: dialer(keys) }))
+        Ok(Arc::new(Started {
+            name,
+            command,
+            host,
+            briefing,
+            dialer: dialer(keys),
+        }))
     }
 
     fn command(&self, Placed { spec, launcher, .. }: &Placed) -> Vec<OsString> {
         let binary = folders::expand(spec.binary.as_ref().unwrap_or(&self.program));
         let arguments = started::arguments(&spec.name).map(OsString::from);
-        launcher.iter().map(OsString::from).chain([binary.into()]).chain(arguments).collect()
+        launcher
+            .iter()
+            .map(OsString::from)
+            .chain([binary.into()])
+            .chain(arguments)
+            .collect()
     }
 }
 
@@ -154,14 +194,23 @@ fn divide(machine: Machine, mut users: Vec<&mut RankOptions>) -> Result<bool> {
         |users: &[&mut RankOptions]| users.iter().flat_map(|it| it.threads).sum::<usize>();
     let left = total.saturating_sub(threads(&users));
     let open = users.iter().filter(|user| user.threads.is_none()).count();
-    for (index, user) in users.iter_mut().filter(|user| user.threads.is_none()).enumerate() {
+    for (index, user) in users
+        .iter_mut()
+        .filter(|user| user.threads.is_none())
+        .enumerate()
+    {
         user.threads = Some((left / open + usize::from(index < left % open)).max(1));
     }
-    let devices: Vec<_> = users.iter().map(|user| user.device.unwrap_or(machine.device)).collect();
+    let devices: Vec<_> = users
+        .iter()
+        .map(|user| user.device.unwrap_or(machine.device))
+        .collect();
     for (user, &device) in users.iter_mut().zip(&devices) {
         let sharers = devices.iter().filter(|&&other| other == device).count() as u64;
         user.device = Some(device);
-        user.gpu_memory = user.gpu_memory.or(machine.gpu_memory.map(|bytes| bytes / sharers));
+        user.gpu_memory = user
+            .gpu_memory
+            .or(machine.gpu_memory.map(|bytes| bytes / sharers));
     }
     Ok(threads(&users) <= cores())
 }

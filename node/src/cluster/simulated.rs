@@ -19,7 +19,14 @@ pub(crate) enum Simulated {
 }
 
 impl Topology for Simulated {
-    fn seating(&self, Machine { device, threads, gpu_memory }: Machine) -> Result<Seating> {
+    fn seating(
+        &self,
+        Machine {
+            device,
+            threads,
+            gpu_memory,
+        }: Machine,
+    ) -> Result<Seating> {
         let (ranks, shares) = match self {
             Self::Equal(ranks) => (*ranks, &[][..]),
             Self::Shares(shares) => (shares.len(), &shares[..]),
@@ -29,8 +36,13 @@ impl Topology for Simulated {
                 "a cluster has 1 to {MAX_RANKS} ranks, not {ranks}"
             )));
         }
-        if let Some(share) = shares.iter().find(|share| !(0.0..f64::INFINITY).contains(*share)) {
-            return Err(Error::Settings(format!("a share is a number from 0 up, not {share}")));
+        if let Some(share) = shares
+            .iter()
+            .find(|share| !(0.0..f64::INFINITY).contains(*share))
+        {
+            return Err(Error::Settings(format!(
+                "a share is a number from 0 up, not {share}"
+            )));
         }
         let threads = threads.unwrap_or_else(cores);
         if threads == 0 {
@@ -53,6 +65,10 @@ impl Topology for Simulated {
             patience: PATIENCE,
             connector: (rank > 0).then(|| Arc::new(Loopback(hardware(rank))) as _),
         };
-        Ok(Seating { home: hardware(0), seats: (0..ranks).map(seat).collect(), plans: None })
+        Ok(Seating {
+            home: hardware(0),
+            seats: (0..ranks).map(seat).collect(),
+            plans: None,
+        })
     }
 }

@@ -24,8 +24,15 @@ pub(super) struct Step {
     pub beside_coordinator: bool,
 }
 
-const SRUN: [&str; 7] =
-    ["srun", "--nodes=1", "--ntasks=1", "--overlap", "--whole", "--mpi=none", "--job-name=partita"];
+const SRUN: [&str; 7] = [
+    "srun",
+    "--nodes=1",
+    "--ntasks=1",
+    "--overlap",
+    "--whole",
+    "--mpi=none",
+    "--job-name=partita",
+];
 
 impl Slurm {
     pub(super) fn steps(self) -> Result<Vec<Step>> {
@@ -34,14 +41,21 @@ impl Slurm {
             Error::Settings("Slurm's ranks need an allocation: run under sbatch or salloc".into())
         })?;
         let own = number("SLURM_NODEID");
-        let bindings = if self.per_socket { socket_bindings()? } else { vec!["none".into()] };
+        let bindings = if self.per_socket {
+            socket_bindings()?
+        } else {
+            vec!["none".into()]
+        };
         let mut steps = Vec::new();
         for node in (0..nodes).take(MAX_RANKS + 2) {
             if self.other_nodes_only && own == Some(node) {
                 continue;
             }
             for (socket, binding) in bindings.iter().enumerate() {
-                let place = [format!("--relative={node}"), format!("--cpu-bind={binding}")];
+                let place = [
+                    format!("--relative={node}"),
+                    format!("--cpu-bind={binding}"),
+                ];
                 steps.push(Step {
                     suffix: if self.per_socket {
                         format!("{node}.{socket}")
@@ -59,11 +73,19 @@ impl Slurm {
 
 /// The CPUs of each of this machine's sockets, as srun takes them. Slurm runs only on Linux.
 fn socket_bindings() -> Result<Vec<String>> {
-    let cpus = fs::read_dir("/sys/devices/system/cpu").into_iter().flatten().flatten();
+    let cpus = fs::read_dir("/sys/devices/system/cpu")
+        .into_iter()
+        .flatten()
+        .flatten();
     let masks = cpus.flat_map(|cpu| fs::read_to_string(cpu.path().join("topology/core_siblings")));
     let masks: BTreeSet<_> = masks.map(|mask| mask.trim().replace(',', "")).collect();
     if masks.is_empty() {
-        return Err(Error::Settings("this machine lists no sockets: use one rank per node".into()));
+        return Err(Error::Settings(
+            "this machine lists no sockets: use one rank per node".into(),
+        ));
     }
-    Ok(masks.iter().map(|mask| format!("mask_cpu:0x{mask}")).collect())
+    Ok(masks
+        .iter()
+        .map(|mask| format!("mask_cpu:0x{mask}"))
+        .collect())
 }

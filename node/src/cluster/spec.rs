@@ -148,7 +148,8 @@ impl Cluster {
             return Err(flaw(None, ("timeout", problem)));
         }
         for (index, rank) in self.ranks.iter().enumerate() {
-            rank.check(&self.ranks[..index]).map_err(|found| flaw(Some(index), found))?;
+            rank.check(&self.ranks[..index])
+                .map_err(|found| flaw(Some(index), found))?;
         }
         Ok(())
     }
@@ -194,28 +195,56 @@ impl RankSpec {
     }
 
     fn check(&self, earlier: &[Self]) -> Result<(), (&'static str, String)> {
-        let Self { name, share, options, binary, start, .. } = self;
+        let Self {
+            name,
+            share,
+            options,
+            binary,
+            start,
+            ..
+        } = self;
         if name.is_empty() || name.contains(char::is_control) {
-            return Err(("name", format!("{name:?} is not a name: use one line of text")));
+            return Err((
+                "name",
+                format!("{name:?} is not a name: use one line of text"),
+            ));
         }
         if earlier.iter().any(|other| other.name == *name) {
             return Err(("name", format!("two ranks are named `{name}`: rename one")));
         }
         if let Some(share) = share.filter(|share| !(0.0..=1e12).contains(share)) {
-            return Err(("share", format!("a share is a number from 0 to 1e12, not {share}")));
+            return Err((
+                "share",
+                format!("a share is a number from 0 to 1e12, not {share}"),
+            ));
         }
-        if let Some(threads) = options.threads.filter(|count| !(1..=MAX_THREADS).contains(count)) {
+        if let Some(threads) = options
+            .threads
+            .filter(|count| !(1..=MAX_THREADS).contains(count))
+        {
             return Err((
                 "threads",
                 format!("a rank has 1 to {MAX_THREADS} threads, not {threads}"),
             ));
         }
-        if binary.as_ref().is_some_and(|binary| binary.to_string_lossy().starts_with('-')) {
-            return Err(("binary", "this looks like an option: give the program's path".into()));
+        if binary
+            .as_ref()
+            .is_some_and(|binary| binary.to_string_lossy().starts_with('-'))
+        {
+            return Err((
+                "binary",
+                "this looks like an option: give the program's path".into(),
+            ));
         }
         match start {
-            Start::Ssh(host) => host.parse::<Destination>().map(drop).map_err(|e| ("host", e)),
-            Start::Address(text) => text.parse::<Address>().map(drop).map_err(|e| ("address", e)),
+            Start::Ssh(host) => host
+                .parse::<Destination>()
+                .map(drop)
+                .map_err(|e| ("host", e)),
+            Start::Address(text) => text
+                .parse::<Address>()
+                .map(drop)
+                .map_err(|e| ("address", e)),
             _ => Ok(()),
         }
     }
@@ -228,6 +257,9 @@ impl Builder {
             Some(model) if self.source.is_none() => self.model(model),
             _ => self,
         };
-        Self { topology: Arc::new(cluster), ..builder }
+        Self {
+            topology: Arc::new(cluster),
+            ..builder
+        }
     }
 }

@@ -38,24 +38,42 @@ impl CoordinatorActor {
         decoder: Option<Decoder>,
     ) -> ActorRef<Self> {
         let decoding = decoder.zip(setup.capacity().map(Scheduler::new));
-        let actor =
-            Self { setup, routing, decoding, next_exchange: 0, recorder: None, ticking: false };
+        let actor = Self {
+            setup,
+            routing,
+            decoding,
+            next_exchange: 0,
+            recorder: None,
+            ticking: false,
+        };
         actor.report();
         // The handle bounds the number of requests.
         Self::spawn_with_mailbox(actor, mailbox::unbounded())
     }
 
     async fn step(&mut self) -> Result<()> {
-        let Self { setup, routing, decoding: Some((decoder, scheduler)), next_exchange, .. } = self
+        let Self {
+            setup,
+            routing,
+            decoding: Some((decoder, scheduler)),
+            next_exchange,
+            ..
+        } = self
         else {
             return Ok(());
         };
-        let Some(batch) = scheduler.schedule() else { return Ok(()) };
+        let Some(batch) = scheduler.schedule() else {
+            return Ok(());
+        };
         setup.monitor.update(|status| scheduler.report(status));
         let _stepping = routing.stepping.lock().await;
         let table = routing.table.borrow().clone()?;
         let span = tracing::debug_span!("step", rows = batch.rows(), sequences = batch.spans.len());
-        let exchanger = Exchanger { setup, table: &table, next_id: next_exchange };
+        let exchanger = Exchanger {
+            setup,
+            table: &table,
+            next_id: next_exchange,
+        };
         let logits = forward(exchanger, decoder, batch).instrument(span).await?;
         let before = scheduler.generated();
         scheduler.record(logits);
@@ -65,7 +83,10 @@ impl CoordinatorActor {
 
     /// Steps go through the mailbox, so that new requests get in between them.
     fn tick_if_busy(&mut self, myself: &ActorRef<Self>) {
-        let busy = self.decoding.as_ref().is_some_and(|(_, scheduler)| !scheduler.is_idle());
+        let busy = self
+            .decoding
+            .as_ref()
+            .is_some_and(|(_, scheduler)| !scheduler.is_idle());
         if busy && !self.ticking {
             self.ticking = myself.tell(Tick).try_send().is_ok();
         }
@@ -79,7 +100,11 @@ impl CoordinatorActor {
 }
 
 fn inject_faults(setup: &Setup, table: &Table, tokens: std::ops::RangeInclusive<u64>) {
-    for fault in setup.faults.iter().filter(|fault| tokens.contains(&fault.after_tokens.max(1))) {
+    for fault in setup
+        .faults
+        .iter()
+        .filter(|fault| tokens.contains(&fault.after_tokens.max(1)))
+    {
         let members = table.stages.iter().flatten().map(|post| post.member());
         members
             .filter(|member| member.seat == fault.seat)
@@ -129,14 +154,29 @@ impl Message<Apply> for CoordinatorActor {
     type Reply = Result<Rows>;
 
     async fn handle(&mut self, apply: Apply, _: &mut Context<Self, Self::Reply>) -> Self::Reply {
-        let Apply { layer, rows, routes } = apply;
+        let Apply {
+            layer,
+            rows,
+            routes,
+        } = apply;
         // Bad operands must be the caller's error, not the failure of a rank.
-        self.setup.workload.layer(layer)?.check(&rows, &routes).map_err(Error::from)?;
+        self.setup
+            .workload
+            .layer(layer)?
+            .check(&rows, &routes)
+            .map_err(Error::from)?;
         let _stepping = self.routing.stepping.lock().await;
         let table = self.routing.table.borrow().clone()?;
-        let mut exchanger =
-            Exchanger { setup: &self.setup, table: &table, next_id: &mut self.next_exchange };
-        exchanger.layer(layer, rows, routes, Precision::Full).await.finish().await
+        let mut exchanger = Exchanger {
+            setup: &self.setup,
+            table: &table,
+            next_id: &mut self.next_exchange,
+        };
+        exchanger
+            .layer(layer, rows, routes, Precision::Full)
+            .await
+            .finish()
+            .await
     }
 }
 

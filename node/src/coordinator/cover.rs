@@ -40,11 +40,25 @@ fn partial(
     routes: &Routes,
 ) -> Result<Partial> {
     let layer = setup.workload.layer(stage)?;
-    let pieces = |part| if let Part::Pieces(pieces) = part { pieces } else { Vec::new() };
-    let routed =
-        |piece: &Piece| routes.all().iter().any(|route| route.expert as usize == piece.expert);
+    let pieces = |part| {
+        if let Part::Pieces(pieces) = part {
+            pieces
+        } else {
+            Vec::new()
+        }
+    };
+    let routed = |piece: &Piece| {
+        routes
+            .all()
+            .iter()
+            .any(|route| route.expert as usize == piece.expert)
+    };
     let pieces: Vec<_> = parts.into_iter().flat_map(pieces).filter(routed).collect();
-    let largest = pieces.iter().map(|piece| layer.bytes(piece)).max().unwrap_or(0);
+    let largest = pieces
+        .iter()
+        .map(|piece| layer.bytes(piece))
+        .max()
+        .unwrap_or(0);
     let compute = |pieces| {
         ShardOperation::load(setup.home.placer.cpu(), layer, pieces)?.partial(rows, routes)
     };
@@ -59,7 +73,11 @@ fn logits(setup: &Setup, stage: usize, part: &Part, rows: &Rows) -> Result<Rows>
     };
     let (mut logits, mut first) = (Rows::zeros(rows.count(), head.rows()), 0);
     for band in head.bands(BATCH_BYTES) {
-        place(&mut logits, first, &setup.home.placer.cpu().load_head(&band)?.logits(rows)?);
+        place(
+            &mut logits,
+            first,
+            &setup.home.placer.cpu().load_head(&band)?.logits(rows)?,
+        );
         first += band.rows();
     }
     Ok(logits)

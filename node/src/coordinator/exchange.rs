@@ -67,28 +67,46 @@ impl<'a> Exchanger<'a> {
             let (rows, routes, selection) = match visitors.len() {
                 0 => return None,
                 all if all == rows.count() => (rows.clone(), routes.clone(), None),
-                _ => {
-                    (rows.select(&visitors).into(), routes.select(&visitors).into(), Some(visitors))
-                }
+                _ => (
+                    rows.select(&visitors).into(),
+                    routes.select(&visitors).into(),
+                    Some(visitors),
+                ),
             };
             Some(Errand {
                 posts,
-                work: Work::Partial { parcels, rows, routes, precision },
+                work: Work::Partial {
+                    parcels,
+                    rows,
+                    routes,
+                    precision,
+                },
                 selection,
                 answer: None,
             })
         };
         let by_rank = self.table.stages[layer].chunk_by(|a, b| Arc::ptr_eq(a.member(), b.member()));
         let errands = by_rank.filter_map(errand).collect();
-        LayerExchange { exchange: self.start(layer, errands).await, routes }
+        LayerExchange {
+            exchange: self.start(layer, errands).await,
+            routes,
+        }
     }
 
     /// Has each holder of the output head compute its tokens' logits, and joins them.
     pub(super) async fn logits(&mut self, rows: Rows, vocabulary: usize) -> Result<Rows> {
         let (stage, rows) = (self.table.stages.len() - 1, Arc::new(rows));
         let errand = |posts: &'a [Arc<Post>]| {
-            let work = Work::Logits { head: posts[0].holding.id, rows: rows.clone() };
-            Errand { posts, work, selection: None, answer: None }
+            let work = Work::Logits {
+                head: posts[0].holding.id,
+                rows: rows.clone(),
+            };
+            Errand {
+                posts,
+                work,
+                selection: None,
+                answer: None,
+            }
         };
         let errands = self.table.stages[stage].chunks(1).map(errand).collect();
         let mut logits = Rows::zeros(rows.count(), vocabulary);
@@ -104,10 +122,14 @@ impl<'a> Exchanger<'a> {
 
     async fn start(&mut self, stage: usize, mut errands: Vec<Errand<'a>>) -> Exchange<'a> {
         *self.next_id += 1;
-        let ticket = Ticket { exchange: *self.next_id, epoch: self.table.epoch };
+        let ticket = Ticket {
+            exchange: *self.next_id,
+            epoch: self.table.epoch,
+        };
         let span = tracing::debug_span!("exchange", id = ticket.exchange, epoch = ticket.epoch);
-        let (own, remote): (Vec<_>, Vec<_>) =
-            errands.iter_mut().partition(|errand| errand.posts[0].holding.resident.is_some());
+        let (own, remote): (Vec<_>, Vec<_>) = errands
+            .iter_mut()
+            .partition(|errand| errand.posts[0].holding.resident.is_some());
         let shares_thread = !own.is_empty() && !remote.is_empty();
         for errand in remote {
             errand.start(ticket).await;
@@ -119,7 +141,12 @@ impl<'a> Exchanger<'a> {
         for errand in own {
             errand.start(ticket).await;
         }
-        Exchange { setup: self.setup, stage, errands, span }
+        Exchange {
+            setup: self.setup,
+            stage,
+            errands,
+            span,
+        }
     }
 }
 
@@ -131,8 +158,13 @@ fn visitors(posts: &[Arc<Post>], routes: &Routes, experts: usize) -> Vec<usize> 
             pieces.iter().for_each(|piece| held[piece.expert] = true);
         }
     }
-    let visits = routes.iter().map(|row| row.iter().any(|route| held[route.expert as usize]));
-    visits.enumerate().filter_map(|(row, visits)| visits.then_some(row)).collect()
+    let visits = routes
+        .iter()
+        .map(|row| row.iter().any(|route| held[route.expert as usize]));
+    visits
+        .enumerate()
+        .filter_map(|(row, visits)| visits.then_some(row))
+        .collect()
 }
 
 impl Errand<'_> {
@@ -151,11 +183,18 @@ impl Errand<'_> {
 impl<'a> Exchange<'a> {
     /// Every errand's answer, in rank order. A lost rank's is computed here, from the checkpoint.
     async fn finish(self) -> Result<Vec<(Errand<'a>, Answer)>> {
-        let Self { setup, stage, errands, span } = self;
+        let Self {
+            setup,
+            stage,
+            errands,
+            span,
+        } = self;
         let mut answers = Vec::with_capacity(errands.len());
         for mut errand in errands {
-            let (remote, rows) =
-                (errand.posts[0].holding.resident.is_none(), errand.work.rows().count());
+            let (remote, rows) = (
+                errand.posts[0].holding.resident.is_none(),
+                errand.work.rows().count(),
+            );
             if remote && rows <= SMALL_ROWS {
                 setup.home.executor.expect_packet();
             }
@@ -172,7 +211,11 @@ impl<'a> Exchange<'a> {
                         rank.compute_time = rank.compute_time.saturating_add(time);
                     });
                     if remote {
-                        setup.monitor.waited(Waited { seat, start, end: Instant::now() });
+                        setup.monitor.waited(Waited {
+                            seat,
+                            start,
+                            end: Instant::now(),
+                        });
                     }
                     answer
                 }
@@ -191,7 +234,11 @@ impl LayerExchange<'_> {
     /// Reduces the partials in rank order, and adds the post-reduce term once.
     pub(super) async fn finish(self) -> Result<Rows> {
         let Self { exchange, routes } = self;
-        let post_reduce = exchange.setup.workload.layer(exchange.stage)?.post_reduce(&routes)?;
+        let post_reduce = exchange
+            .setup
+            .workload
+            .layer(exchange.stage)?
+            .post_reduce(&routes)?;
         let partial = |(errand, answer): (Errand, Answer)| match (answer, errand.selection) {
             (Answer::Partial(partial), None) => Ok(partial),
             (Answer::Partial(partial), Some(rows)) => Ok(partial.scatter(&rows, routes.count())?),

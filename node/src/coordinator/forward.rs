@@ -45,7 +45,12 @@ pub(super) async fn forward(
 ) -> Result<Rows> {
     let (table, executor) = (exchanger.table, &exchanger.setup.home.executor);
     let pipelined = batch.rows() >= PIPELINE_ROWS && table.is_networked();
-    let mut batches = if pipelined { batch.halves().to_vec() } else { vec![batch] }.into_iter();
+    let mut batches = if pipelined {
+        batch.halves().to_vec()
+    } else {
+        vec![batch]
+    }
+    .into_iter();
     // Lanes take strict turns, so a sequence's earlier half passes each block first.
     let mut lanes: VecDeque<Lane> = VecDeque::new();
     let mut outputs = Vec::new();
@@ -54,10 +59,21 @@ pub(super) async fn forward(
         let pause = if let Some(batch) = batches.next() {
             let (decoder, rows) = (decoder.clone(), batch.rows());
             executor
-                .compute(rows, move || advance(decoder.begin(&batch)?, &table, pipelined))
+                .compute(rows, move || {
+                    advance(decoder.begin(&batch)?, &table, pipelined)
+                })
                 .await?
-        } else if let Some(Lane { mut step, layer, rows, exchange }) = lanes.pop_front() {
-            let output = exchange.finish().instrument(tracing::debug_span!("layer", layer)).await?;
+        } else if let Some(Lane {
+            mut step,
+            layer,
+            rows,
+            exchange,
+        }) = lanes.pop_front()
+        {
+            let output = exchange
+                .finish()
+                .instrument(tracing::debug_span!("layer", layer))
+                .await?;
             let resume = move || {
                 step.add(&output)?;
                 advance(step, &table, pipelined)
@@ -67,12 +83,24 @@ pub(super) async fn forward(
             break;
         };
         match pause {
-            Pause::Layer { step, layer, rows, routes } => {
+            Pause::Layer {
+                step,
+                layer,
+                rows,
+                routes,
+            } => {
                 let (count, span) = (rows.count(), tracing::debug_span!("layer", layer));
                 let precision = Precision::of_step(exchanger.setup.workload.layer(layer)?, count);
-                let exchange =
-                    exchanger.layer(layer, rows, routes, precision).instrument(span).await;
-                lanes.push_back(Lane { step, layer, rows: count, exchange });
+                let exchange = exchanger
+                    .layer(layer, rows, routes, precision)
+                    .instrument(span)
+                    .await;
+                lanes.push_back(Lane {
+                    step,
+                    layer,
+                    rows: count,
+                    exchange,
+                });
             }
             Pause::Head(rows) => outputs.extend(rows.into_values()),
             Pause::Logits(logits) => return Ok(logits),
@@ -83,7 +111,9 @@ pub(super) async fn forward(
     if outputs.is_empty() {
         return Ok(Rows::zeros(0, model.vocabulary()));
     }
-    exchanger.logits(Rows::new(model.hidden(), outputs)?, model.vocabulary()).await
+    exchanger
+        .logits(Rows::new(model.hidden(), outputs)?, model.vocabulary())
+        .await
 }
 
 /// Runs `step` until it needs an exchange. Stages that lie whole on its own device need none.
@@ -96,7 +126,12 @@ fn advance(mut step: Step, table: &Arc<Table>, pipelined: bool) -> Result<Pause>
                     continue;
                 }
                 let (rows, routes) = step.route()?;
-                Pause::Layer { step, layer, rows, routes }
+                Pause::Layer {
+                    step,
+                    layer,
+                    rows,
+                    routes,
+                }
             }
             Stop::Head => match table.resident(table.stages.len() - 1) {
                 Some(Held::Head(head)) if !pipelined => Pause::Logits(step.logits(head)?),

@@ -34,10 +34,21 @@ pub(super) struct Keeper {
 
 impl Keeper {
     pub(super) fn new(roster: Roster) -> Self {
-        let table = Table { epoch: 0, stages: vec![Vec::new(); roster.setup.workload.stages()] };
-        let routing =
-            Routing { table: watch::Sender::new(Err(Error::Stopped)), stepping: ().into() };
-        Self { roster, home: None, table, routing: Arc::new(routing), serving: false }
+        let table = Table {
+            epoch: 0,
+            stages: vec![Vec::new(); roster.setup.workload.stages()],
+        };
+        let routing = Routing {
+            table: watch::Sender::new(Err(Error::Stopped)),
+            stepping: ().into(),
+        };
+        Self {
+            roster,
+            home: None,
+            table,
+            routing: Arc::new(routing),
+            serving: false,
+        }
     }
 
     pub(super) fn routing(&self) -> Arc<Routing> {
@@ -53,7 +64,9 @@ impl Keeper {
                 Ok(()) => monitor.announce(Event::Settled),
                 Err(cause) => {
                     monitor.update(|status| status.health = Health::Unavailable);
-                    monitor.announce(Event::Unavailable { cause: cause.to_string() });
+                    monitor.announce(Event::Unavailable {
+                        cause: cause.to_string(),
+                    });
                     drop(self.routing.table.send_replace(Err(cause)));
                 }
             }
@@ -72,7 +85,11 @@ impl Keeper {
             }
         }
         self.serving = true;
-        let health = if self.roster.is_complete() { Health::Healthy } else { Health::Degraded };
+        let health = if self.roster.is_complete() {
+            Health::Healthy
+        } else {
+            Health::Degraded
+        };
         publish(&self.roster, &self.routing, &self.table, health);
         Ok(())
     }
@@ -80,13 +97,21 @@ impl Keeper {
     pub(super) async fn target(&mut self) -> Result<Plan> {
         let ranks = self.roster.candidates();
         let present: Vec<_> = ranks.iter().map(|rank| rank.absence.is_none()).collect();
-        let knows_all =
-            |home: &Arc<Home>| present.iter().zip(&home.present).all(|(now, then)| now <= then);
+        let knows_all = |home: &Arc<Home>| {
+            present
+                .iter()
+                .zip(&home.present)
+                .all(|(now, then)| now <= then)
+        };
         let home = match self.home.clone() {
             Some(home) if knows_all(&home) => home,
             known => match (self.roster.choose(ranks.clone(), true).await, known) {
                 (Ok((division, plan)), _) => {
-                    self.home = Some(Arc::new(Home { division, plan: plan.clone(), present }));
+                    self.home = Some(Arc::new(Home {
+                        division,
+                        plan: plan.clone(),
+                        present,
+                    }));
                     return Ok(plan);
                 }
                 // A newcomer whose share does not fit must not stop a job that works without it.
@@ -99,16 +124,31 @@ impl Keeper {
         };
         let setup = self.roster.setup.clone();
         let cover = move || {
-            Planner { workload: &setup.workload, ranks: &ranks }.cover(&home.division, &home.plan)
+            Planner {
+                workload: &setup.workload,
+                ranks: &ranks,
+            }
+            .cover(&home.division, &home.plan)
         };
         self.roster.setup.home.executor.aside(cover).await
     }
 
     /// Says `false` if the roster changed on the way. Loads in flight are never abandoned.
     async fn move_to(&mut self, plan: &Plan) -> Result<bool> {
-        let Self { roster, table, routing, serving, .. } = self;
-        let (roster, routing, Setup { workload, monitor, .. }) =
-            (&*roster, &**routing, &*roster.setup);
+        let Self {
+            roster,
+            table,
+            routing,
+            serving,
+            ..
+        } = self;
+        let (
+            roster,
+            routing,
+            Setup {
+                workload, monitor, ..
+            },
+        ) = (&*roster, &**routing, &*roster.setup);
         let spills = spilling::spills(roster, table, plan)?;
         let (mut moves, mut next) = (FuturesOrdered::new(), 0);
         let (mut arrived, mut done, total) = (0, 0, workload.total_bytes());
@@ -120,11 +160,15 @@ impl Keeper {
                 );
                 next += 1;
             }
-            let Some(filled) = moves.next().await else { return Ok(arrived == workload.stages()) };
+            let Some(filled) = moves.next().await else {
+                return Ok(arrived == workload.stages());
+            };
             if filled.is_err() {
                 moves.by_ref().count().await;
             }
-            let Some((stage, posts)) = filled? else { continue };
+            let Some((stage, posts)) = filled? else {
+                continue;
+            };
             arrived += 1;
             let mut displaced = std::mem::replace(&mut table.stages[stage], posts);
             displaced.retain(|old| !table.stages[stage].iter().any(|new| Arc::ptr_eq(new, old)));
@@ -144,7 +188,12 @@ impl Keeper {
 }
 
 fn publish(roster: &Roster, routing: &Routing, table: &Table, health: Health) {
-    let Setup { workload, monitor, seats, .. } = &*roster.setup;
+    let Setup {
+        workload,
+        monitor,
+        seats,
+        ..
+    } = &*roster.setup;
     let mut held = vec![0; seats.len()];
     for (stage, posts) in table.stages.iter().enumerate() {
         for post in posts.iter().filter(|post| post.member().loss().is_none()) {
@@ -155,7 +204,9 @@ fn publish(roster: &Roster, routing: &Routing, table: &Table, health: Health) {
         (status.health, status.epoch) = (health, table.epoch);
         for (seat, rank) in status.ranks.iter_mut().enumerate() {
             rank.shard_bytes = held[seat];
-            rank.shipped_bytes += roster.member(seat).map_or(0, |member| member.take_shipped());
+            rank.shipped_bytes += roster
+                .member(seat)
+                .map_or(0, |member| member.take_shipped());
         }
     });
     drop(routing.table.send_replace(Ok(Arc::new(table.clone()))));
@@ -173,14 +224,25 @@ async fn fill(
         if let Some(post) = held.iter().find(|post| post.serves(wanted)) {
             return Ok::<_, Error>(Some(post.clone()));
         }
-        let Some(member) = roster.member(wanted.rank) else { return Ok(None) };
+        let Some(member) = roster.member(wanted.rank) else {
+            return Ok(None);
+        };
         let cargo = roster.setup.workload.cargo(stage, &wanted.part)?;
-        let holding = member.load(cargo, spill.clone(), &*roster.setup.home.executor).await?;
+        let holding = member
+            .load(cargo, spill.clone(), &*roster.setup.home.executor)
+            .await?;
         Ok(holding.map(|holding| {
-            Arc::new(Post { part: wanted.part.clone(), spill: spill.clone(), holding })
+            Arc::new(Post {
+                part: wanted.part.clone(),
+                spill: spill.clone(),
+                holding,
+            })
         }))
     };
     let posts = join_all((0..wanted.len()).map(|index| post(&wanted[index], &spills[index]))).await;
     let posts = posts.into_iter().collect::<Result<Vec<_>>>()?;
-    Ok(posts.into_iter().collect::<Option<_>>().map(|posts| (stage, posts)))
+    Ok(posts
+        .into_iter()
+        .collect::<Option<_>>()
+        .map(|posts| (stage, posts)))
 }

@@ -36,23 +36,48 @@ impl Lodging {
         home: &RankInfo,
         has_rank: bool,
     ) -> Result<Option<Self>> {
-        let Some(model) = workload.model() else { return Ok(None) };
+        let Some(model) = workload.model() else {
+            return Ok(None);
+        };
         let experts = if has_rank { workload.total_bytes() } else { 0 };
         let weights = experts + model.trunk_bytes() as u64;
         let budget = home.gpu.as_ref().map(|gpu| GpuBudget(gpu.memory));
         let spills = budget.is_some_and(|budget| weights > budget.usable());
-        let limits = Limits { chunk: limits.chunk.or(spills.then_some(STREAMING_CHUNK)), ..limits };
+        let limits = Limits {
+            chunk: limits.chunk.or(spills.then_some(STREAMING_CHUNK)),
+            ..limits
+        };
         if let Some(budget) = budget {
-            let free = if budget.0 == u64::MAX { home.memory } else { budget.usable() };
-            let capacity = shortened(cache_on_gpu(model, limits, free, weights)?, workload, budget);
-            let Capacity { pages, sequences: states, .. } = capacity;
+            let free = if budget.0 == u64::MAX {
+                home.memory
+            } else {
+                budget.usable()
+            };
+            let capacity = shortened(
+                cache_on_gpu(model, limits, free, weights)?,
+                workload,
+                budget,
+            );
+            let Capacity {
+                pages,
+                sequences: states,
+                ..
+            } = capacity;
             let gpu_bytes = GpuBudget::decoder_bytes(model, pages, states)
                 + budget.step_bytes(workload, capacity.rows(), true);
             if let Some(left) = budget.usable().checked_sub(gpu_bytes) {
                 let roomy = left >= experts + capacity.bytes;
-                let site =
-                    if roomy { DecoderSite::Gpu } else { DecoderSite::FullGpu { pages, states } };
-                return Ok(Some(Self { site, capacity, gpu_bytes, ram_bytes: 0 }));
+                let site = if roomy {
+                    DecoderSite::Gpu
+                } else {
+                    DecoderSite::FullGpu { pages, states }
+                };
+                return Ok(Some(Self {
+                    site,
+                    capacity,
+                    gpu_bytes,
+                    ram_bytes: 0,
+                }));
             }
             tracing::warn!(
                 "attention runs on the CPU: with its KV cache it needs {} of the GPU's {}",
@@ -66,7 +91,12 @@ impl Lodging {
 
     pub(crate) fn in_ram(model: &Model, capacity: Capacity) -> Self {
         let ram_bytes = model.trunk_bytes() as u64 + capacity.bytes;
-        Self { site: DecoderSite::Cpu, capacity, gpu_bytes: 0, ram_bytes }
+        Self {
+            site: DecoderSite::Cpu,
+            capacity,
+            gpu_bytes: 0,
+            ram_bytes,
+        }
     }
 }
 
@@ -79,8 +109,20 @@ fn cache_on_gpu(model: &Model, limits: Limits, free: u64, weights: u64) -> Resul
     }
     let one = (context.div_ceil(PAGE_TOKENS) * model.page_bytes() + model.state_bytes()) as u64;
     // Recurrent states may take half of any budget.
-    let kv_memory = Some(if model.state_bytes() > 0 { 2 * one } else { one });
-    Capacity::new(model, Limits { kv_memory, ..limits }, free, weights)
+    let kv_memory = Some(if model.state_bytes() > 0 {
+        2 * one
+    } else {
+        one
+    });
+    Capacity::new(
+        model,
+        Limits {
+            kv_memory,
+            ..limits
+        },
+        free,
+        weights,
+    )
 }
 
 /// `capacity` with steps whose temporaries take at most a quarter of `budget`.

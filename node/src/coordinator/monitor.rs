@@ -31,10 +31,21 @@ impl Monitor {
         names: impl IntoIterator<Item = String>,
         progress: Arc<dyn Fn(Progress) + Send + Sync>,
     ) -> Arc<Self> {
-        let ranks = names.into_iter().map(|name| RankStatus { name, ..Default::default() });
-        let status = Mutex::new(Status { ranks: ranks.collect(), ..Default::default() });
+        let ranks = names.into_iter().map(|name| RankStatus {
+            name,
+            ..Default::default()
+        });
+        let status = Mutex::new(Status {
+            ranks: ranks.collect(),
+            ..Default::default()
+        });
         let events = broadcast::Sender::new(EVENT_BACKLOG);
-        Arc::new(Self { status, events, progress, waits: Mutex::default() })
+        Arc::new(Self {
+            status,
+            events,
+            progress,
+            waits: Mutex::default(),
+        })
     }
 
     pub(crate) fn update<T>(&self, change: impl FnOnce(&mut Status) -> T) -> T {
@@ -60,7 +71,10 @@ impl Monitor {
     pub(super) fn waited(&self, wait: Waited) {
         self.update(|status| status.ranks[wait.seat].wait_time += wait.end - wait.start);
         let mut waits = self.waits.lock().unwrap_or_else(PoisonError::into_inner);
-        waits.iter_mut().filter(|all| all.len() < Account::MAX_LAPS).for_each(|all| all.push(wait));
+        waits
+            .iter_mut()
+            .filter(|all| all.len() < Account::MAX_LAPS)
+            .for_each(|all| all.push(wait));
     }
 
     /// Forgets the waits so far, and keeps those to come if they are `wanted`.
@@ -69,7 +83,11 @@ impl Monitor {
     }
 
     pub(super) fn waits(&self) -> Vec<Waited> {
-        self.waits.lock().unwrap_or_else(PoisonError::into_inner).clone().unwrap_or_default()
+        self.waits
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
+            .unwrap_or_default()
     }
 
     pub(super) fn progress(&self, progress: Progress) {

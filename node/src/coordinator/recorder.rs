@@ -26,7 +26,12 @@ pub(super) struct Recorder {
 impl Recorder {
     /// Starts on the coordinator and on the ranks that hold weights in `table`.
     pub(super) async fn start(setup: &Setup, table: &Table, recording: Recording) -> Self {
-        let mut members: Vec<_> = table.stages.iter().flatten().map(|post| post.member()).collect();
+        let mut members: Vec<_> = table
+            .stages
+            .iter()
+            .flatten()
+            .map(|post| post.member())
+            .collect();
         members.retain(|member| setup.seats[member.seat].connector.is_some());
         members.sort_by_key(|member| member.seat);
         members.dedup_by_key(|member| member.seat);
@@ -41,8 +46,18 @@ impl Recorder {
                 ranks.push((Arc::downgrade(member), (asked + began.elapsed()) / 2));
             }
         }
-        let waited = setup.monitor.status().ranks.iter().map(|rank| rank.wait_time).collect();
-        Self { began, ranks, waited }
+        let waited = setup
+            .monitor
+            .status()
+            .ranks
+            .iter()
+            .map(|rank| rank.wait_time)
+            .collect();
+        Self {
+            began,
+            ranks,
+            waited,
+        }
     }
 
     /// The accounts of the coordinator and of the ranks that are still there.
@@ -57,14 +72,23 @@ impl Recorder {
             Some((member.seat, member.account().await?, delay))
         };
         let (status, waits) = (setup.monitor.status(), setup.monitor.waits());
-        for (seat, account, delay) in
-            join_all(self.ranks.iter().cloned().map(fetch)).await.into_iter().flatten()
+        for (seat, account, delay) in join_all(self.ranks.iter().cloned().map(fetch))
+            .await
+            .into_iter()
+            .flatten()
         {
-            let (rank, waited) =
-                (&setup.seats[seat].name, status.ranks[seat].wait_time - self.waited[seat]);
-            explanation.waits.push(Wait { rank: rank.clone(), seconds: waited.as_secs_f64() });
+            let (rank, waited) = (
+                &setup.seats[seat].name,
+                status.ranks[seat].wait_time - self.waited[seat],
+            );
+            explanation.waits.push(Wait {
+                rank: rank.clone(),
+                seconds: waited.as_secs_f64(),
+            });
             let waits = waits.iter().filter(|wait| wait.seat == seat);
-            let waits = waits.map(|wait| wait.start - self.began..wait.end - self.began).collect();
+            let waits = waits
+                .map(|wait| wait.start - self.began..wait.end - self.began)
+                .collect();
             explanation.add(rank, account, delay).awaited = waits;
         }
         explanation
@@ -79,8 +103,16 @@ impl Explanation {
         delay: Duration,
     ) -> &mut Timeline {
         self.placement
-            .extend(tallies.into_iter().map(|tally| Placement { rank: rank.into(), tally }));
-        laps.iter_mut().for_each(|lap| lap.start = lap.start.saturating_add(delay));
-        self.timelines.push_mut(Timeline { rank: rank.into(), laps, awaited: Vec::new() })
+            .extend(tallies.into_iter().map(|tally| Placement {
+                rank: rank.into(),
+                tally,
+            }));
+        laps.iter_mut()
+            .for_each(|lap| lap.start = lap.start.saturating_add(delay));
+        self.timelines.push_mut(Timeline {
+            rank: rank.into(),
+            laps,
+            awaited: Vec::new(),
+        })
     }
 }

@@ -32,7 +32,16 @@ impl Roster {
         let (sender, mut changes) = mpsc::unbounded_channel();
         let supervise = |seat| {
             let (setup, port, changes) = (setup.clone(), Arc::clone(&port), sender.clone());
-            Task::spawn(Supervisor { seat, setup, measure, port, changes }.run())
+            Task::spawn(
+                Supervisor {
+                    seat,
+                    setup,
+                    measure,
+                    port,
+                    changes,
+                }
+                .run(),
+            )
         };
         let supervisors = (0..setup.seats.len()).map(supervise).collect();
         let mut seats = vec![None; setup.seats.len()];
@@ -41,14 +50,27 @@ impl Roster {
             seats[seat] = Some(presence);
         }
         let seats = seats.into_iter().flatten().collect();
-        let roster = Self { setup, seats, changes, _supervisors: supervisors };
-        let lacks = roster.members().map(|m| (roster.name(m.seat), roster.missing_operations(m)));
+        let roster = Self {
+            setup,
+            seats,
+            changes,
+            _supervisors: supervisors,
+        };
+        let lacks = roster
+            .members()
+            .map(|m| (roster.name(m.seat), roster.missing_operations(m)));
         let lacks: Vec<_> = lacks.filter(|(_, missing)| !missing.is_empty()).collect();
-        if lacks.is_empty() { Ok(roster) } else { Err(Error::MissingOperations(lacks)) }
+        if lacks.is_empty() {
+            Ok(roster)
+        } else {
+            Err(Error::MissingOperations(lacks))
+        }
     }
 
     pub(crate) fn member(&self, seat: usize) -> Option<&Arc<Member>> {
-        let Presence::Present(member, _) = &self.seats[seat] else { return None };
+        let Presence::Present(member, _) = &self.seats[seat] else {
+            return None;
+        };
         Some(member).filter(|member| member.loss().is_none())
     }
 
@@ -83,7 +105,11 @@ impl Roster {
 
     /// Waits for a change. `false` means that none can come any more.
     pub(super) async fn changed(&mut self) -> bool {
-        self.changes.recv().await.map(|change| self.apply(change)).is_some()
+        self.changes
+            .recv()
+            .await
+            .map(|change| self.apply(change))
+            .is_some()
     }
 
     fn apply(&mut self, (seat, presence): (usize, Presence)) {
@@ -105,11 +131,19 @@ impl Roster {
                 ..Default::default()
             };
             match presence {
-                Presence::Absent(cause) => Candidate { absence: Some(cause.clone()), ..named },
+                Presence::Absent(cause) => Candidate {
+                    absence: Some(cause.clone()),
+                    ..named
+                },
                 Presence::Present(member, speed) => match member.loss() {
                     None => {
                         let (memory, gpu_room) = (self.memory(member), self.gpu_room(member));
-                        Candidate { memory, gpu_room, speed: *speed, ..named }
+                        Candidate {
+                            memory,
+                            gpu_room,
+                            speed: *speed,
+                            ..named
+                        }
                     }
                     absence => Candidate { absence, ..named },
                 },
@@ -125,7 +159,10 @@ impl Roster {
         if pool.is_none() {
             return bound.min(member.info.memory);
         }
-        let sharers = || self.members().filter(|other| other.info.memory_pool == *pool);
+        let sharers = || {
+            self.members()
+                .filter(|other| other.info.memory_pool == *pool)
+        };
         // A rank that was restarted saw less, because the others had loaded by then.
         let mut free = sharers().map(|other| other.info.memory).max().unwrap_or(0);
         if self.setup.home.info.memory_pool == *pool {
@@ -142,12 +179,25 @@ impl Roster {
 
     /// The bytes of a member's GPU that are left for weights, shared out as RAM is.
     pub(super) fn gpu_room(&self, member: &Member) -> u64 {
-        let Some(gpu) = &member.info.gpu else { return 0 };
-        let Setup { workload, lodging, home, .. } = &*self.setup;
+        let Some(gpu) = &member.info.gpu else {
+            return 0;
+        };
+        let Setup {
+            workload,
+            lodging,
+            home,
+            ..
+        } = &*self.setup;
         let shares = |other: &RankInfo| other.gpu.as_ref().is_some_and(|it| it.pool == gpu.pool);
         let budget = GpuBudget(gpu.memory);
-        let decoder = lodging.filter(|_| shares(&home.info)).map_or(0, |it| it.gpu_bytes);
-        let sharers = self.members().filter(|other| shares(&other.info)).count().max(1) as u64;
+        let decoder = lodging
+            .filter(|_| shares(&home.info))
+            .map_or(0, |it| it.gpu_bytes);
+        let sharers = self
+            .members()
+            .filter(|other| shares(&other.info))
+            .count()
+            .max(1) as u64;
         let rows = lodging.map_or(MAX_STEP_ROWS, |lodging| lodging.capacity.rows());
         let steps = match self.setup.shares_decoders_gpu(member.seat) {
             true => 0,
@@ -165,7 +215,10 @@ impl Roster {
         let setup = self.setup.clone();
         let choose = move || {
             let (workload, ranks) = (&setup.workload, &ranks);
-            let file = setup.plans.as_ref().map(|folder| Remembered::new(folder, workload, ranks));
+            let file = setup
+                .plans
+                .as_ref()
+                .map(|folder| Remembered::new(folder, workload, ranks));
             let previous = file.as_ref().and_then(Remembered::read);
             let (division, plan) = Planner { workload, ranks }.choose(previous.clone())?;
             if let Some(file) = file.filter(|_| remember && previous.as_ref() != Some(&division)) {

@@ -67,7 +67,9 @@ impl Setup {
 
     /// Whether the rank in `seat` has the very GPU that the decoder is on.
     pub(super) fn shares_decoders_gpu(&self, seat: usize) -> bool {
-        let on_gpu = self.lodging.is_some_and(|lodging| lodging.site != DecoderSite::Cpu);
+        let on_gpu = self
+            .lodging
+            .is_some_and(|lodging| lodging.site != DecoderSite::Cpu);
         on_gpu && self.seats[seat].connector.is_none()
     }
 }

@@ -25,17 +25,27 @@ pub(crate) struct Habits {
 
 impl Habits {
     pub(crate) fn new(record: Option<Record>) -> Self {
-        Self { record, matter: false.into() }
+        Self {
+            record,
+            matter: false.into(),
+        }
     }
 
     fn read(&self) -> Usage {
-        self.record.as_ref().and_then(Record::read).unwrap_or_default()
+        self.record
+            .as_ref()
+            .and_then(Record::read)
+            .unwrap_or_default()
     }
 }
 
 /// Adds the routes that were seen since the last call to the model's habits.
 pub(super) async fn keep_habits(setup: &Arc<Setup>) {
-    let Some(record) = setup.habits.record.clone().filter(|_| setup.habits.matter.load(Relaxed))
+    let Some(record) = setup
+        .habits
+        .record
+        .clone()
+        .filter(|_| setup.habits.matter.load(Relaxed))
     else {
         return;
     };
@@ -58,16 +68,28 @@ pub(super) async fn keep_habits_regularly(setup: Arc<Setup>) {
 /// The spill of each assignment of `plan`. Those that `table` serves already stay as they are, and
 /// the others share what they leave of each GPU.
 pub(super) fn spills(roster: &Roster, table: &Table, plan: &Plan) -> Result<Vec<Vec<Spill>>> {
-    let Setup { workload, habits, seats, .. } = &*roster.setup;
-    let mut spills: Vec<_> =
-        plan.stages().iter().map(|it| vec![Spill::default(); it.len()]).collect();
+    let Setup {
+        workload,
+        habits,
+        seats,
+        ..
+    } = &*roster.setup;
+    let mut spills: Vec<_> = plan
+        .stages()
+        .iter()
+        .map(|it| vec![Spill::default(); it.len()])
+        .collect();
     for member in (0..seats.len()).filter_map(|seat| roster.member(seat)) {
-        let Some(gpu) = &member.info.gpu else { continue };
+        let Some(gpu) = &member.info.gpu else {
+            continue;
+        };
         let (mut room, mut places, mut parts) = (roster.gpu_room(member), Vec::new(), Vec::new());
         let mut spilt = false;
         for (stage, assignments) in plan.stages().iter().enumerate() {
-            for (index, wanted) in
-                assignments.iter().enumerate().filter(|it| it.1.rank == member.seat)
+            for (index, wanted) in assignments
+                .iter()
+                .enumerate()
+                .filter(|it| it.1.rank == member.seat)
             {
                 if let Some(post) = table.stages[stage].iter().find(|post| post.serves(wanted)) {
                     room = room.saturating_sub(post.spill.gpu_bytes(workload, stage, &post.part)?);
@@ -78,8 +100,9 @@ pub(super) fn spills(roster: &Roster, table: &Table, plan: &Plan) -> Result<Vec<
                 }
             }
         }
-        let whole =
-            parts.iter().map(|&(stage, part)| Spill::default().gpu_bytes(workload, stage, part));
+        let whole = parts
+            .iter()
+            .map(|&(stage, part)| Spill::default().gpu_bytes(workload, stage, part));
         let streaming = GpuBudget(gpu.memory).streaming_bytes(workload);
         // What it inherits from a lost rank may have to stream later.
         let reserve = if seats.len() > 1 { streaming } else { 0 };

@@ -42,7 +42,10 @@ impl Supervisor {
                 Ok((member, ended)) => {
                     let cause = self.serve(member, speed, ended).await;
                     monitor.update(|status| status.failovers += 1);
-                    monitor.announce(Event::RankLost { rank: rank.clone(), cause });
+                    monitor.announce(Event::RankLost {
+                        rank: rank.clone(),
+                        cause,
+                    });
                     losses.retain(|loss: &Instant| loss.elapsed() < MEMORY);
                     losses.push_back(Instant::now());
                     if losses.len() >= MAX_LOSSES || self.setup.seats[self.seat].connector.is_none()
@@ -56,7 +59,10 @@ impl Supervisor {
                     let cause = cause.to_string();
                     if retry.is_none() {
                         self.leave(&cause);
-                        monitor.announce(Event::RankUnreachable { rank: rank.clone(), cause });
+                        monitor.announce(Event::RankUnreachable {
+                            rank: rank.clone(),
+                            cause,
+                        });
                     } else {
                         tracing::debug!("rank {rank} is still absent: {cause}");
                     }
@@ -74,9 +80,10 @@ impl Supervisor {
     ) -> Result<(Arc<Member>, BoxFuture<'static, String>)> {
         let seat = &self.setup.seats[self.seat];
         let (member, ended) = match &seat.connector {
-            None => {
-                (Member::own(self.seat, self.setup.home.clone()), std::future::pending().boxed())
-            }
+            None => (
+                Member::own(self.seat, self.setup.home.clone()),
+                std::future::pending().boxed(),
+            ),
             Some(connector) => {
                 let Connection { link, ended } = connector.connect(seat.patience).await?;
                 (Member::remote(self.seat, link, seat.patience).await?, ended)
@@ -85,7 +92,10 @@ impl Supervisor {
         if self.measure && speed.is_none() {
             let devices = member.measure(self.setup.workload.typical_format()).await?;
             let _port = self.port.lock().await;
-            *speed = Some(Speed { devices, link: member.measure_link().await? });
+            *speed = Some(Speed {
+                devices,
+                link: member.measure_link().await?,
+            });
         }
         Ok((Arc::new(member), ended))
     }
@@ -103,8 +113,12 @@ impl Supervisor {
             (rank.state, rank.problem) = (RankState::Present, None);
             rank.device.clone_from(&member.info.device);
         });
-        monitor.announce(Event::RankJoined { rank: seats[self.seat].name.clone() });
-        let _ = self.changes.send((self.seat, Presence::Present(member.clone(), speed)));
+        monitor.announce(Event::RankJoined {
+            rank: seats[self.seat].name.clone(),
+        });
+        let _ = self
+            .changes
+            .send((self.seat, Presence::Present(member.clone(), speed)));
         let cause = tokio::select! {
             biased;
             cause = ended => cause,
@@ -121,6 +135,8 @@ impl Supervisor {
             (rank.state, rank.problem) = (RankState::Absent, Some(cause.into()));
             rank.shard_bytes = 0;
         });
-        let _ = self.changes.send((self.seat, Presence::Absent(cause.into())));
+        let _ = self
+            .changes
+            .send((self.seat, Presence::Absent(cause.into())));
     }
 }

@@ -40,12 +40,20 @@ pub(super) struct Table {
 impl Table {
     /// A stage that lies whole on the decoder's own device, and so needs no exchange.
     pub(super) fn resident(&self, stage: usize) -> Option<&Held> {
-        let [only] = &self.stages[stage][..] else { return None };
-        only.holding.resident.as_deref().filter(|_| only.member().loss().is_none())
+        let [only] = &self.stages[stage][..] else {
+            return None;
+        };
+        only.holding
+            .resident
+            .as_deref()
+            .filter(|_| only.member().loss().is_none())
     }
 
     pub(super) fn is_networked(&self) -> bool {
-        self.stages.iter().flatten().any(|post| post.holding.resident.is_none())
+        self.stages
+            .iter()
+            .flatten()
+            .any(|post| post.holding.resident.is_none())
     }
 }
 

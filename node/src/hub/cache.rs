@@ -27,7 +27,10 @@ pub(super) struct Repository {
 impl Repository {
     pub(super) fn new(cache: &Path, repo: &str) -> Self {
         let name = format!("models--{}", repo.replace('/', "--"));
-        Self { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
+        Self {
+            folder: cache.join(&name),
+            locks: cache.join(".locks").join(name),
+        }
     }
 
     pub(super) fn current(&self) -> Option<Snapshot<'_>> {
@@ -36,7 +39,10 @@ impl Repository {
     }
 
     pub(super) fn snapshot(&self, commit: &str) -> Snapshot<'_> {
-        Snapshot { repository: self, commit: commit.into() }
+        Snapshot {
+            repository: self,
+            commit: commit.into(),
+        }
     }
 
     pub(super) fn blob(&self, hash: &str) -> PathBuf {
@@ -60,7 +66,9 @@ impl Snapshot<'_> {
     }
 
     fn tree(&self) -> PathBuf {
-        self.repository.folder.join(format!("trees/{}.json", self.commit))
+        self.repository
+            .folder
+            .join(format!("trees/{}.json", self.commit))
     }
 
     pub(super) fn listing(&self) -> Option<Listing> {
@@ -69,7 +77,9 @@ impl Snapshot<'_> {
 
     /// Keeps the listing, and takes in every file that an earlier commit has already brought.
     pub(super) fn record(&self, listing: &Listing) -> Result<()> {
-        replace(&self.tree(), |path| fs::write(path, serde_json::to_vec_pretty(listing)?))?;
+        replace(&self.tree(), |path| {
+            fs::write(path, serde_json::to_vec_pretty(listing)?)
+        })?;
         for (name, file) in &listing.files {
             if let Some(hash) = file.blob()
                 && size_of(&self.repository.blob(hash)) == Some(file.size)
@@ -82,7 +92,9 @@ impl Snapshot<'_> {
     }
 
     pub(super) fn make_current(&self) -> Result<()> {
-        replace(&self.repository.folder.join("refs/main"), |path| fs::write(path, &self.commit))
+        replace(&self.repository.folder.join("refs/main"), |path| {
+            fs::write(path, &self.commit)
+        })
     }
 
     /// Whether the file is here, with this size if that is known.
@@ -121,13 +133,20 @@ impl Snapshot<'_> {
 }
 
 pub(super) fn size_of(path: &Path) -> Option<u64> {
-    path.metadata().ok().filter(fs::Metadata::is_file).map(|file| file.len())
+    path.metadata()
+        .ok()
+        .filter(fs::Metadata::is_file)
+        .map(|file| file.len())
 }
 
 /// Opens a file to read and append to, and makes it and its folders if need be.
 pub(super) fn open(path: &Path) -> Result<fs::File> {
     make_folder_for(path)?;
-    let opened = fs::File::options().create(true).read(true).append(true).open(path);
+    let opened = fs::File::options()
+        .create(true)
+        .read(true)
+        .append(true)
+        .open(path);
     opened.map_err(HubError::at(path))
 }
 
@@ -135,9 +154,13 @@ pub(super) fn open(path: &Path) -> Result<fs::File> {
 fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
     make_folder_for(path)?;
     let draft = path.with_file_name(format!(".{:016x}.tmp", rand::random::<u64>()));
-    make(&draft).and_then(|()| fs::rename(&draft, path)).map_err(HubError::at(path))
+    make(&draft)
+        .and_then(|()| fs::rename(&draft, path))
+        .map_err(HubError::at(path))
 }
 
 fn make_folder_for(path: &Path) -> Result<()> {
-    path.parent().map_or(Ok(()), |folder| fs::create_dir_all(folder).map_err(HubError::at(folder)))
+    path.parent().map_or(Ok(()), |folder| {
+        fs::create_dir_all(folder).map_err(HubError::at(folder))
+    })
 }

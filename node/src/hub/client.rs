@@ -22,7 +22,11 @@ const TRIES: u32 = 4;
 /// Pages of a listing. A page has a thousand files, and the hub allows a hundred thousand.
 const MAX_PAGES: usize = 100;
 
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'/')
+    .remove(b'.')
+    .remove(b'-')
+    .remove(b'_');
 
 pub(super) struct Client<'a> {
     agent: Agent,
@@ -54,7 +58,10 @@ struct LargeFile {
 
 impl<'a> Client<'a> {
     pub(super) fn new(settings: &'a Settings, repo: &'a str) -> Self {
-        #[allow(deprecated, reason = "the post-quantum provider, aws-lc, is much harder to build")]
+        #[allow(
+            deprecated,
+            reason = "the post-quantum provider, aws-lc, is much harder to build"
+        )]
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
             .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
@@ -67,17 +74,31 @@ impl<'a> Client<'a> {
             .timeout_connect(timeout)
             .timeout_per_write(timeout)
             .timeout_per_read(timeout);
-        Self { agent: config.build().into(), settings, repo }
+        Self {
+            agent: config.build().into(),
+            settings,
+            repo,
+        }
     }
 
     pub(super) fn latest_commit(&self) -> Result<String> {
-        let url = format!("{}/api/models/{}/revision/main", self.settings.endpoint, self.repo);
+        let url = format!(
+            "{}/api/models/{}/revision/main",
+            self.settings.endpoint, self.repo
+        );
         let (Revision { sha }, _) = self.get_json(&url)?;
-        if is_hash(&sha) { Ok(sha) } else { Err(HubError::bad_answer(&url, "it names no commit")) }
+        if is_hash(&sha) {
+            Ok(sha)
+        } else {
+            Err(HubError::bad_answer(&url, "it names no commit"))
+        }
     }
 
     pub(super) fn listing(&self, commit: &str) -> Result<Listing> {
-        let url = format!("{}/api/models/{}/tree/{commit}", self.settings.endpoint, self.repo);
+        let url = format!(
+            "{}/api/models/{}/tree/{commit}",
+            self.settings.endpoint, self.repo
+        );
         let (mut entries, mut query) = (Vec::new(), "recursive=true".to_owned());
         for _ in 0..MAX_PAGES {
             let (page, next): (Vec<TreeEntry>, _) = self.get_json(&format!("{url}?{query}"))?;
@@ -87,12 +108,18 @@ impl<'a> Client<'a> {
                 None => return Ok(Listing::new(entries.into_iter().map(TreeEntry::into_file))),
             }
         }
-        Err(HubError::bad_answer(&url, format!("the list of files is over {MAX_PAGES} pages")))
+        Err(HubError::bad_answer(
+            &url,
+            format!("the list of files is over {MAX_PAGES} pages"),
+        ))
     }
 
     pub(super) fn file_url(&self, commit: &str, name: &str) -> String {
         let name = utf8_percent_encode(name, ESCAPED);
-        format!("{}/{}/resolve/{commit}/{name}", self.settings.endpoint, self.repo)
+        format!(
+            "{}/{}/resolve/{commit}/{name}",
+            self.settings.endpoint, self.repo
+        )
     }
 
     /// Asks for what is at `url` from byte `start` on. A server may send all of it instead.
@@ -114,9 +141,14 @@ impl<'a> Client<'a> {
             let mut response = self.get(url, 0)?;
             let next = header(&response, "link").split(',').find_map(|link| {
                 let (target, relation) = link.split_once('>')?;
-                relation.contains("next").then_some(target.split_once('?')?.1.to_owned())
+                relation
+                    .contains("next")
+                    .then_some(target.split_once('?')?.1.to_owned())
             });
-            let body = response.body_mut().read_to_vec().map_err(|e| self.explain(url, e))?;
+            let body = response
+                .body_mut()
+                .read_to_vec()
+                .map_err(|e| self.explain(url, e))?;
             let answer = serde_json::from_slice(&body).map_err(|problem| {
                 HubError::bad_answer(url, format!("the answer is not a model hub's ({problem})"))
             })?;
@@ -127,7 +159,11 @@ impl<'a> Client<'a> {
 
     pub(super) fn refused(&self, status: u16) -> HubError {
         let endpoint = self.settings.endpoint.clone();
-        HubError::Refused { endpoint, repo: self.repo.into(), status }
+        HubError::Refused {
+            endpoint,
+            repo: self.repo.into(),
+            status,
+        }
     }
 
     fn explain(&self, url: &str, error: ureq::Error) -> HubError {
@@ -156,7 +192,11 @@ impl TreeEntry {
 }
 
 pub(super) fn header<'a>(response: &'a Response<Body>, name: &str) -> &'a str {
-    response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+    response
+        .headers()
+        .get(name)
+        .and_then(|value| value.to_str().ok())
+        .unwrap_or_default()
 }
 
 /// Tries again after passing faults, for as long as `achieved` keeps reaching new heights.

@@ -81,7 +81,13 @@ impl<'a> Part<'a> {
     /// Takes over whatever an earlier run left.
     fn open(path: &'a Path, size: u64) -> Result<Self> {
         let file = cache::open(path)?;
-        let mut part = Self { path, file, checksum: Context::new(&SHA256), done: 0, size };
+        let mut part = Self {
+            path,
+            file,
+            checksum: Context::new(&SHA256),
+            done: 0,
+            size,
+        };
         let mut buffer = vec![0; BUFFER_BYTES];
         while let count @ 1.. = part.file.read(&mut buffer).map_err(HubError::at(path))? {
             part.count(&buffer[..count]);
@@ -99,7 +105,9 @@ impl<'a> Part<'a> {
 
     fn restart(&mut self) -> Result<()> {
         (self.checksum, self.done) = (Context::new(&SHA256), 0);
-        File::create(self.path).map(drop).map_err(HubError::at(self.path))
+        File::create(self.path)
+            .map(drop)
+            .map_err(HubError::at(self.path))
     }
 
     /// Asks once for the rest.
@@ -113,14 +121,24 @@ impl<'a> Part<'a> {
             self.restart()?;
         } else if !header(&response, "content-range").starts_with(&format!("bytes {}-", self.done))
         {
-            return Err(HubError::bad_answer(url, "the server sent the wrong part of the file"));
+            return Err(HubError::bad_answer(
+                url,
+                "the server sent the wrong part of the file",
+            ));
         }
         // One byte too many shows that the file is too long.
-        let mut body =
-            response.into_body().into_reader().take((self.size - self.done).saturating_add(1));
+        let mut body = response
+            .into_body()
+            .into_reader()
+            .take((self.size - self.done).saturating_add(1));
         let mut buffer = vec![0; BUFFER_BYTES];
-        while let count @ 1.. = body.read(&mut buffer).map_err(|e| HubError::interrupted(url, e))? {
-            self.file.write_all(&buffer[..count]).map_err(HubError::at(self.path))?;
+        while let count @ 1.. = body
+            .read(&mut buffer)
+            .map_err(|e| HubError::interrupted(url, e))?
+        {
+            self.file
+                .write_all(&buffer[..count])
+                .map_err(HubError::at(self.path))?;
             self.count(&buffer[..count]);
             report(self.done);
         }
@@ -132,10 +150,21 @@ impl<'a> Part<'a> {
     }
 
     fn finish(self, name: &str, sha256: Option<&str>, blob: &Path) -> Result<()> {
-        let Self { path, file, checksum, done, size } = self;
+        let Self {
+            path,
+            file,
+            checksum,
+            done,
+            size,
+        } = self;
         file.sync_all().map_err(HubError::at(path))?;
         drop(file);
-        let found: String = checksum.finish().as_ref().iter().map(|b| format!("{b:02x}")).collect();
+        let found: String = checksum
+            .finish()
+            .as_ref()
+            .iter()
+            .map(|b| format!("{b:02x}"))
+            .collect();
         let problem = if done != size {
             "it is longer than listed"
         } else if sha256.is_some_and(|expected| !expected.eq_ignore_ascii_case(&found)) {
@@ -144,6 +173,9 @@ impl<'a> Part<'a> {
             return fs::rename(path, blob).map_err(HubError::at(blob));
         };
         fs::remove_file(path).map_err(HubError::at(path))?;
-        Err(HubError::Damaged { file: name.into(), problem })
+        Err(HubError::Damaged {
+            file: name.into(),
+            problem,
+        })
     }
 }

@@ -26,12 +26,20 @@ pub(crate) enum HubError {
         "{endpoint} will not give {repo} (HTTP {status}). Check the name; if the model is gated \
          or private, ask for access on its page and set HF_TOKEN to a valid token"
     )]
-    Refused { endpoint: String, repo: String, status: u16 },
+    Refused {
+        endpoint: String,
+        repo: String,
+        status: u16,
+    },
     #[error(
         "cannot download {url}: {problem}. Check the network and HF_ENDPOINT, then run again: \
          what has arrived is kept"
     )]
-    Network { url: String, problem: String, passing: bool },
+    Network {
+        url: String,
+        problem: String,
+        passing: bool,
+    },
     #[error(
         "{file} arrived damaged ({problem}) and was discarded: run again to download it afresh"
     )]
@@ -47,20 +55,34 @@ pub(crate) enum HubError {
 
 impl HubError {
     pub(super) fn unusable(repo: &str, problem: impl Into<String>) -> Self {
-        Self::Unusable { repo: repo.into(), problem: problem.into() }
+        Self::Unusable {
+            repo: repo.into(),
+            problem: problem.into(),
+        }
     }
 
     /// A fault of the connection, which may well be gone at the next try.
     pub(super) fn interrupted(url: &str, problem: impl ToString) -> Self {
-        Self::Network { url: url.into(), problem: problem.to_string(), passing: true }
+        Self::Network {
+            url: url.into(),
+            problem: problem.to_string(),
+            passing: true,
+        }
     }
 
     /// An answer that would be the same at the next try.
     pub(super) fn bad_answer(url: &str, problem: impl ToString) -> Self {
-        Self::Network { url: url.into(), problem: problem.to_string(), passing: false }
+        Self::Network {
+            url: url.into(),
+            problem: problem.to_string(),
+            passing: false,
+        }
     }
 
     pub(super) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
-        move |cause| Self::Cache { path: path.into(), cause }
+        move |cause| Self::Cache {
+            path: path.into(),
+            cause,
+        }
     }
 }

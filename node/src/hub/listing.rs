@@ -28,7 +28,10 @@ impl Listing {
     /// Leaves out any file whose name could lead out of the cache.
     pub(super) fn new(files: impl IntoIterator<Item = (String, RemoteFile)>) -> Self {
         let files = files.into_iter().filter(|(name, _)| stays_inside(name));
-        Self { format_version: FORMAT_VERSION, files: files.collect() }
+        Self {
+            format_version: FORMAT_VERSION,
+            files: files.collect(),
+        }
     }
 
     pub(super) fn from_json(json: &[u8]) -> Option<Self> {
@@ -51,5 +54,7 @@ pub(super) fn is_hash(text: &str) -> bool {
 /// Whether a relative path stays under its folder, on Windows too.
 pub(super) fn stays_inside(name: &str) -> bool {
     !name.contains(|c: char| c == '\\' || c == ':' || c.is_control())
-        && name.split('/').all(|part| !part.trim_matches(['.', ' ']).is_empty())
+        && name
+            .split('/')
+            .all(|part| !part.trim_matches(['.', ' ']).is_empty())
 }

@@ -37,18 +37,31 @@ pub(crate) fn resolve(model: &str, config_only: bool, progress: Progress) -> Res
     }
     let name = ModelName::parse(model)?;
     let settings = Settings::from_variables(|name| std::env::var_os(name), std::env::home_dir())?;
-    fetch(&Request { name: &name, config_only }, &settings, progress)
+    fetch(
+        &Request {
+            name: &name,
+            config_only,
+        },
+        &settings,
+        progress,
+    )
 }
 
 fn fetch(request: &Request, settings: &Settings, progress: Progress) -> Result<PathBuf> {
     let repo = &request.name.repo;
     let repository = Repository::new(&settings.cache, repo);
-    if let Some(path) = repository.current().and_then(|snapshot| cached(request, &snapshot)) {
+    if let Some(path) = repository
+        .current()
+        .and_then(|snapshot| cached(request, &snapshot))
+    {
         return Ok(path);
     }
     if settings.offline {
         let model = request.name.to_string();
-        return Err(HubError::Offline { model, cache: settings.cache.clone() });
+        return Err(HubError::Offline {
+            model,
+            cache: settings.cache.clone(),
+        });
     }
 
     let client = Client::new(settings, repo);
@@ -73,11 +86,18 @@ fn cached(request: &Request, snapshot: &Snapshot) -> Option<PathBuf> {
     let names = match &listing {
         Some(listing) => listing.files.keys().cloned().collect(),
         // Older clients keep no listing. What is there may then be all, if a tokenizer is among it.
-        None => [snapshot.names(), selection::TOKENIZER.map(String::from).to_vec()].concat(),
+        None => [
+            snapshot.names(),
+            selection::TOKENIZER.map(String::from).to_vec(),
+        ]
+        .concat(),
     };
     let names: Vec<&str> = names.iter().map(String::as_str).collect();
     let check = |name: &str| {
-        let size = listing.as_ref().and_then(|listing| listing.files.get(name)).map(|f| f.size);
+        let size = listing
+            .as_ref()
+            .and_then(|listing| listing.files.get(name))
+            .map(|f| f.size);
         let missing = || HubError::unusable(&request.name.repo, format!("{name} is not cached"));
         snapshot.holds(name, size).then_some(()).ok_or_else(missing)
     };

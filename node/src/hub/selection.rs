@@ -52,12 +52,18 @@ impl Request<'_> {
         if self.config_only {
             return Ok(folder.into());
         }
-        TOKENIZER.into_iter().chain(EXTRAS).filter(|name| has(name)).try_for_each(&obtain)?;
+        TOKENIZER
+            .into_iter()
+            .chain(EXTRAS)
+            .filter(|name| has(name))
+            .try_for_each(&obtain)?;
         if has(WEIGHTS) {
             obtain(WEIGHTS)?;
         } else {
             obtain(INDEX)?;
-            self.read_index(&folder.join(INDEX))?.iter().try_for_each(|part| obtain(part))?;
+            self.read_index(&folder.join(INDEX))?
+                .iter()
+                .try_for_each(|part| obtain(part))?;
         }
         Ok(folder.into())
     }
@@ -73,13 +79,20 @@ impl Request<'_> {
     }
 
     fn choose_gguf<'a>(&self, names: &[&'a str]) -> Result<Gguf<'a>> {
-        let mut all: Vec<Gguf> = names.iter().copied().filter_map(Gguf::starting_at).collect();
+        let mut all: Vec<Gguf> = names
+            .iter()
+            .copied()
+            .filter_map(Gguf::starting_at)
+            .collect();
         // A model that is there both whole and in parts counts once.
         all.sort_by(|a, b| (&a.key, a.count).cmp(&(&b.key, b.count)));
         all.dedup_by(|a, b| a.key == b.key);
 
         let asked = self.name.quantisation.as_deref();
-        let mut found: Vec<&Gguf> = all.iter().filter(|g| asked.is_none_or(|q| g.is(q))).collect();
+        let mut found: Vec<&Gguf> = all
+            .iter()
+            .filter(|g| asked.is_none_or(|q| g.is(q)))
+            .collect();
         // `Q4_K_M` means the plain file where there is a `UD-Q4_K_M` too.
         let is_exact = |gguf: &&Gguf| asked.is_some_and(|q| gguf.label().eq_ignore_ascii_case(q));
         if found.iter().any(is_exact) {
@@ -97,7 +110,11 @@ impl Request<'_> {
             }
             (Some(asked), []) => format!("it has no {asked:?} file. Choose from {labels}"),
             (Some(asked), _) => {
-                let files = found.iter().map(|gguf| gguf.first).collect::<Vec<_>>().join(", ");
+                let files = found
+                    .iter()
+                    .map(|gguf| gguf.first)
+                    .collect::<Vec<_>>()
+                    .join(", ");
                 format!("several files are {asked}. Name one as {repo}:FILE, from {files}")
             }
         }))
@@ -129,11 +146,18 @@ impl<'a> Gguf<'a> {
         let key = words(stem);
         // Vision projectors and importance matrices are GGUF files, but not models.
         let is_model = !key.contains("-MMPROJ-") && !key.starts_with("-IMATRIX");
-        (part == 1 && is_model).then_some(Self { first, stem, key, count })
+        (part == 1 && is_model).then_some(Self {
+            first,
+            stem,
+            key,
+            count,
+        })
     }
 
     fn parts(&self) -> impl Iterator<Item = String> {
-        let Self { first, stem, count, .. } = self;
+        let Self {
+            first, stem, count, ..
+        } = self;
         let later = (2..=*count).map(move |part| format!("{stem}-{part:05}-of-{count:05}.gguf"));
         std::iter::once(first.to_string()).chain(later)
     }

@@ -41,7 +41,9 @@ impl Settings {
         let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse::<u32>().ok());
         Ok(Self {
             endpoint: endpoint.trim_end_matches('/').to_owned(),
-            cache: cache.or_else(|| under_root("hub")).ok_or(HubError::NoHome)?,
+            cache: cache
+                .or_else(|| under_root("hub"))
+                .ok_or(HubError::NoHome)?,
             token: token.filter(|token| !token.is_empty()),
             offline: matches!(offline.as_str(), "1" | "on" | "yes" | "true"),
             timeout: Duration::from_secs(seconds.filter(|&s| s > 0).unwrap_or(15).into()),

@@ -82,7 +82,15 @@ impl Member {
 
     fn new(seat: usize, info: RankInfo, reach: Reach, loss: Loss) -> Self {
         let loads = Semaphore::new(LOADS_AT_ONCE);
-        Self { seat, info, reach, loss, loads, next_holding: 0.into(), shipped: 0.into() }
+        Self {
+            seat,
+            info,
+            reach,
+            loss,
+            loads,
+            next_holding: 0.into(),
+            shipped: 0.into(),
+        }
     }
 
     fn link(&self) -> Option<&Link> {
@@ -124,7 +132,9 @@ impl Member {
             Reach::Own(actor, _) => {
                 let (reply, loss) = (actor.ask(Compute(work)).enqueue().await, self.loss.clone());
                 let computed = async { Ok::<_, Error>(reply.map_err(|_| Error::Stopped)?.await?) };
-                computed.map(move |computed| computed.inspect_err(|e| loss.record(e)).ok()).boxed()
+                computed
+                    .map(move |computed| computed.inspect_err(|e| loss.record(e)).ok())
+                    .boxed()
             }
         }
     }
@@ -159,7 +169,11 @@ impl Member {
                 }
             }
         };
-        Ok(Some(Holding { member: self.clone(), id, resident }))
+        Ok(Some(Holding {
+            member: self.clone(),
+            id,
+            resident,
+        }))
     }
 
     /// Times the rank's devices on weights in `format`.
@@ -172,7 +186,9 @@ impl Member {
 
     /// Has a remote rank begin a new account, and says whether it has.
     pub(crate) async fn record(&self, recording: Recording) -> bool {
-        let Some(link) = self.link() else { return false };
+        let Some(link) = self.link() else {
+            return false;
+        };
         probe::record(link, recording).await.is_ok()
     }
 

@@ -23,8 +23,14 @@ pub(crate) struct LinkSpeed {
 }
 
 async fn patiently<T>(probe: impl Future<Output = Result<T>>) -> Result<T> {
-    let slow = || Error::Rank(format!("it has not finished a measurement in {PROBE_PATIENCE:?}"));
-    timeout(PROBE_PATIENCE, probe).await.unwrap_or_else(|_| Err(slow()))
+    let slow = || {
+        Error::Rank(format!(
+            "it has not finished a measurement in {PROBE_PATIENCE:?}"
+        ))
+    };
+    timeout(PROBE_PATIENCE, probe)
+        .await
+        .unwrap_or_else(|_| Err(slow()))
 }
 
 pub(super) async fn device(link: &Link, format: Format) -> Result<Speeds> {
@@ -32,8 +38,14 @@ pub(super) async fn device(link: &Link, format: Format) -> Result<Speeds> {
         let (mut writer, mut reader) = link.open().await?;
         writer.send(&Purpose::Measure(format), &[]).await?;
         let speeds = reader.expect::<Measured>().await?.0.map_err(Error::Rank)?;
-        let sound = speeds.on_gpu.iter().chain([&speeds.in_ram]).all(Cost::is_sound);
-        sound.then_some(speeds).ok_or_else(|| malformed(format!("it claims {speeds:?}")))
+        let sound = speeds
+            .on_gpu
+            .iter()
+            .chain([&speeds.in_ram])
+            .all(Cost::is_sound);
+        sound
+            .then_some(speeds)
+            .ok_or_else(|| malformed(format!("it claims {speeds:?}")))
     })
     .await
 }
@@ -51,7 +63,10 @@ pub(super) async fn account(link: &Link) -> Result<Account> {
     patiently(async {
         let (mut writer, mut reader) = link.open().await?;
         writer.send(&Purpose::Account, &[]).await?;
-        let mut account = Account { tallies: reader.expect().await?.0, laps: Vec::new() };
+        let mut account = Account {
+            tallies: reader.expect().await?.0,
+            laps: Vec::new(),
+        };
         while account.laps.len() <= Account::MAX_LAPS {
             match reader.expect::<Vec<Lap>>().await?.0 {
                 laps if laps.is_empty() => return Ok(account),
@@ -84,11 +99,16 @@ pub(super) async fn link(link: &Link) -> Result<LinkSpeed> {
         let (mut bytes, mut best) = (64 << 10, 0.0f64);
         loop {
             let whole = echo(bytes).await?;
-            let sending =
-                whole.saturating_sub(round_trip).max(whole / 2).max(Duration::from_micros(1));
+            let sending = whole
+                .saturating_sub(round_trip)
+                .max(whole / 2)
+                .max(Duration::from_micros(1));
             best = best.max(bytes as f64 / sending.as_secs_f64());
             if sending >= ENOUGH_TIME || bytes >= ENOUGH_BYTES {
-                return Ok(LinkSpeed { round_trip, bytes_per_second: best });
+                return Ok(LinkSpeed {
+                    round_trip,
+                    bytes_per_second: best,
+                });
             }
             bytes *= 2;
         }

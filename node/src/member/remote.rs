@@ -35,7 +35,10 @@ struct Due(Mutex<VecDeque<Awaited>>);
 
 impl Due {
     fn with<T>(&self, act: impl FnOnce(&mut VecDeque<Awaited>) -> T) -> T {
-        act(&mut self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner()))
+        act(&mut self
+            .0
+            .lock()
+            .unwrap_or_else(|poisoned| poisoned.into_inner()))
     }
 }
 
@@ -66,7 +69,14 @@ impl Remote {
             loss.record(&cause);
             watched.close(&cause.to_string());
         });
-        Ok((Self { link, outbox, _conversation: conversation }, info))
+        Ok((
+            Self {
+                link,
+                outbox,
+                _conversation: conversation,
+            },
+            info,
+        ))
     }
 
     pub(super) fn start(
@@ -76,7 +86,12 @@ impl Remote {
         width: usize,
     ) -> oneshot::Receiver<Computed> {
         let (reply, computed) = oneshot::channel();
-        let _ = self.outbox.send(Outgoing::Compute(Awaited { ticket, work, width, reply }));
+        let _ = self.outbox.send(Outgoing::Compute(Awaited {
+            ticket,
+            work,
+            width,
+            reply,
+        }));
         computed
     }
 
@@ -111,15 +126,27 @@ async fn send(
 
 async fn receive(mut reader: FrameReader, due: &Due) -> Result<Infallible> {
     loop {
-        let (Report::Computed { ticket, nanoseconds }, payload) = reader.expect().await? else {
+        let (
+            Report::Computed {
+                ticket,
+                nanoseconds,
+            },
+            payload,
+        ) = reader.expect().await?
+        else {
             continue;
         };
-        let Awaited { work, width, reply, .. } = (due.with(VecDeque::pop_front))
+        let Awaited {
+            work, width, reply, ..
+        } = (due.with(VecDeque::pop_front))
             .filter(|awaited| awaited.ticket == ticket)
             .ok_or_else(|| malformed(format!("it answers {ticket:?}, which is not due")))?;
         let answer = Answer::decode(&work, width, &payload)?;
         // Nobody listens if the exchange's step has failed.
-        let _ = reply.send(Computed { answer, time: Duration::from_nanos(nanoseconds) });
+        let _ = reply.send(Computed {
+            answer,
+            time: Duration::from_nanos(nanoseconds),
+        });
     }
 }
 
@@ -130,7 +157,13 @@ async fn watch_progress(link: &Link, stall: Duration, due: &Due) -> Result<Infal
     while still < LOOKS {
         tokio::time::sleep(stall / LOOKS).await;
         let moved = std::mem::replace(&mut activity, link.activity()) != activity;
-        still = if moved || due.with(|due| due.is_empty()) { 0 } else { still + 1 };
+        still = if moved || due.with(|due| due.is_empty()) {
+            0
+        } else {
+            still + 1
+        };
     }
-    Err(Error::Rank(format!("its network lives, but its computation has hung for {stall:.1?}")))
+    Err(Error::Rank(format!(
+        "its network lives, but its computation has hung for {stall:.1?}"
+    )))
 }

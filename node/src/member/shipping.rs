@@ -24,14 +24,33 @@ pub(super) async fn ship(
     let bands = matrices(cargo)?;
     let bytes = bands.iter().map(Matrix::bytes).sum::<usize>() as u64;
     let patience = LOAD_PATIENCE + Duration::from_secs(bytes >> 20);
-    let key = if caches { Some(hash(bands.clone(), disk).await?) } else { None };
+    let key = if caches {
+        Some(hash(bands.clone(), disk).await?)
+    } else {
+        None
+    };
 
     let (writer, mut reader) = link.open().await?;
     let mut writer = writer.in_background();
-    writer.send(&Purpose::Load { id, layout: Layout::of(cargo), spill, key }, &[]).await?;
+    writer
+        .send(
+            &Purpose::Load {
+                id,
+                layout: Layout::of(cargo),
+                spill,
+                key,
+            },
+            &[],
+        )
+        .await?;
     let mut answer = async || {
         let slow = |_| Error::Rank(format!("it has not loaded its weights in {patience:.0?}"));
-        Ok::<_, Error>(tokio::time::timeout(patience, reader.expect()).await.map_err(slow)??.0)
+        Ok::<_, Error>(
+            tokio::time::timeout(patience, reader.expect())
+                .await
+                .map_err(slow)??
+                .0,
+        )
     };
     let mut outcome = answer().await?;
     let needed = matches!(outcome, Loading::Send);
@@ -66,18 +85,29 @@ async fn send(
 ) -> Result<()> {
     let mut bytes = 0;
     let together = |_: &Matrix, next: &Matrix| {
-        bytes = if bytes >= BAND_BYTES { 0 } else { bytes + next.bytes() };
+        bytes = if bytes >= BAND_BYTES {
+            0
+        } else {
+            bytes + next.bytes()
+        };
         bytes > 0
     };
     let batches: Vec<_> = bands.chunk_by(together).map(<[Matrix]>::to_vec).collect();
     let read = |batch: Vec<Matrix>| {
-        disk.aside(move || Ok(batch.iter().map(Matrix::read).collect::<Result<Vec<Bytes>, _>>()?))
+        disk.aside(move || {
+            Ok(batch
+                .iter()
+                .map(Matrix::read)
+                .collect::<Result<Vec<Bytes>, _>>()?)
+        })
     };
     let mut batches = stream::iter(batches).map(read).buffered(2);
     while let Some(batch) = batches.next().await {
         for band in batch? {
             let stuck = |_| Error::Rank("it has stopped taking its weights".into());
-            tokio::time::timeout(patience, writer.send(&(), &[band])).await.map_err(stuck)??;
+            tokio::time::timeout(patience, writer.send(&(), &[band]))
+                .await
+                .map_err(stuck)??;
         }
     }
     Ok(())

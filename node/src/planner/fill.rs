@@ -20,15 +20,26 @@ impl Vessel {
 /// How much of `total` each vessel takes, or `None` if they have too little room.
 pub(super) fn fill(total: f64, vessels: &[Vessel]) -> Option<Vec<f64>> {
     let room: f64 = vessels.iter().map(|vessel| vessel.room).sum();
-    let limit = FILL_LIMITS.into_iter().find(|limit| room * limit >= total)?;
+    let limit = FILL_LIMITS
+        .into_iter()
+        .find(|limit| room * limit >= total)?;
     let amounts = |level: f64| {
-        vessels.iter().map(move |v| ((level - v.base) / v.slope).clamp(0.0, v.room * limit))
+        vessels
+            .iter()
+            .map(move |v| ((level - v.base) / v.slope).clamp(0.0, v.room * limit))
     };
-    let brim = vessels.iter().map(|vessel| vessel.level(total)).fold(0.0, f64::max);
+    let brim = vessels
+        .iter()
+        .map(|vessel| vessel.level(total))
+        .fold(0.0, f64::max);
     let (mut low, mut high) = (0.0, brim);
     for _ in 0..100 {
         let middle = (low + high) / 2.0;
-        *if amounts(middle).sum::<f64>() < total { &mut low } else { &mut high } = middle;
+        *if amounts(middle).sum::<f64>() < total {
+            &mut low
+        } else {
+            &mut high
+        } = middle;
     }
     Some(amounts(high).collect())
 }

@@ -17,7 +17,11 @@ const SAMPLES: usize = 8;
 const MESSAGE_SECONDS: f64 = 20e-6;
 
 /// Stands in where nothing was measured, and then only equals are compared.
-const UNMEASURED: Cost = Cost { fixed: 0.0, per_byte: 1e-10, per_operation: 1e-11 };
+const UNMEASURED: Cost = Cost {
+    fixed: 0.0,
+    per_byte: 1e-10,
+    per_operation: 1e-11,
+};
 
 /// Predicted seconds.
 #[derive(Clone, Copy, Debug, Default)]
@@ -68,12 +72,19 @@ impl<'a> Forecaster<'a> {
     pub(crate) fn new(workload: &'a Workload, ranks: &'a [Candidate]) -> Self {
         let links = ranks.iter().filter_map(|rank| rank.speed?.link);
         let port_speed = links.map(|link| link.bytes_per_second).fold(1.0, f64::max);
-        Self { workload, ranks, port_speed }
+        Self {
+            workload,
+            ranks,
+            port_speed,
+        }
     }
 
     pub(crate) fn forecast(&self, plan: &Plan) -> Forecast {
         let trunk = self.trunk();
-        let mut whole = Times { decode: trunk.decode, prefill: 0.0 };
+        let mut whole = Times {
+            decode: trunk.decode,
+            prefill: 0.0,
+        };
         let mut ranks = vec![Times::default(); self.ranks.len()];
         let rng = &mut ChaCha8Rng::seed_from_u64(0);
         let held = plan.bytes(self.workload, self.ranks.len());
@@ -84,8 +95,9 @@ impl<'a> Forecaster<'a> {
             let (prefill, decodes) = self.errands(stage, assignments, rng);
             // The decoder attends to one half of a prompt while the ranks work on the other.
             let attention = trunk.prefill / plan.stages().len() as f64;
-            whole.prefill +=
-                self.exchange(&prefill, on_gpu, attention, |r, time| ranks[r].prefill += time);
+            whole.prefill += self.exchange(&prefill, on_gpu, attention, |r, time| {
+                ranks[r].prefill += time
+            });
             for errands in &decodes {
                 let weight = 1.0 / decodes.len() as f64;
                 let busy = |rank: usize, time: f64| ranks[rank].decode += weight * time;
@@ -98,12 +110,26 @@ impl<'a> Forecaster<'a> {
     /// A rank's time for a request, as two lines in its share of slices: while they fit on its GPU,
     /// if it has one, and then in RAM.
     pub(super) fn vessels(&self, rank: usize) -> [Vessel; 2] {
-        let Candidate { memory, gpu_room, .. } = self.ranks[rank];
-        let (on_gpu, bytes) =
-            (gpu_room > 0, if gpu_room > 0 { gpu_room.min(memory) } else { memory });
+        let Candidate {
+            memory, gpu_room, ..
+        } = self.ranks[rank];
+        let (on_gpu, bytes) = (
+            gpu_room > 0,
+            if gpu_room > 0 {
+                gpu_room.min(memory)
+            } else {
+                memory
+            },
+        );
         let first = self.vessel(rank, f64::from(u8::from(on_gpu)), bytes);
         let base = first.level(first.room.min(1.0));
-        [first, Vessel { base, ..self.vessel(rank, 0.0, memory - bytes) }]
+        [
+            first,
+            Vessel {
+                base,
+                ..self.vessel(rank, 0.0, memory - bytes)
+            },
+        ]
     }
 
     fn vessel(&self, rank: usize, on_gpu: f64, bytes: u64) -> Vessel {
@@ -112,14 +138,26 @@ impl<'a> Forecaster<'a> {
             let pieces = layer.pieces();
             let decode = errand(rank, layer, &pieces, *routes, 1.0);
             let prefill = errand(rank, layer, &pieces, *routes, PROMPT_TOKENS);
-            let empty =
-                |errand| self.seconds(&Errand { bytes: 0.0, operations: 0.0, ..errand }, on_gpu);
+            let empty = |errand| {
+                self.seconds(
+                    &Errand {
+                        bytes: 0.0,
+                        operations: 0.0,
+                        ..errand
+                    },
+                    on_gpu,
+                )
+            };
             idle.decode += empty(decode);
             idle.prefill += empty(prefill);
             full.decode += self.seconds(&decode, on_gpu);
             full.prefill += self.seconds(&prefill, on_gpu);
         }
-        let attention = if self.speed(rank).link.is_none() { self.trunk().prefill } else { 0.0 };
+        let attention = if self.speed(rank).link.is_none() {
+            self.trunk().prefill
+        } else {
+            0.0
+        };
         Vessel {
             base: idle.request_seconds() + attention,
             slope: (full.request_seconds() - idle.request_seconds()).max(1e-9),
@@ -128,8 +166,14 @@ impl<'a> Forecaster<'a> {
     }
 
     fn speed(&self, rank: usize) -> Speed {
-        let devices = Speeds { in_ram: UNMEASURED, on_gpu: None };
-        self.ranks[rank].speed.unwrap_or(Speed { devices, link: None })
+        let devices = Speeds {
+            in_ram: UNMEASURED,
+            on_gpu: None,
+        };
+        self.ranks[rank].speed.unwrap_or(Speed {
+            devices,
+            link: None,
+        })
     }
 
     /// The decoder's own time, at the speed of the rank that shares its device.
@@ -139,9 +183,15 @@ impl<'a> Forecaster<'a> {
         let (Some(model), Some(Speed { devices, .. })) = (self.workload.model(), own) else {
             return Times::default();
         };
-        let (cost, bytes) = (devices.on_gpu.unwrap_or(devices.in_ram), model.trunk_bytes() as f64);
+        let (cost, bytes) = (
+            devices.on_gpu.unwrap_or(devices.in_ram),
+            model.trunk_bytes() as f64,
+        );
         let seconds = |rows: f64| cost.seconds(bytes, model.trunk_operations(rows as usize) as f64);
-        Times { decode: seconds(1.0), prefill: seconds(PROMPT_TOKENS) }
+        Times {
+            decode: seconds(1.0),
+            prefill: seconds(PROMPT_TOKENS),
+        }
     }
 
     /// A stage's errands in prefill, and in each of some decode steps.
@@ -152,14 +202,21 @@ impl<'a> Forecaster<'a> {
         rng: &mut ChaCha8Rng,
     ) -> (Vec<Errand>, Vec<Vec<Errand>>) {
         let Some((layer, routes)) = self.workload.layers().get(stage) else {
-            let head: Vec<_> = assignments.iter().map(|a| self.head_errand(stage, a)).collect();
+            let head: Vec<_> = assignments
+                .iter()
+                .map(|a| self.head_errand(stage, a))
+                .collect();
             return (head.clone(), vec![head]);
         };
-        let held = assignments.iter().filter_map(|Assignment { rank, part }| match part {
-            Part::Pieces(pieces) => Some((*rank, pieces)),
-            Part::Tokens(_) => None,
-        });
-        let prefill = held.clone().map(|(rank, p)| errand(rank, layer, p, *routes, PROMPT_TOKENS));
+        let held = assignments
+            .iter()
+            .filter_map(|Assignment { rank, part }| match part {
+                Part::Pieces(pieces) => Some((*rank, pieces)),
+                Part::Tokens(_) => None,
+            });
+        let prefill = held
+            .clone()
+            .map(|(rank, p)| errand(rank, layer, p, *routes, PROMPT_TOKENS));
         let experts = layer.experts().len();
         let decode = |_| {
             let routed = sample(rng, experts, experts.min(*routes)).into_vec();
@@ -174,16 +231,35 @@ impl<'a> Forecaster<'a> {
     }
 
     fn head_errand(&self, stage: usize, Assignment { rank, part }: &Assignment) -> Errand {
-        let tokens = if let Part::Tokens(tokens) = part { tokens.len() as f64 } else { 0.0 };
-        let hidden = self.workload.model().map_or(0.0, |model| model.hidden() as f64);
+        let tokens = if let Part::Tokens(tokens) = part {
+            tokens.len() as f64
+        } else {
+            0.0
+        };
+        let hidden = self
+            .workload
+            .model()
+            .map_or(0.0, |model| model.hidden() as f64);
         let bytes = self.workload.bytes(stage, part) as f64;
         let operations = 2.0 * hidden * tokens;
-        Errand { rank: *rank, sent: 4.0 * hidden, returned: 4.0 * tokens, bytes, operations }
+        Errand {
+            rank: *rank,
+            sent: 4.0 * hidden,
+            returned: 4.0 * tokens,
+            bytes,
+            operations,
+        }
     }
 
     /// For a rank that has the part `on_gpu` of its weights on its GPU.
     fn seconds(&self, errand: &Errand, on_gpu: f64) -> f64 {
-        let Speed { devices: Speeds { in_ram, on_gpu: gpu }, link } = self.speed(errand.rank);
+        let Speed {
+            devices: Speeds {
+                in_ram,
+                on_gpu: gpu,
+            },
+            link,
+        } = self.speed(errand.rank);
         let travel = link.map_or(0.0, |link| {
             link.round_trip.as_secs_f64() + (errand.sent + errand.returned) / link.bytes_per_second
         });

@@ -50,13 +50,23 @@ impl Planner<'_> {
         let mut refusal = None;
         let mut weigh = |division: Division, handicap: f64| {
             let plan = self.fitting(Plan::new(self.workload, &division).map_err(Error::from));
-            let plan = plan.map_err(|cause| refusal = refusal.take().or(Some(cause))).ok()?;
-            Some((forecaster.forecast(&plan).request_seconds() * handicap, division, plan))
+            let plan = plan
+                .map_err(|cause| refusal = refusal.take().or(Some(cause)))
+                .ok()?;
+            Some((
+                forecaster.forecast(&plan).request_seconds() * handicap,
+                division,
+                plan,
+            ))
         };
-        let fresh = self.divisions(&forecaster).into_iter().map(|division| (division, 1.0));
+        let fresh = self
+            .divisions(&forecaster)
+            .into_iter()
+            .map(|division| (division, 1.0));
         let kept = previous.map(|division| (division, 1.0 / WORTH_CHANGING));
-        let weighed =
-            fresh.chain(kept).filter_map(|(division, handicap)| weigh(division, handicap));
+        let weighed = fresh
+            .chain(kept)
+            .filter_map(|(division, handicap)| weigh(division, handicap));
         let best = weighed.min_by(|a, b| a.0.total_cmp(&b.0));
         let (_, division, plan) =
             best.ok_or_else(|| refusal.unwrap_or_else(|| self.shortfall()))?;
@@ -77,14 +87,31 @@ impl Planner<'_> {
         let heir = |((rank, held), share): ((&Candidate, &u64), &f64)| {
             let room = rank.memory.saturating_sub(*held) as f64 / orphaned as f64;
             // A rank that was given nothing is a spare: it takes only what the others cannot.
-            let (base, slope) = if *share > 0.0 { (0.0, total / share) } else { (1e9, 1.0) };
+            let (base, slope) = if *share > 0.0 {
+                (0.0, total / share)
+            } else {
+                (1e9, 1.0)
+            };
             Vessel { base, slope, room }
         };
-        let heirs: Vec<_> = self.ranks.iter().zip(&held).zip(&division.shares).map(heir).collect();
+        let heirs: Vec<_> = self
+            .ranks
+            .iter()
+            .zip(&held)
+            .zip(&division.shares)
+            .map(heir)
+            .collect();
         let shares = fill(1.0, &heirs).ok_or_else(|| self.shortfall())?;
         let attempt = |split| {
-            let heirs = Division { shares: shares.clone(), split, head: None };
-            self.fitting(plan.without(self.workload, &lost, &heirs).map_err(Error::from))
+            let heirs = Division {
+                shares: shares.clone(),
+                split,
+                head: None,
+            };
+            self.fitting(
+                plan.without(self.workload, &lost, &heirs)
+                    .map_err(Error::from),
+            )
         };
         attempt(division.split).or_else(|_| attempt(Split::Slices))
     }
@@ -99,7 +126,9 @@ impl Planner<'_> {
             None => rank.share.map(|share| share / average),
         };
         let given: Vec<_> = self.ranks.iter().map(given).collect();
-        let mut open: Vec<_> = (0..given.len()).filter(|&seat| given[seat].is_none()).collect();
+        let mut open: Vec<_> = (0..given.len())
+            .filter(|&seat| given[seat].is_none())
+            .collect();
         let alone = |seat: usize| forecaster.vessels(seat)[0].level(1.0);
         open.sort_by(|&a, &b| alone(a).total_cmp(&alone(b)));
 
@@ -107,8 +136,10 @@ impl Planner<'_> {
         let shares_over = |count: usize| {
             let mut shares: Vec<_> = given.iter().map(|share| share.unwrap_or(0.0)).collect();
             if count > 0 {
-                let vessels: Vec<_> =
-                    open[..count].iter().flat_map(|&seat| forecaster.vessels(seat)).collect();
+                let vessels: Vec<_> = open[..count]
+                    .iter()
+                    .flat_map(|&seat| forecaster.vessels(seat))
+                    .collect();
                 for (&seat, amounts) in open.iter().zip(fill(rest, &vessels)?.chunks(2)) {
                     shares[seat] = amounts.iter().sum();
                 }
@@ -123,7 +154,10 @@ impl Planner<'_> {
         let measured = present().all(|rank| rank.speed.is_some());
         let splits = &[Split::Slices, Split::WholeExperts][..1 + usize::from(measured)];
         // Logits are wide, so on a slow link the head is best left beside the decoder.
-        let own = self.ranks.iter().position(|r| r.speed.is_some_and(|s| s.link.is_none()));
+        let own = self
+            .ranks
+            .iter()
+            .position(|r| r.speed.is_some_and(|s| s.link.is_none()));
         let own = own.filter(|&seat| given[seat].is_none());
         let mut divisions = Vec::new();
         for shares in all_shares {
@@ -141,7 +175,12 @@ impl Planner<'_> {
     fn fitting(&self, plan: Result<Plan>) -> Result<Plan> {
         let plan = plan?;
         let held = plan.bytes(self.workload, self.ranks.len());
-        match self.ranks.iter().zip(held).find(|(rank, held)| *held > rank.memory) {
+        match self
+            .ranks
+            .iter()
+            .zip(held)
+            .find(|(rank, held)| *held > rank.memory)
+        {
             None => Ok(plan),
             Some((rank, held)) => Err(self.refusal(
                 format!("the share of rank {} takes", rank.name),
@@ -152,7 +191,9 @@ impl Planner<'_> {
     }
 
     fn memory(&self) -> u64 {
-        self.ranks.iter().fold(0, |total, rank| total.saturating_add(rank.memory))
+        self.ranks
+            .iter()
+            .fold(0, |total, rank| total.saturating_add(rank.memory))
     }
 
     fn check_total(&self) -> Result<()> {
@@ -164,13 +205,22 @@ impl Planner<'_> {
     }
 
     fn shortfall(&self) -> Error {
-        self.refusal("the ranks must hold".into(), self.workload.total_bytes(), self.memory())
+        self.refusal(
+            "the ranks must hold".into(),
+            self.workload.total_bytes(),
+            self.memory(),
+        )
     }
 
     fn refusal(&self, what: String, needed: u64, available: u64) -> Error {
         let absent = |rank: &Candidate| Some((rank.name.clone(), rank.absence.clone()?));
         let absent = self.ranks.iter().filter_map(absent).collect();
-        Error::DoesNotFit { what, needed, available, absent }
+        Error::DoesNotFit {
+            what,
+            needed,
+            available,
+            absent,
+        }
     }
 }
 

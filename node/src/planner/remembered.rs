@@ -15,9 +15,15 @@ pub(crate) struct Remembered {
 impl Remembered {
     /// The file for this model's sizes and these ranks' names, given shares and presence.
     pub(crate) fn new(folder: &Path, workload: &Workload, ranks: &[Candidate]) -> Self {
-        let seats: Vec<_> = ranks.iter().map(|r| (&r.name, r.share, r.absence.is_none())).collect();
+        let seats: Vec<_> = ranks
+            .iter()
+            .map(|r| (&r.name, r.share, r.absence.is_none()))
+            .collect();
         let identity = serde_json::json!([workload.stages(), workload.total_bytes(), seats]);
-        Self { record: Record::new(folder, &identity), ranks: ranks.len() }
+        Self {
+            record: Record::new(folder, &identity),
+            ranks: ranks.len(),
+        }
     }
 
     pub(crate) fn read(&self) -> Option<Division> {

@@ -12,7 +12,12 @@ pub(crate) type CargoKey = [u8; 32];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Layout {
-    Experts { activation: Activation, hidden: u32, layer_experts: u32, pieces: Vec<PieceLayout> },
+    Experts {
+        activation: Activation,
+        hidden: u32,
+        layer_experts: u32,
+        pieces: Vec<PieceLayout>,
+    },
     Head(Shape),
 }
 
@@ -36,7 +41,12 @@ pub(crate) struct Shape {
 impl Shape {
     fn of(Linear { weight, bias }: &Linear) -> Self {
         let (rows, columns) = (weight.rows() as u32, weight.columns() as u32);
-        Self { format: weight.format(), rows, columns, biased: bias.is_some() }
+        Self {
+            format: weight.format(),
+            rows,
+            columns,
+            biased: bias.is_some(),
+        }
     }
 
     fn lengths(self) -> impl Iterator<Item = usize> {
@@ -46,11 +56,18 @@ impl Shape {
     }
 
     fn assemble(self, matrices: &mut impl Iterator<Item = Bytes>) -> Result<Linear> {
-        let mut next = || matrices.next().ok_or_else(|| malformed("a matrix is missing"));
+        let mut next = || {
+            matrices
+                .next()
+                .ok_or_else(|| malformed("a matrix is missing"))
+        };
         let (rows, columns) = (self.rows as usize, self.columns as usize);
         let weight = Matrix::from_bytes(self.format, rows, columns, next()?)?;
         let bias = self.biased.then(next).transpose()?;
-        Ok(Linear { weight, bias: bias.as_deref().map(bytemuck::pod_collect_to_vec) })
+        Ok(Linear {
+            weight,
+            bias: bias.as_deref().map(bytemuck::pod_collect_to_vec),
+        })
     }
 }
 
@@ -78,9 +95,11 @@ impl Layout {
         let shapes = |piece: &PieceLayout| piece.gate.into_iter().chain([piece.up, piece.down]);
         match self {
             Self::Head(shape) => shape.lengths().collect(),
-            Self::Experts { pieces, .. } => {
-                pieces.iter().flat_map(shapes).flat_map(Shape::lengths).collect()
-            }
+            Self::Experts { pieces, .. } => pieces
+                .iter()
+                .flat_map(shapes)
+                .flat_map(Shape::lengths)
+                .collect(),
         }
     }
 
@@ -89,8 +108,18 @@ impl Layout {
         let matrices = &mut matrices.into_iter();
         match self {
             Self::Head(shape) => Ok(Cargo::Head(shape.assemble(matrices)?.weight)),
-            Self::Experts { activation, hidden, layer_experts, pieces } => {
-                let piece = |PieceLayout { expert, gate, up, down }| {
+            Self::Experts {
+                activation,
+                hidden,
+                layer_experts,
+                pieces,
+            } => {
+                let piece = |PieceLayout {
+                                 expert,
+                                 gate,
+                                 up,
+                                 down,
+                             }| {
                     let gate = gate.map(|gate| gate.assemble(matrices)).transpose()?;
                     let (up, down) = (up.assemble(matrices)?, down.assemble(matrices)?);
                     Ok((expert as usize, Expert { gate, up, down }))
@@ -110,7 +139,11 @@ pub(crate) fn matrices(cargo: &Cargo) -> Result<Vec<Matrix>> {
         Cargo::Experts(parcel) => parcel,
     };
     let mut bands = Vec::new();
-    for Linear { weight, bias } in parcel.pieces().iter().flat_map(|(_, piece)| piece.linears()) {
+    for Linear { weight, bias } in parcel
+        .pieces()
+        .iter()
+        .flat_map(|(_, piece)| piece.linears())
+    {
         bands.extend(weight.bands(BAND_BYTES));
         if let Some(bias) = bias {
             bands.push(Matrix::from_values(Format::F32, 1, bias.len(), bias)?);

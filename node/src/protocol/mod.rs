@@ -17,7 +17,10 @@ pub(crate) use tensors::{Answer, Precision, Work};
 const PROTOCOL: u32 = 1;
 
 pub(crate) fn version() -> Version {
-    Version { protocol: PROTOCOL, release: env!("CARGO_PKG_VERSION").into() }
+    Version {
+        protocol: PROTOCOL,
+        release: env!("CARGO_PKG_VERSION").into(),
+    }
 }
 
 pub(crate) fn malformed(problem: impl ToString) -> crate::Error {
@@ -32,7 +35,12 @@ pub(crate) enum Purpose {
     /// Answered with a [`RankInfo`]; then [`Order`]s go out and [`Report`]s come back.
     Work,
     /// Answered with a [`Loading`]. After `Send`, the matrices follow in order, band by band.
-    Load { id: HoldingId, layout: Layout, spill: Spill, key: Option<CargoKey> },
+    Load {
+        id: HoldingId,
+        layout: Layout,
+        spill: Spill,
+        key: Option<CargoKey>,
+    },
     /// Answered with a [`Measured`].
     Measure(Format),
     /// Answered, as is each further frame, with an empty frame: for timing the link.
@@ -102,8 +110,14 @@ pub(crate) enum Order {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Task {
-    Partial { parcels: Vec<HoldingId>, routes_per_row: usize, precision: Precision },
-    Logits { head: HoldingId },
+    Partial {
+        parcels: Vec<HoldingId>,
+        routes_per_row: usize,
+        precision: Precision,
+    },
+    Logits {
+        head: HoldingId,
+    },
 }
 
 /// A rank that cannot go on closes the link instead, with the cause as its reason.

@@ -13,8 +13,16 @@ use crate::{Result, limits::SMALL_ROWS};
 /// What one rank computes in one exchange.
 #[derive(Clone, Debug)]
 pub(crate) enum Work {
-    Partial { parcels: Vec<HoldingId>, rows: Arc<Rows>, routes: Arc<Routes>, precision: Precision },
-    Logits { head: HoldingId, rows: Arc<Rows> },
+    Partial {
+        parcels: Vec<HoldingId>,
+        rows: Arc<Rows>,
+        routes: Arc<Routes>,
+        precision: Precision,
+    },
+    Logits {
+        head: HoldingId,
+        rows: Arc<Rows>,
+    },
 }
 
 #[derive(Debug)]
@@ -35,7 +43,11 @@ impl Precision {
     /// For a model's step. A few rows take no longer whole, and F32 weights were chosen as exact.
     pub(crate) fn of_step(layer: &ExpertLayer, rows: usize) -> Self {
         let exact = layer.experts()[0].up.weight.format() == Format::F32;
-        if exact || rows <= SMALL_ROWS { Self::Full } else { Self::Half }
+        if exact || rows <= SMALL_ROWS {
+            Self::Full
+        } else {
+            Self::Half
+        }
     }
 
     pub(crate) fn row_bytes(self, width: usize) -> usize {
@@ -66,29 +78,55 @@ impl Work {
     }
 
     pub(crate) fn precision(&self) -> Precision {
-        if let Self::Partial { precision, .. } = self { *precision } else { Precision::Full }
+        if let Self::Partial { precision, .. } = self {
+            *precision
+        } else {
+            Precision::Full
+        }
     }
 
     pub(crate) fn encode(self, ticket: Ticket) -> (Order, Vec<Bytes>) {
         let (width, rows) = (self.rows().width(), self.rows().count());
-        let whole = Lent(self.rows().clone(), |rows| bytemuck::cast_slice(rows.values()));
+        let whole = Lent(self.rows().clone(), |rows| {
+            bytemuck::cast_slice(rows.values())
+        });
         let mut payload = vec![match self.precision() {
             Precision::Full => Bytes::from_owner(whole),
             Precision::Half => lend(self.rows().to_halves()),
         }];
         let task = match self {
             Self::Logits { head, .. } => Task::Logits { head },
-            Self::Partial { parcels, routes, precision, .. } => {
+            Self::Partial {
+                parcels,
+                routes,
+                precision,
+                ..
+            } => {
                 payload.push(lend(routes.all().to_vec()));
-                Task::Partial { parcels, routes_per_row: routes.per_row(), precision }
+                Task::Partial {
+                    parcels,
+                    routes_per_row: routes.per_row(),
+                    precision,
+                }
             }
         };
-        (Order::Compute { ticket, width, rows, task }, payload)
+        (
+            Order::Compute {
+                ticket,
+                width,
+                rows,
+                task,
+            },
+            payload,
+        )
     }
 
     pub(crate) fn decode(width: usize, rows: usize, task: Task, payload: &[u8]) -> Result<Self> {
-        let precision =
-            if let Task::Partial { precision, .. } = task { precision } else { Precision::Full };
+        let precision = if let Task::Partial { precision, .. } = task {
+            precision
+        } else {
+            Precision::Full
+        };
         let (values, routes) = (payload
             .split_at_checked(precision.row_bytes(width).saturating_mul(rows)))
         .filter(|(_, routes)| routes.len().is_multiple_of(size_of::<Route>()))
@@ -99,9 +137,18 @@ impl Work {
         });
         Ok(match task {
             Task::Logits { head } => Self::Logits { head, rows },
-            Task::Partial { parcels, routes_per_row, .. } => {
+            Task::Partial {
+                parcels,
+                routes_per_row,
+                ..
+            } => {
                 let routes = Routes::new(routes_per_row, bytemuck::pod_collect_to_vec(routes))?;
-                Self::Partial { parcels, rows, routes: Arc::new(routes), precision }
+                Self::Partial {
+                    parcels,
+                    rows,
+                    routes: Arc::new(routes),
+                    precision,
+                }
             }
         })
     }
@@ -120,9 +167,14 @@ impl Answer {
 
     /// Reads the answer to `work`, which must have `width` values for each row.
     pub(crate) fn decode(work: &Work, width: usize, payload: &[u8]) -> Result<Self> {
-        let (found, due) = (payload.len(), work.rows().count() * work.precision().row_bytes(width));
+        let (found, due) = (
+            payload.len(),
+            work.rows().count() * work.precision().row_bytes(width),
+        );
         if found != due {
-            return Err(malformed(format!("an answer of {found} bytes, where {due} were due")));
+            return Err(malformed(format!(
+                "an answer of {found} bytes, where {due} were due"
+            )));
         }
         Ok(match (work, work.precision()) {
             (Work::Logits { .. }, _) => {

@@ -25,10 +25,13 @@ impl Rank {
         rows: usize,
         job: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.executor.compute(rows, job).await.map_err(|cause| match cause {
-            Error::Stopped => Error::Rank("its device has stopped working".into()),
-            cause => cause,
-        })
+        self.executor
+            .compute(rows, job)
+            .await
+            .map_err(|cause| match cause {
+                Error::Stopped => Error::Rank("its device has stopped working".into()),
+                cause => cause,
+            })
     }
 }
 
@@ -40,7 +43,13 @@ pub(crate) struct RankActor {
 
 impl RankActor {
     pub(crate) fn start(rank: Rank) -> ActorRef<Self> {
-        Self::spawn_with_mailbox(Self { rank, shard: HashMap::new() }, mailbox::unbounded())
+        Self::spawn_with_mailbox(
+            Self {
+                rank,
+                shard: HashMap::new(),
+            },
+            mailbox::unbounded(),
+        )
     }
 
     /// Moves `cargo` to the device outside the actor, which goes on computing, and hands it over.
@@ -56,7 +65,10 @@ impl RankActor {
             Cargo::Head(head) => Ok(Held::Head(placer.load_head(&head, &spill)?)),
         };
         let held = Arc::new(rank.executor.aside(load).await?);
-        actor.tell(Hold(id, held.clone())).await.map_err(|_| Error::Stopped)?;
+        actor
+            .tell(Hold(id, held.clone()))
+            .await
+            .map_err(|_| Error::Stopped)?;
         Ok(held)
     }
 
@@ -110,8 +122,13 @@ impl Message<Compute> for RankActor {
             Work::Logits { head, .. } => self.held(head).map(|head| vec![head]),
         }?;
         let start = Instant::now();
-        let answer = self.rank.compute(work.rows().count(), move || compute(&held, &work));
-        Ok(Computed { answer: answer.await?, time: start.elapsed() })
+        let answer = self
+            .rank
+            .compute(work.rows().count(), move || compute(&held, &work));
+        Ok(Computed {
+            answer: answer.await?,
+            time: start.elapsed(),
+        })
     }
 }
 
@@ -128,7 +145,9 @@ fn compute(held: &[Arc<Held>], work: &Work) -> Result<Answer> {
                 Held::Head(_) => Err(mismatch()),
             });
             let first = partials.next().ok_or_else(mismatch)??;
-            partials.try_fold(first, |sum, next| Ok(sum.merge(&next?)?)).map(Answer::Partial)
+            partials
+                .try_fold(first, |sum, next| Ok(sum.merge(&next?)?))
+                .map(Answer::Partial)
         }
     }
 }

@@ -46,7 +46,11 @@ pub(super) struct OpenCache {
 
 impl Cache {
     pub(super) fn open(&self) -> OpenCache {
-        OpenCache { cache: self.clone(), opened: SystemTime::now(), warning: Once::new() }
+        OpenCache {
+            cache: self.clone(),
+            opened: SystemTime::now(),
+            warning: Once::new(),
+        }
     }
 }
 
@@ -79,7 +83,9 @@ impl Disk for OpenCache {
 
 impl OpenCache {
     fn path(&self, key: &CargoKey) -> PathBuf {
-        self.cache.folder.join(blake3::Hash::from(*key).to_hex().as_str())
+        self.cache
+            .folder
+            .join(blake3::Hash::from(*key).to_hex().as_str())
     }
 
     /// Nothing is synced: an entry that a power cut tears fails its checksum.
@@ -100,7 +106,10 @@ impl OpenCache {
         let mut entries = entries(folder)?;
         entries.sort();
         let used: u64 = entries.iter().map(|entry| entry.bytes).sum();
-        let room = used.saturating_add(free_space(folder)).saturating_sub(SPARE_BYTES).min(*limit);
+        let room = used
+            .saturating_add(free_space(folder))
+            .saturating_sub(SPARE_BYTES)
+            .min(*limit);
         entries.retain(|entry| entry.used < self.opened);
         let mut excess = (used + length).saturating_sub(room);
         if excess > entries.iter().map(|entry| entry.bytes).sum() {
@@ -130,7 +139,10 @@ fn content(file: &mut File, length: usize) -> Option<Vec<u8>> {
 }
 
 fn lock(folder: &Path) -> io::Result<File> {
-    let file = File::options().append(true).create(true).open(folder.join("lock"))?;
+    let file = File::options()
+        .append(true)
+        .create(true)
+        .open(folder.join("lock"))?;
     for _ in 0..LOCK_TRIES {
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_PAUSE),
@@ -154,7 +166,11 @@ fn entries(folder: &Path) -> io::Result<Vec<Entry>> {
         let name = file.file_name().into_string().ok()?;
         let ours = name.starts_with(UNFINISHED) || blake3::Hash::from_hex(&name).is_ok();
         let facts = file.metadata().ok().filter(|_| ours)?;
-        Some(Entry { used: facts.modified().ok()?, bytes: facts.len(), path: file.path() })
+        Some(Entry {
+            used: facts.modified().ok()?,
+            bytes: facts.len(),
+            path: file.path(),
+        })
     };
     Ok(fs::read_dir(folder)?.flatten().filter_map(entry).collect())
 }

@@ -51,7 +51,15 @@ impl Listener {
             rank.info.socket_buffer = Some(socket.buffer_bytes() as u64);
             let recounts = hardware.memory.is_none();
             let endpoint = Endpoint::server(socket, &keys, version())?;
-            Ok((endpoint, Station { rank, cache, recounts, visits: counter }))
+            Ok((
+                endpoint,
+                Station {
+                    rank,
+                    cache,
+                    recounts,
+                    visits: counter,
+                },
+            ))
         };
         on_own_thread("partita-rank", async move {
             match open() {
@@ -67,7 +75,11 @@ impl Listener {
             }
             drop(stopping);
         })?;
-        Ok(Self { address: address.await.map_err(|_| Error::Stopped)??, stop, visits })
+        Ok(Self {
+            address: address.await.map_err(|_| Error::Stopped)??,
+            stop,
+            visits,
+        })
     }
 
     /// Where it listens, with the port that the system chose if 0 was asked for.

@@ -32,15 +32,22 @@ impl FromStr for DeviceChoice {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let unknown =
-            || Error::Settings(format!("`{text}` is not a device: use cpu, gpu, gpu:N or auto"));
+        let unknown = || {
+            Error::Settings(format!(
+                "`{text}` is not a device: use cpu, gpu, gpu:N or auto"
+            ))
+        };
         match text.trim().to_lowercase().as_str() {
             "cpu" => Ok(Self::Cpu),
             "gpu" => Ok(Self::Gpu(None)),
             "auto" => Ok(Self::Auto),
             other => {
-                let index = other.strip_prefix("gpu:").and_then(|index| index.trim().parse().ok());
-                index.map(|index| Self::Gpu(Some(index))).ok_or_else(unknown)
+                let index = other
+                    .strip_prefix("gpu:")
+                    .and_then(|index| index.trim().parse().ok());
+                index
+                    .map(|index| Self::Gpu(Some(index)))
+                    .ok_or_else(unknown)
             }
         }
     }
@@ -83,8 +90,10 @@ impl Hardware {
     pub(crate) fn open(&self, executor: Arc<dyn Executor>) -> Result<Rank> {
         let placer = self.placer()?;
         // Machines cloned from one image share a name, but hardly the second of their boot.
-        let (host, boot) =
-            (System::host_name().unwrap_or_default(), System::boot_time().unwrap_or(0));
+        let (host, boot) = (
+            System::host_name().unwrap_or_default(),
+            System::boot_time().unwrap_or(0),
+        );
         let pool = |memory: String| format!("{memory} of {host}, booted at {boot}");
         let gpu = |memory| GpuOffer {
             memory,
@@ -105,25 +114,52 @@ impl Hardware {
             caches: false,
             socket_buffer: None,
         };
-        Ok(Rank { placer, executor, disk: None, info })
+        Ok(Rank {
+            placer,
+            executor,
+            disk: None,
+            info,
+        })
     }
 
     pub(crate) fn placer(&self) -> Result<Placer> {
-        let Self { threads, spin, experts, .. } = *self;
+        let Self {
+            threads,
+            spin,
+            experts,
+            ..
+        } = *self;
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::Settings(format!(
                 "a rank has 1 to {MAX_THREADS} threads, not {threads}"
             )));
         }
         let cpu = Device::cpu(CpuOptions::new(threads, spin))?;
-        let profiles = self.cache.as_ref().map(|it| Arc::new(Profiles(it.join("profiles"))) as _);
-        let options = PlacerOptions { gpu: None, experts, profiles };
-        let with = |gpu| Placer::new(cpu.clone(), PlacerOptions { gpu, ..options.clone() });
+        let profiles = self
+            .cache
+            .as_ref()
+            .map(|it| Arc::new(Profiles(it.join("profiles"))) as _);
+        let options = PlacerOptions {
+            gpu: None,
+            experts,
+            profiles,
+        };
+        let with = |gpu| {
+            Placer::new(
+                cpu.clone(),
+                PlacerOptions {
+                    gpu,
+                    ..options.clone()
+                },
+            )
+        };
         match self.device {
             DeviceChoice::Cpu => Ok(with(None)),
             DeviceChoice::Gpu(index) => Ok(with(Some(self.open_gpu(index)?))),
             DeviceChoice::Auto => {
-                let opened = best_gpu(false).map(|index| self.open_gpu(Some(index))).transpose();
+                let opened = best_gpu(false)
+                    .map(|index| self.open_gpu(Some(index)))
+                    .transpose();
                 let gpu =
                     opened.inspect_err(|cause| tracing::warn!("the GPU is not used: {cause}"));
                 let placer = with(gpu.ok().flatten());
@@ -148,14 +184,18 @@ impl Hardware {
 
     #[cfg(not(feature = "gpu"))]
     fn open_gpu(&self, _index: Option<usize>) -> Result<Device> {
-        Err(Error::Settings("this build has no GPU support: turn on the `gpu` feature".into()))
+        Err(Error::Settings(
+            "this build has no GPU support: turn on the `gpu` feature".into(),
+        ))
     }
 }
 
 /// The index of the best adapter, which may be a `software` one or not.
 #[cfg(feature = "gpu")]
 pub(crate) fn best_gpu(software: bool) -> Option<usize> {
-    partita_engine::adapters().iter().position(|adapter| software || !adapter.software)
+    partita_engine::adapters()
+        .iter()
+        .position(|adapter| software || !adapter.software)
 }
 
 #[cfg(not(feature = "gpu"))]
@@ -166,14 +206,18 @@ pub(crate) fn best_gpu(_software: bool) -> Option<usize> {
 /// Free RAM, within the process's cgroup, less a tenth for activations and everything else.
 /// Unbounded on a system that does not say.
 pub(super) fn free_memory() -> u64 {
-    let Ok(mut system) = System::new() else { return u64::MAX };
+    let Ok(mut system) = System::new() else {
+        return u64::MAX;
+    };
     system.refresh_memory();
     let own = sysinfo::get_current_pid().ok().and_then(|pid| {
         system.refresh_processes(sysinfo::ProcessesToUpdate::Some(&[pid]), false);
         system.process(pid)?.cgroup_limits()
     });
     // A cgroup's own "free" counts the file cache as used, though that gives way.
-    let allowed = own.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    let allowed = own.map_or(u64::MAX, |limits| {
+        limits.total_memory.saturating_sub(limits.rss)
+    });
     system.available_memory().min(allowed) / 10 * 9
 }
 

@@ -46,14 +46,22 @@ pub(crate) trait Disk: Send + Sync {
 impl Rank {
     pub(crate) fn with_disk(mut self, disk: Arc<dyn Disk>) -> Self {
         self.info.caches = true;
-        Self { disk: Some(disk), ..self }
+        Self {
+            disk: Some(disk),
+            ..self
+        }
     }
 
     pub(crate) async fn measure(&self, format: Format) -> Result<Speeds> {
         if let Some(in_ram) = self.executor.modelled_cost() {
-            return Ok(Speeds { in_ram, on_gpu: None });
+            return Ok(Speeds {
+                in_ram,
+                on_gpu: None,
+            });
         }
         let placer = self.placer.clone();
-        self.executor.aside(move || Ok(placer.speeds(format)?)).await
+        self.executor
+            .aside(move || Ok(placer.speeds(format)?))
+            .await
     }
 }

@@ -13,7 +13,10 @@ impl Profiles {
     fn record(&self, identity: &str) -> Record {
         // Home folders are often shared between machines.
         let host = sysinfo::System::host_name().unwrap_or_default();
-        Record::new(&self.0, &serde_json::json!([host, identity, env!("CARGO_PKG_VERSION")]))
+        Record::new(
+            &self.0,
+            &serde_json::json!([host, identity, env!("CARGO_PKG_VERSION")]),
+        )
     }
 }
 

@@ -51,13 +51,20 @@ struct Channel {
 impl Channel {
     /// The link is closed while the channel still lives, or the peer would see it end without a cause.
     async fn serve_or_close(mut self, link: Link) -> Result<()> {
-        self.serve().await.inspect_err(|cause| link.close(&cause.to_string()))
+        self.serve()
+            .await
+            .inspect_err(|cause| link.close(&cause.to_string()))
     }
 
     async fn serve(&mut self) -> Result<()> {
         match self.reader.expect().await?.0 {
             Purpose::Work => self.work().await,
-            Purpose::Load { id, layout, spill, key } => {
+            Purpose::Load {
+                id,
+                layout,
+                spill,
+                key,
+            } => {
                 let loaded = self.load(id, layout, spill, key).await;
                 let outcome =
                     loaded.map_or_else(|e| Loading::Failed(e.to_string()), |()| Loading::Loaded);
@@ -97,15 +104,28 @@ impl Channel {
         while let Some((order, payload)) = self.reader.receive().await? {
             match order {
                 Order::Release(id) => {
-                    self.actor.tell(Release(id)).await.map_err(|_| Error::Stopped)?;
+                    self.actor
+                        .tell(Release(id))
+                        .await
+                        .map_err(|_| Error::Stopped)?;
                 }
-                Order::Compute { ticket, width, rows, task } => {
+                Order::Compute {
+                    ticket,
+                    width,
+                    rows,
+                    task,
+                } => {
                     let work = Work::decode(width, rows, task, &payload)?;
                     let precision = work.precision();
                     let span = tracing::debug_span!("exchange", id = ticket.exchange, rows);
                     let Computed { answer, time } = self.compute(work).instrument(span).await?;
-                    let report = Report::Computed { ticket, nanoseconds: time.as_nanos() as u64 };
-                    self.writer.send(&report, &[answer.encode(precision)]).await?;
+                    let report = Report::Computed {
+                        ticket,
+                        nanoseconds: time.as_nanos() as u64,
+                    };
+                    self.writer
+                        .send(&report, &[answer.encode(precision)])
+                        .await?;
                     if rows <= SMALL_ROWS {
                         self.rank.executor.expect_packet();
                     }
@@ -117,7 +137,12 @@ impl Channel {
 
     /// Pulses only while the device advances, so that the coordinator can tell busy from hung.
     async fn compute(&mut self, work: Work) -> Result<Computed> {
-        let Self { actor, rank, writer, .. } = self;
+        let Self {
+            actor,
+            rank,
+            writer,
+            ..
+        } = self;
         let mut computed = pin!(actor.ask(Compute(work)).send());
         let mut progress = rank.executor.progress(&rank.placer);
         loop {
@@ -139,9 +164,16 @@ impl Channel {
         key: Option<CargoKey>,
     ) -> Result<()> {
         let lengths = layout.lengths();
-        let total = lengths.iter().fold(0usize, |total, &length| total.saturating_add(length));
-        let gpu =
-            self.rank.info.gpu.as_ref().map(|gpu| gpu.memory).filter(|&bytes| bytes < u64::MAX);
+        let total = lengths
+            .iter()
+            .fold(0usize, |total, &length| total.saturating_add(length));
+        let gpu = self
+            .rank
+            .info
+            .gpu
+            .as_ref()
+            .map(|gpu| gpu.memory)
+            .filter(|&bytes| bytes < u64::MAX);
         if total as u64 / 2 > self.rank.info.memory.saturating_add(gpu.unwrap_or(0)) {
             return Err(malformed(format!(
                 "it offers {total} bytes, far more than there is room for"
@@ -150,26 +182,41 @@ impl Channel {
         let cache = self.rank.disk.clone().zip(key);
         let cached = match cache.clone() {
             Some((disk, key)) => {
-                self.rank.executor.aside(move || Ok(disk.read(&key, total))).await?
+                self.rank
+                    .executor
+                    .aside(move || Ok(disk.read(&key, total)))
+                    .await?
             }
             None => None,
         };
         let (matrices, keeping) = match cached {
-            Some(mut joined) => {
-                (lengths.iter().map(|&length| joined.split_to(length)).collect(), None)
-            }
+            Some(mut joined) => (
+                lengths
+                    .iter()
+                    .map(|&length| joined.split_to(length))
+                    .collect(),
+                None,
+            ),
             None => {
                 let matrices = self.receive_matrices(&lengths).await?;
                 let parts = matrices.clone();
                 let keep = |(disk, key): (Arc<dyn Disk>, _)| {
-                    self.rank.executor.run_aside(Box::new(move || disk.write(&key, &parts)))
+                    self.rank
+                        .executor
+                        .run_aside(Box::new(move || disk.write(&key, &parts)))
                 };
                 (matrices, cache.map(keep))
             }
         };
-        let loading =
-            RankActor::load(&self.actor, &self.rank, id, (layout.assemble(matrices)?, spill));
-        tokio::join!(loading, OptionFuture::from(keeping)).0.map(drop)
+        let loading = RankActor::load(
+            &self.actor,
+            &self.rank,
+            id,
+            (layout.assemble(matrices)?, spill),
+        );
+        tokio::join!(loading, OptionFuture::from(keeping))
+            .0
+            .map(drop)
     }
 
     async fn receive_matrices(&mut self, lengths: &[usize]) -> Result<Vec<Bytes>> {

@@ -58,8 +58,10 @@ async fn with_result<T: Send + 'static>(
 ) -> Result<T> {
     let (sender, result) = oneshot::channel();
     let span = tracing::Span::current();
-    run(Box::new(move || drop(sender.send(span.in_scope(|| catch_unwind(AssertUnwindSafe(job)))))))
-        .await;
+    run(Box::new(move || {
+        drop(sender.send(span.in_scope(|| catch_unwind(AssertUnwindSafe(job)))))
+    }))
+    .await;
     let result = result.await.map_err(|_| Error::Stopped)?;
     result.unwrap_or_else(|_| Err(Error::Internal("a computation panicked".into())))
 }

@@ -16,7 +16,9 @@ thread_local! {
 
 pub(super) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
     let thread = std::thread::Builder::new().name(name.into()).spawn(body);
-    thread.map(drop).map_err(|cause| Error::Internal(format!("cannot start a thread: {cause}")))
+    thread
+        .map(drop)
+        .map_err(|cause| Error::Internal(format!("cannot start a thread: {cause}")))
 }
 
 /// Runs `main` on a new thread with a runtime of its own, so that no caller's runtime is blocked.

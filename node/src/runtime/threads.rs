@@ -40,8 +40,10 @@ impl Threads {
     pub(crate) fn start(networked: bool, spin: bool) -> Result<Arc<dyn Executor>> {
         let compute_thread = networked.then(|| {
             let (sender, jobs) = mpsc::channel::<Job>();
-            spawn("partita-compute", move || jobs.into_iter().for_each(|job| job()))
-                .map(|()| sender)
+            spawn("partita-compute", move || {
+                jobs.into_iter().for_each(|job| job())
+            })
+            .map(|()| sender)
         });
         let slowest = AtomicU64::new(10 * INLINE_LIMIT.as_nanos() as u64);
         Ok(Arc::new(Self {
@@ -59,17 +61,24 @@ impl Threads {
 impl Load {
     fn allows_inline(&self) -> bool {
         let slowest = Duration::from_nanos(self.slowest.load(Relaxed));
-        let warm = self.last_job.lock().is_ok_and(|last| last.elapsed() < PAUSE);
+        let warm = self
+            .last_job
+            .lock()
+            .is_ok_and(|last| last.elapsed() < PAUSE);
         self.queued.load(Relaxed) == 0 && slowest < INLINE_LIMIT && warm
     }
 
     fn run(&self, small: bool, job: Job) {
         let start = Instant::now();
-        self.last_job.lock().iter_mut().for_each(|last| **last = start);
+        self.last_job
+            .lock()
+            .iter_mut()
+            .for_each(|last| **last = start);
         job();
         if small {
             let fading = self.slowest.load(Relaxed) / 8 * 7;
-            self.slowest.store(fading.max(start.elapsed().as_nanos() as u64), Relaxed);
+            self.slowest
+                .store(fading.max(start.elapsed().as_nanos() as u64), Relaxed);
         }
     }
 }

@@ -47,24 +47,40 @@ impl Capacity {
         let within = |name: &str, value: Option<usize>, default: usize, most: usize| {
             let value = value.unwrap_or(default);
             let refusal = || Error::Settings(format!("{name} must be 1 to {most}, not {value}"));
-            (1..=most).contains(&value).then_some(value).ok_or_else(refusal)
+            (1..=most)
+                .contains(&value)
+                .then_some(value)
+                .ok_or_else(refusal)
         };
-        let context =
-            within("the context", limits.context, model.context().min(MAX_CONTEXT), MAX_CONTEXT)?;
+        let context = within(
+            "the context",
+            limits.context,
+            model.context().min(MAX_CONTEXT),
+            MAX_CONTEXT,
+        )?;
         if context > model.context() {
             let trained = model.context();
             tracing::warn!("the model was made for {trained} tokens; past them its answers decay");
         }
         let chunk = within("the chunk", limits.chunk, DEFAULT_CHUNK, usize::MAX)?;
-        let sequences =
-            within("the number of sequences", limits.sequences, DEFAULT_SEQUENCES, MAX_LOGIT_ROWS)?;
+        let sequences = within(
+            "the number of sequences",
+            limits.sequences,
+            DEFAULT_SEQUENCES,
+            MAX_LOGIT_ROWS,
+        )?;
 
         let (page, state) = (model.page_bytes().max(1) as u64, model.state_bytes() as u64);
         let budget = limits.kv_memory.unwrap_or_else(|| {
             let one = context.div_ceil(PAGE_TOKENS) as u64 * page + state;
-            let wanted =
-                one.saturating_mul(SEVERAL_CONTEXTS).min(SEVERAL_CONTEXTS_BYTES.max(2 * one));
-            wanted.min((free.saturating_sub(weights) / 2).max(free / 8).max(page + state))
+            let wanted = one
+                .saturating_mul(SEVERAL_CONTEXTS)
+                .min(SEVERAL_CONTEXTS_BYTES.max(2 * one));
+            wanted.min(
+                (free.saturating_sub(weights) / 2)
+                    .max(free / 8)
+                    .max(page + state),
+            )
         });
         let sequences = sequences.min((budget / 2 / state.max(1)).max(1) as usize);
         let states = sequences as u64 * state;

@@ -64,18 +64,26 @@ impl Answering {
         length: usize,
     ) -> Result<(Token, Option<FinishReason>)> {
         // Log-probabilities are the model's own, before any mask or penalty.
-        let raw = self.logprobs.map(|alternatives| (logits.to_vec(), alternatives));
+        let raw = self
+            .logprobs
+            .map(|alternatives| (logits.to_vec(), alternatives));
         if let Some(constraint) = &mut self.constraint {
             constraint.mask(logits).map_err(Error::Request)?;
         }
         let id = self.sampler.sample(logits)?;
-        let mut token = Token { id, logprob: None, alternatives: Vec::new() };
+        let mut token = Token {
+            id,
+            logprob: None,
+            alternatives: Vec::new(),
+        };
         if let Some((raw, alternatives)) = raw {
             let total = log_sum_exp(&raw);
             let logprob = |id: u32| raw[id as usize] - total;
             token.logprob = Some(logprob(id));
-            token.alternatives =
-                top_tokens(&raw, alternatives).iter().map(|&id| (id, logprob(id))).collect();
+            token.alternatives = top_tokens(&raw, alternatives)
+                .iter()
+                .map(|&id| (id, logprob(id)))
+                .collect();
         }
         if self.stop_tokens.contains(&id) {
             return Ok((token, Some(FinishReason::Stop)));
@@ -83,7 +91,10 @@ impl Answering {
         if let Some(constraint) = &mut self.constraint {
             constraint.accept(id).map_err(Error::Request)?;
         }
-        Ok((token, (length + 1 >= self.max_length).then_some(FinishReason::Length)))
+        Ok((
+            token,
+            (length + 1 >= self.max_length).then_some(FinishReason::Length),
+        ))
     }
 }
 
@@ -98,7 +109,8 @@ impl Score {
         }
         self.argmax.push(argmax(logits));
         let next = self.ids.get(self.argmax.len());
-        self.logprobs.extend(next.map(|&id| logits[id as usize] - total));
+        self.logprobs
+            .extend(next.map(|&id| logits[id as usize] - total));
         Ok(next.is_none())
     }
 }

@@ -32,7 +32,15 @@ pub(crate) struct Scheduler {
 impl Scheduler {
     pub(crate) fn new(capacity: Capacity) -> Self {
         let (waiting, running, pages) = (VecDeque::new(), Vec::new(), Pages::new(capacity.pages));
-        Self { capacity, waiting, running, pages, computed: 0, generated: 0, pauses: 0 }
+        Self {
+            capacity,
+            waiting,
+            running,
+            pages,
+            computed: 0,
+            generated: 0,
+            pauses: 0,
+        }
     }
 
     pub(crate) fn add(&mut self, mut sequence: Sequence) {
@@ -47,14 +55,18 @@ impl Scheduler {
 
     /// The next step, if anyone still wants one. [`Scheduler::record`] must follow.
     pub(crate) fn schedule(&mut self) -> Option<Batch> {
-        self.waiting.retain(|sequence| !sequence.goal.is_abandoned());
+        self.waiting
+            .retain(|sequence| !sequence.goal.is_abandoned());
         for mut abandoned in self.running.extract_if(.., |s| s.goal.is_abandoned()) {
             abandoned.vacate(&mut self.pages);
         }
         self.grow_or_pause();
         self.admit();
         self.divide_rows();
-        let scheduled = self.running.iter().filter(|sequence| sequence.scheduled > 0);
+        let scheduled = self
+            .running
+            .iter()
+            .filter(|sequence| sequence.scheduled > 0);
         let spans: Vec<_> = scheduled.map(Sequence::span).collect();
         (!spans.is_empty()).then_some(Batch { spans })
     }
@@ -79,7 +91,11 @@ impl Scheduler {
         let mut index = 0;
         while self.running.len() < self.capacity.sequences && index < self.waiting.len() {
             let next = &mut self.waiting[index];
-            if self.running.iter().any(|other| next.should_follow(other, &self.pages)) {
+            if self
+                .running
+                .iter()
+                .any(|other| next.should_follow(other, &self.pages))
+            {
                 index += 1;
                 continue;
             }
@@ -95,12 +111,19 @@ impl Scheduler {
 
     /// Whoever decodes gets a row. Prompts share the chunk equally, so a long one stalls nobody.
     fn divide_rows(&mut self) {
-        let (decoding, mut prompts): (Vec<_>, Vec<_>) =
-            self.running.iter_mut().partition(|sequence| sequence.pending() == 1);
-        let mut rows =
-            self.capacity.chunk.min(if decoding.is_empty() { usize::MAX } else { SHARED_CHUNK });
+        let (decoding, mut prompts): (Vec<_>, Vec<_>) = self
+            .running
+            .iter_mut()
+            .partition(|sequence| sequence.pending() == 1);
+        let mut rows = self.capacity.chunk.min(if decoding.is_empty() {
+            usize::MAX
+        } else {
+            SHARED_CHUNK
+        });
         let mut logits = MAX_LOGIT_ROWS - decoding.len();
-        decoding.into_iter().for_each(|sequence| sequence.scheduled = 1);
+        decoding
+            .into_iter()
+            .for_each(|sequence| sequence.scheduled = 1);
         prompts.sort_by_key(|sequence| sequence.pending());
         let count = prompts.len();
         for (index, sequence) in prompts.into_iter().enumerate() {
@@ -118,8 +141,11 @@ impl Scheduler {
         for mut sequence in std::mem::take(&mut self.running) {
             let outputs = sequence.outputs(sequence.scheduled);
             self.computed += sequence.scheduled as u64;
-            self.generated +=
-                if matches!(sequence.goal, Goal::Answer(_)) { outputs as u64 } else { 0 };
+            self.generated += if matches!(sequence.goal, Goal::Answer(_)) {
+                outputs as u64
+            } else {
+                0
+            };
             match sequence.record(rows.by_ref().take(outputs).collect(), &mut self.pages) {
                 Ok(false) => self.running.push(sequence),
                 outcome => {

@@ -32,7 +32,10 @@ pub(super) struct Pages {
 
 impl Pages {
     pub(super) fn new(limit: usize) -> Self {
-        Self { limit, ..Self::default() }
+        Self {
+            limit,
+            ..Self::default()
+        }
     }
 
     pub(super) fn used(&self) -> usize {
@@ -49,9 +52,17 @@ impl Pages {
             self.blank.insert(self.pages.len() as u32);
             self.pages.push(Page::default());
         }
-        let id = self.blank.pop_first().or_else(|| Some(self.idle.pop_first()?.1))?;
-        let old =
-            std::mem::replace(&mut self.pages[id as usize], Page { users: 1, ..Page::default() });
+        let id = self
+            .blank
+            .pop_first()
+            .or_else(|| Some(self.idle.pop_first()?.1))?;
+        let old = std::mem::replace(
+            &mut self.pages[id as usize],
+            Page {
+                users: 1,
+                ..Page::default()
+            },
+        );
         if let Some(key) = old.key {
             self.by_key.remove(&key);
         }

@@ -85,7 +85,11 @@ impl Sequence {
 
     /// Takes cached pages and new ones for all its tokens, or none at all, leaving `spare` free.
     pub(super) fn start(&mut self, pages: &mut Pages, spare: usize) -> bool {
-        self.pages = self.reusable().iter().map_while(|key| pages.reuse(key)).collect();
+        self.pages = self
+            .reusable()
+            .iter()
+            .map_while(|key| pages.reuse(key))
+            .collect();
         self.computed = self.pages.len() * PAGE_TOKENS;
         if self.tokens.len().div_ceil(PAGE_TOKENS) - self.pages.len() + spare > pages.free() {
             self.vacate(pages);
@@ -98,7 +102,8 @@ impl Sequence {
     /// Takes a page for each token that has none. Says `false` if they run out.
     pub(super) fn grow(&mut self, pages: &mut Pages) -> bool {
         let missing = self.tokens.len().div_ceil(PAGE_TOKENS) - self.pages.len();
-        self.pages.extend((0..missing).map_while(|_| pages.allocate()));
+        self.pages
+            .extend((0..missing).map_while(|_| pages.allocate()));
         self.pages.len() * PAGE_TOKENS >= self.tokens.len()
     }
 
@@ -137,7 +142,12 @@ impl Sequence {
                     self.tokens.push(token.id);
                     let (cached_tokens, at) =
                         (self.cached.unwrap_or(0), tokio::time::Instant::now());
-                    let _ = answering.output.send(Ok(Sampled { token, finish, cached_tokens, at }));
+                    let _ = answering.output.send(Ok(Sampled {
+                        token,
+                        finish,
+                        cached_tokens,
+                        at,
+                    }));
                     finish.is_some()
                 }
             };

@@ -22,9 +22,18 @@ struct Bench {
 impl Bench {
     fn new(pages: usize, chunk: usize) -> Self {
         let context = pages * PAGE_TOKENS;
-        let capacity =
-            Capacity { context, chunk, sequences: 6, pages, bytes: 0, reuses_prefixes: true };
-        Self { scheduler: Scheduler::new(capacity), cache: vec![[0; PAGE_TOKENS]; pages] }
+        let capacity = Capacity {
+            context,
+            chunk,
+            sequences: 6,
+            pages,
+            bytes: 0,
+            reuses_prefixes: true,
+        };
+        Self {
+            scheduler: Scheduler::new(capacity),
+            cache: vec![[0; PAGE_TOKENS]; pages],
+        }
     }
 
     fn ask(&mut self, prompt: &[u32], tokens: usize) -> UnboundedReceiver<Result<Sampled>> {
@@ -37,40 +46,57 @@ impl Bench {
             max_length: prompt.len() + tokens,
             output,
         };
-        self.scheduler.add(Sequence::new(prompt.to_vec(), Goal::Answer(answering), true, None));
+        self.scheduler.add(Sequence::new(
+            prompt.to_vec(),
+            Goal::Answer(answering),
+            true,
+            None,
+        ));
         answer
     }
 
     fn step(&mut self) {
-        let Some(batch) = self.scheduler.schedule() else { return };
+        let Some(batch) = self.scheduler.schedule() else {
+            return;
+        };
         let mut logits = Vec::new();
         for span in batch.spans {
             let slot = |position: usize| {
-                (span.pages[position / PAGE_TOKENS] as usize, position % PAGE_TOKENS)
+                (
+                    span.pages[position / PAGE_TOKENS] as usize,
+                    position % PAGE_TOKENS,
+                )
             };
             let end = span.start + span.tokens.len();
             for ((page, offset), token) in (span.start..end).map(slot).zip(&span.tokens) {
                 self.cache[page][offset] = *token;
             }
-            let history: Vec<_> =
-                (0..end).map(slot).map(|(page, offset)| self.cache[page][offset]).collect();
+            let history: Vec<_> = (0..end)
+                .map(slot)
+                .map(|(page, offset)| self.cache[page][offset])
+                .collect();
             for length in end + 1 - span.outputs..=end {
                 let next = next_token(&history[..length]);
                 logits.extend((0..VOCABULARY as u32).map(|id| f32::from(id == next)));
             }
         }
-        self.scheduler.record(Rows::new(VOCABULARY, logits).unwrap());
+        self.scheduler
+            .record(Rows::new(VOCABULARY, logits).unwrap());
     }
 
     fn finish(&mut self) {
-        (0..100_000).take_while(|_| (self.step(), !self.scheduler.is_idle()).1).for_each(drop);
+        (0..100_000)
+            .take_while(|_| (self.step(), !self.scheduler.is_idle()).1)
+            .for_each(drop);
         assert!(self.scheduler.is_idle());
         assert_eq!(self.scheduler.pages.used(), 0);
     }
 }
 
 fn drain(mut answer: UnboundedReceiver<Result<Sampled>>) -> Vec<Sampled> {
-    std::iter::from_fn(|| answer.try_recv().ok()).map(Result::unwrap).collect()
+    std::iter::from_fn(|| answer.try_recv().ok())
+        .map(Result::unwrap)
+        .collect()
 }
 
 #[test]
@@ -102,7 +128,10 @@ fn answers_survive_sharing_pausing_and_cancelling() {
             }
         }
     }
-    assert!(pauses > 0 && cached > 0, "{pauses} pauses, {cached} cached tokens");
+    assert!(
+        pauses > 0 && cached > 0,
+        "{pauses} pauses, {cached} cached tokens"
+    );
 }
 
 #[test]
@@ -110,7 +139,10 @@ fn twins_compute_their_prompt_once() {
     let mut bench = Bench::new(100, 512);
     let answers = [(); 4].map(|()| bench.ask(&[7; 330], 1));
     bench.finish();
-    assert_eq!(answers.map(|answer| drain(answer)[0].cached_tokens), [0, 320, 320, 320]);
+    assert_eq!(
+        answers.map(|answer| drain(answer)[0].cached_tokens),
+        [0, 320, 320, 320]
+    );
 }
 
 #[test]

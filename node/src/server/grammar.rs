@@ -42,7 +42,10 @@ pub(super) struct Demands {
 impl Demands {
     /// A model that may call any tool or none is left to itself, unless more is asked of it.
     pub(super) fn need_grammar(&self) -> bool {
-        let exacting = self.tools.iter().any(|(_, schema)| schema.strict || !self.parallel);
+        let exacting = self
+            .tools
+            .iter()
+            .any(|(_, schema)| schema.strict || !self.parallel);
         self.format.is_some() || self.must_call || exacting
     }
 }
@@ -61,9 +64,20 @@ impl Grammars {
         style: &'static dyn Style,
     ) -> Result<Self, String> {
         let size = model.vocabulary as u32;
-        let stops: Vec<_> = model.stop_tokens.iter().copied().filter(|&id| id < size).collect();
-        let first_stop = *stops.first().ok_or("this model has no token that ends an answer")?;
-        let tags: Vec<_> = style.tags().iter().filter_map(|tag| tokenizer.token_id(tag)).collect();
+        let stops: Vec<_> = model
+            .stop_tokens
+            .iter()
+            .copied()
+            .filter(|&id| id < size)
+            .collect();
+        let first_stop = *stops
+            .first()
+            .ok_or("this model has no token that ends an answer")?;
+        let tags: Vec<_> = style
+            .tags()
+            .iter()
+            .filter_map(|tag| tokenizer.token_id(tag))
+            .collect();
         let marker = [TokTrie::SPECIAL_TOKEN_MARKER];
         let spelling = |id| match tokenizer.token_bytes(id) {
             bytes if tokenizer.is_special(id) || tags.contains(&id) || stops.contains(&id) => {
@@ -77,7 +91,11 @@ impl Grammars {
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(|cause| cause.to_string())?;
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self { factory, tokenizer: tokenizer.clone(), style })
+        Ok(Self {
+            factory,
+            tokenizer: tokenizer.clone(),
+            style,
+        })
     }
 
     /// `thinking` is `None` for a raw prompt, whose answer has no style.
@@ -99,7 +117,11 @@ impl Grammars {
         let start = thinking.map_or("start: answer".into(), |thinking| {
             self.style.grammar(&Shape {
                 may_answer: !demands.must_call,
-                tools: demands.tools.iter().map(|(name, _)| name.as_str()).collect(),
+                tools: demands
+                    .tools
+                    .iter()
+                    .map(|(name, _)| name.as_str())
+                    .collect(),
                 parallel: demands.parallel,
                 thinking,
                 token_id: &|tag| self.tokenizer.token_id(tag),
@@ -140,7 +162,10 @@ impl Grammar {
 
 impl Constraint for Grammar {
     fn mask(&mut self, logits: &mut [f32]) -> Result<(), String> {
-        let allowed = self.0.compute_mask_or_eos().map_err(|cause| failure(&cause))?;
+        let allowed = self
+            .0
+            .compute_mask_or_eos()
+            .map_err(|cause| failure(&cause))?;
         for (id, logit) in (0..).zip(logits) {
             if !allowed.is_allowed(id) {
                 *logit = f32::NEG_INFINITY;
@@ -155,5 +180,8 @@ impl Constraint for Grammar {
 }
 
 fn failure(cause: &impl ToString) -> String {
-    format!("the schema cannot be followed further: {}", without_listing(&cause.to_string()))
+    format!(
+        "the schema cannot be followed further: {}",
+        without_listing(&cause.to_string())
+    )
 }

@@ -52,22 +52,55 @@ impl Metrics {
         self.cached_tokens.inc_by(finish.cached_tokens as u64);
         if !finish.decode_time.is_zero() {
             let tokens = (finish.generated_tokens - 1) as f64;
-            self.decode_rate.observe(tokens / finish.decode_time.as_secs_f64());
+            self.decode_rate
+                .observe(tokens / finish.decode_time.as_secs_f64());
         }
     }
 
     pub(super) fn render(&self, status: &Status) -> String {
         let mut all = Registry::with_prefix("partita");
-        all.register("responses", "Responses to requests for an answer", self.responses.clone());
+        all.register(
+            "responses",
+            "Responses to requests for an answer",
+            self.responses.clone(),
+        );
         let first_token = self.first_token.clone();
-        all.register("time_to_first_token_seconds", "From request to first token", first_token);
-        all.register("decode_tokens_per_second", "Each answer's speed", self.decode_rate.clone());
+        all.register(
+            "time_to_first_token_seconds",
+            "From request to first token",
+            first_token,
+        );
+        all.register(
+            "decode_tokens_per_second",
+            "Each answer's speed",
+            self.decode_rate.clone(),
+        );
         for (name, help, count) in [
-            ("prompt_tokens", "Prompt tokens of finished answers", self.prompt_tokens.get()),
-            ("cached_tokens", "Prompt tokens found in the KV cache", self.cached_tokens.get()),
-            ("computed_tokens", "Tokens that went through the model", status.computed_tokens),
-            ("generated_tokens", "Tokens sampled", status.generated_tokens),
-            ("pauses", "Requests paused because the KV cache was full", status.pauses),
+            (
+                "prompt_tokens",
+                "Prompt tokens of finished answers",
+                self.prompt_tokens.get(),
+            ),
+            (
+                "cached_tokens",
+                "Prompt tokens found in the KV cache",
+                self.cached_tokens.get(),
+            ),
+            (
+                "computed_tokens",
+                "Tokens that went through the model",
+                status.computed_tokens,
+            ),
+            (
+                "generated_tokens",
+                "Tokens sampled",
+                status.generated_tokens,
+            ),
+            (
+                "pauses",
+                "Requests paused because the KV cache was full",
+                status.pauses,
+            ),
             ("failovers", "Ranks lost", status.failovers),
         ] {
             all.register(name, help, ConstCounter::new(count));
@@ -80,8 +113,16 @@ impl Metrics {
             ),
             ("requests_waiting", "Requests in the queue", status.waiting),
             ("requests_running", "Requests in progress", status.running),
-            ("kv_pages_used", "Pages of the KV cache that requests hold", status.kv_pages_used),
-            ("kv_pages", "Pages that the KV cache may grow to", status.kv_pages),
+            (
+                "kv_pages_used",
+                "Pages of the KV cache that requests hold",
+                status.kv_pages_used,
+            ),
+            (
+                "kv_pages",
+                "Pages that the KV cache may grow to",
+                status.kv_pages,
+            ),
         ] {
             all.register(name, help, ConstGauge::new(level as i64));
         }
@@ -99,15 +140,32 @@ fn register_ranks(all: &mut Registry, ranks: &[RankStatus]) {
     let present = Family::<Label<String>, Gauge>::default();
     for rank in ranks {
         // The encoder writes a label as it is given.
-        let name = rank.name.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+        let name = rank
+            .name
+            .replace('\\', r"\\")
+            .replace('"', "\\\"")
+            .replace('\n', r"\n");
         let label = [("rank", name)];
-        compute.get_or_create(&label).inc_by(rank.compute_time.as_secs_f64());
-        wait.get_or_create(&label).inc_by(rank.wait_time.as_secs_f64());
+        compute
+            .get_or_create(&label)
+            .inc_by(rank.compute_time.as_secs_f64());
+        wait.get_or_create(&label)
+            .inc_by(rank.wait_time.as_secs_f64());
         exchanges.get_or_create(&label).inc_by(rank.exchanges);
-        present.get_or_create(&label).set((rank.state == RankState::Present).into());
+        present
+            .get_or_create(&label)
+            .set((rank.state == RankState::Present).into());
     }
     all.register("rank_compute_seconds", "Time that a rank computed", compute);
-    all.register("rank_wait_seconds", "Time that the coordinator waited for a rank", wait);
-    all.register("rank_exchanges", "Exchanges that a rank answered", exchanges);
+    all.register(
+        "rank_wait_seconds",
+        "Time that the coordinator waited for a rank",
+        wait,
+    );
+    all.register(
+        "rank_exchanges",
+        "Exchanges that a rank answered",
+        exchanges,
+    );
     all.register("rank_present", "1 if a rank is connected", present);
 }

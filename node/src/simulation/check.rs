@@ -56,7 +56,11 @@ impl Scenario {
     /// - no rank is given up without a reason;
     /// - once the faults end, the cluster recovers, and every rank that holds weights computes.
     pub fn check(&self) -> Result<Report, Failure> {
-        self.run(async |cluster| check(&cluster).await.map_err(|cause| cluster.0.failure(&cause)))?
+        self.run(async |cluster| {
+            check(&cluster)
+                .await
+                .map_err(|cause| cluster.0.failure(&cause))
+        })?
     }
 }
 
@@ -89,7 +93,11 @@ async fn check(cluster: &Cluster) -> Verdict<Report> {
     drop((incidents, healing));
 
     let before = recover(cluster, &coordinator).await?;
-    let last = Question { length: 40, tokens: 2, delay: Duration::ZERO };
+    let last = Question {
+        length: 40,
+        tokens: 2,
+        delay: Duration::ZERO,
+    };
     let last_answer = last.ask(&coordinator).await?;
     // Only a score takes every row through the last layer, and so to a rank with one expert of it.
     coordinator.score(last.prompt()).await?;
@@ -105,10 +113,20 @@ async fn check(cluster: &Cluster) -> Verdict<Report> {
     let (story, fingerprint) = (lock(&cluster.0.story).clone(), &cluster.0.wire.fingerprint);
     let fingerprint = lock(fingerprint).finalize().into();
     let (alone, mut deviation) = (cluster.start_on(tiny_model(), 1, true).await?, 0.0f32);
-    for (question, answer) in questions.iter().zip(&answers).chain([(&last, &last_answer)]) {
+    for (question, answer) in questions
+        .iter()
+        .zip(&answers)
+        .chain([(&last, &last_answer)])
+    {
         deviation = deviation.max(question.compare(answer, &alone).await?);
     }
-    Ok(Report { story, answers, deviation, status, fingerprint })
+    Ok(Report {
+        story,
+        answers,
+        deviation,
+        status,
+        fingerprint,
+    })
 }
 
 struct Question {
@@ -119,14 +137,18 @@ struct Question {
 
 impl Question {
     fn prompt(&self) -> Vec<u32> {
-        (0..self.length).map(|position| (position * 37 + 11) % 256).collect()
+        (0..self.length)
+            .map(|position| (position * 37 + 11) % 256)
+            .collect()
     }
 
     async fn ask(&self, coordinator: &Coordinator) -> Verdict<Completion> {
         sleep(self.delay).await;
         let mut sampling = Sampling::default();
         sampling.seed = self.length.into();
-        let mut request = Request::new(self.prompt()).max_tokens(self.tokens).sampling(sampling);
+        let mut request = Request::new(self.prompt())
+            .max_tokens(self.tokens)
+            .sampling(sampling);
         (request.logprobs, request.ignore_stop_tokens) = (Some(0), true);
         Ok(coordinator.generate(request).await?.complete().await?)
     }
@@ -136,10 +158,17 @@ impl Question {
         if answer.tokens.len() != self.tokens {
             return Err(format!("{} tokens came, not {}", answer.tokens.len(), self.tokens).into());
         }
-        let ids = self.prompt().into_iter().chain(answer.tokens.iter().map(|token| token.id));
+        let ids = self
+            .prompt()
+            .into_iter()
+            .chain(answer.tokens.iter().map(|token| token.id));
         let expected = alone.score(ids.collect::<Vec<_>>()).await?.logprobs;
         let mut worst = 0.0f32;
-        for (token, expected) in answer.tokens.iter().zip(&expected[self.length as usize - 1..]) {
+        for (token, expected) in answer
+            .tokens
+            .iter()
+            .zip(&expected[self.length as usize - 1..])
+        {
             let difference = token.logprob.map(|found| (found - expected).abs());
             let wrong = || format!("one rank has a log-probability of {expected} for {token:?}");
             worst = worst.max(difference.filter(|&d| d <= ROUNDING).ok_or_else(wrong)?);
@@ -160,7 +189,9 @@ async fn strike(cluster: &Cluster, coordinator: &Coordinator, blow: Incident) ->
     blow.wait_for_tokens(coordinator).await;
     let victim = coordinator.status().ranks.swap_remove(rank);
     // Without shares, the planner is free to give a slow rank nothing.
-    let has_share = cluster.scenario().ranks[rank].share.is_some_and(|share| share > 0.0);
+    let has_share = cluster.scenario().ranks[rank]
+        .share
+        .is_some_and(|share| share > 0.0);
     if has_share && (victim.shard_bytes == 0 || victim.exchanges == 0) {
         return Err(format!("rank {rank} has a share, but no work: {victim:?}").into());
     }

@@ -53,7 +53,12 @@ pub struct Cluster(pub(super) Arc<World>);
 impl Cluster {
     /// Starts a coordinator on these machines, with `builder`'s model and limits.
     pub async fn start(&self, builder: Builder) -> Result<Coordinator> {
-        self.start_on(builder, self.0.scenario.ranks.len(), self.0.scenario.own_rank).await
+        self.start_on(
+            builder,
+            self.0.scenario.ranks.len(),
+            self.0.scenario.own_rank,
+        )
+        .await
     }
 
     /// As [`Cluster::start`], on the first `ranks` machines.
@@ -63,7 +68,12 @@ impl Cluster {
         ranks: usize,
         own_rank: bool,
     ) -> Result<Coordinator> {
-        let World { scenario, device, coordinator, .. } = &*self.0;
+        let World {
+            scenario,
+            device,
+            coordinator,
+            ..
+        } = &*self.0;
         let none = || Error::Settings("a cluster has at least one rank".into());
         let home = coordinator.boot("0", scenario.ranks.first().ok_or_else(none)?, device);
         let seat = |rank: usize| Seat {
@@ -133,7 +143,10 @@ impl Cluster {
     }
 
     fn change(&self, rank: usize, change: Option<Fault>) {
-        assert!(self.0.scenario.is_remote(rank), "no rank {rank} is on a machine of its own");
+        assert!(
+            self.0.scenario.is_remote(rank),
+            "no rank {rank} is on a machine of its own"
+        );
         lock(&self.0.pending).push((rank, change));
     }
 
@@ -183,7 +196,10 @@ impl Connector for Dial {
             let address = SocketAddr::new(turmoil::lookup(host_name(*rank)), port(*rank));
             let endpoint = Endpoint::client(socket, &world.keys, version())?;
             let link = endpoint.connect(address, patience).await?;
-            Ok(Connection { link, ended: std::future::pending().boxed() })
+            Ok(Connection {
+                link,
+                ended: std::future::pending().boxed(),
+            })
         })
     }
 }

@@ -57,6 +57,11 @@ impl Host {
             socket_buffer: None,
         };
         let executor = Arc::new(Processor::new(self.clone(), machine.compute_time));
-        Rank { placer: Placer::new(device.clone(), Default::default()), executor, disk: None, info }
+        Rank {
+            placer: Placer::new(device.clone(), Default::default()),
+            executor,
+            disk: None,
+            info,
+        }
     }
 }

@@ -34,7 +34,12 @@ pub(super) struct Processor {
 
 impl Processor {
     pub(super) fn new(host: Arc<Host>, compute_time: Duration) -> Self {
-        Self { host, compute_time, turn: Arc::default(), progress: Arc::default() }
+        Self {
+            host,
+            compute_time,
+            turn: Arc::default(),
+            progress: Arc::default(),
+        }
     }
 
     async fn work(self, rows: u32, job: Job) {
@@ -63,7 +68,9 @@ impl Processor {
 impl Executor for Processor {
     /// As on a real device, a job goes on when nobody waits for it any more.
     fn run(&self, rows: usize, job: Job) -> BoxFuture<'static, ()> {
-        tokio::spawn(self.clone().work(rows as u32, job)).map(drop).boxed()
+        tokio::spawn(self.clone().work(rows as u32, job))
+            .map(drop)
+            .boxed()
     }
 
     fn run_aside(&self, job: Job) -> BoxFuture<'static, ()> {
@@ -83,6 +90,10 @@ impl Executor for Processor {
         let per_byte = self.compute_time.as_secs_f64().max(1e-3) / LAYER_BYTES;
         // A weight has four bytes, and takes two operations.
         let per_operation = 2.0 * per_byte / f64::from(ROWS_PER_READ);
-        Some(Cost { fixed: 1e-4, per_byte, per_operation })
+        Some(Cost {
+            fixed: 1e-4,
+            per_byte,
+            per_operation,
+        })
     }
 }

@@ -92,12 +92,21 @@ impl Scenario {
             bytes_per_second: 2_000_000,
         };
         let time_limit = Duration::from_secs(600);
-        Self { seed: 0, ranks: vec![machine; ranks], own_rank: true, network, time_limit }
+        Self {
+            seed: 0,
+            ranks: vec![machine; ranks],
+            own_rank: true,
+            network,
+            time_limit,
+        }
     }
 
     /// Two to five unequal machines, on a network between perfect and poor.
     pub fn from_seed(seed: u64) -> Self {
-        let mut scenario = Self { seed, ..Self::new(0) };
+        let mut scenario = Self {
+            seed,
+            ..Self::new(0)
+        };
         let rng = &mut scenario.rng(Chance::Scenario);
         scenario.ranks = Self::new(rng.random_range(2..=5)).ranks;
         let measured = rng.random_bool(0.2);

@@ -53,7 +53,10 @@ impl Wire {
             inbox: Mutex::new(inbox),
             udp,
         };
-        Ok(Socket::simulated(Arc::new(socket), lock(&self.rng).random()))
+        Ok(Socket::simulated(
+            Arc::new(socket),
+            lock(&self.rng).random(),
+        ))
     }
 }
 
@@ -90,7 +93,14 @@ impl AsyncUdpSocket for SimulatedSocket {
         Box::pin(AlwaysWritable)
     }
 
-    fn try_send(&self, Transmit { destination, contents, .. }: &Transmit) -> io::Result<()> {
+    fn try_send(
+        &self,
+        Transmit {
+            destination,
+            contents,
+            ..
+        }: &Transmit,
+    ) -> io::Result<()> {
         let facts = [
             turmoil::elapsed().as_millis() as u64,
             contents.len() as u64,
@@ -114,7 +124,12 @@ impl AsyncUdpSocket for SimulatedSocket {
         let (bytes, addr) = arrival.ok_or(io::ErrorKind::NotConnected)?;
         let len = bytes.len();
         buffers[0][..len].copy_from_slice(&bytes);
-        facts[0] = RecvMeta { addr, len, stride: len, ..RecvMeta::default() };
+        facts[0] = RecvMeta {
+            addr,
+            len,
+            stride: len,
+            ..RecvMeta::default()
+        };
         Poll::Ready(Ok(1))
     }
 

@@ -40,16 +40,25 @@ impl Trouble {
         let mut ranks: Vec<_> = (1..scenario.ranks.len()).collect();
         let victim = ranks.swap_remove(rng.random_range(0..ranks.len()));
         let fault = SILENCING[rng.random_range(0..SILENCING.len())];
-        let blow =
-            Incident { fault, delay: Duration::ZERO, ..Incident::draw(rng, victim, tokens / 2) };
+        let blow = Incident {
+            fault,
+            delay: Duration::ZERO,
+            ..Incident::draw(rng, victim, tokens / 2)
+        };
         let mut some = |most: usize| -> Vec<_> {
             let incident = |rng: &mut ChaCha8Rng| {
                 let rank = *ranks.choose(rng)?;
                 Some(Incident::draw(rng, rank, tokens))
             };
-            (0..rng.random_range(0..=most)).filter_map(|_| incident(rng)).collect()
+            (0..rng.random_range(0..=most))
+                .filter_map(|_| incident(rng))
+                .collect()
         };
-        Self { blow, early: some(1), late: some(4 + scenario.ranks.len() / 4) }
+        Self {
+            blow,
+            early: some(1),
+            late: some(4 + scenario.ranks.len() / 4),
+        }
     }
 
     /// Whether anything happens to `rank` that is a reason to give it up.
@@ -62,7 +71,13 @@ impl Trouble {
 impl Incident {
     fn draw(rng: &mut ChaCha8Rng, rank: usize, tokens: u64) -> Self {
         let busy = Fault::Busy(Duration::from_millis(rng.random_range(2_000..8_000)));
-        let others = [Fault::Deaf, Fault::Hang, Fault::BrokenDevice, busy, Fault::DamagedDisk];
+        let others = [
+            Fault::Deaf,
+            Fault::Hang,
+            Fault::BrokenDevice,
+            busy,
+            Fault::DamagedDisk,
+        ];
         let faults = [&SILENCING[..], &others].concat();
         Self {
             rank,

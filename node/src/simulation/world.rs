@@ -54,12 +54,19 @@ pub(super) struct World {
 
 impl World {
     fn new(scenario: &Scenario) -> crate::Result<Self> {
-        let (network, rng) = (scenario.network.clone(), scenario.rng(Chance::Packets).into());
+        let (network, rng) = (
+            scenario.network.clone(),
+            scenario.rng(Chance::Packets).into(),
+        );
         Ok(Self {
             scenario: scenario.clone(),
             keys: Keys::generate()?,
             device: Device::cpu(CpuOptions::new(1, false))?,
-            wire: Arc::new(Wire { network, rng, fingerprint: Mutex::default() }),
+            wire: Arc::new(Wire {
+                network,
+                rng,
+                fingerprint: Mutex::default(),
+            }),
             hosts: scenario.ranks.iter().map(|_| Arc::default()).collect(),
             coordinator: Arc::default(),
             pending: Mutex::default(),
@@ -69,18 +76,28 @@ impl World {
     }
 
     pub(super) fn tell(&self, what: std::fmt::Arguments) {
-        lock(&self.story).push(format!("{:9.3} s  {what}", turmoil::elapsed().as_secs_f64()));
+        lock(&self.story).push(format!(
+            "{:9.3} s  {what}",
+            turmoil::elapsed().as_secs_f64()
+        ));
     }
 
     pub(super) fn failure(&self, problem: &dyn std::fmt::Display) -> Failure {
         let problem = format!("{problem}\n{}", lock(&self.story).join("\n"));
-        Failure { seed: self.scenario.seed, problem }
+        Failure {
+            seed: self.scenario.seed,
+            problem,
+        }
     }
 
     /// A listening rank, from its start to its crash.
     async fn listen(self: Arc<Self>, index: usize) -> turmoil::Result {
         let host = &self.hosts[index];
-        let rank = host.boot(&index.to_string(), &self.scenario.ranks[index], &self.device);
+        let rank = host.boot(
+            &index.to_string(),
+            &self.scenario.ranks[index],
+            &self.device,
+        );
         let socket = self.wire.bind(host, port(index)).await?;
         let endpoint = Endpoint::server(socket, &self.keys, version())?;
         serve(&endpoint, &rank.with_disk(host.disk.clone())).await;
@@ -88,7 +105,13 @@ impl World {
     }
 
     fn play(self: &Arc<Self>, script: impl Future<Output = ()> + 'static) -> turmoil::Result {
-        let Scenario { seed, network, time_limit, ranks, .. } = &self.scenario;
+        let Scenario {
+            seed,
+            network,
+            time_limit,
+            ranks,
+            ..
+        } = &self.scenario;
         let mut simulation = turmoil::Builder::new()
             .rng_seed(*seed)
             .tick_duration(TICK)
@@ -140,12 +163,17 @@ impl Scenario {
         &self,
         script: impl AsyncFnOnce(Cluster) -> T + 'static,
     ) -> Result<T, Failure> {
-        let early = |cause: crate::Error| Failure { seed: self.seed, problem: cause.to_string() };
+        let early = |cause: crate::Error| Failure {
+            seed: self.seed,
+            problem: cause.to_string(),
+        };
         let world = Arc::new(World::new(self).map_err(early)?);
         let outcome = Rc::new(Cell::new(None));
         let (cluster, slot) = (Cluster(world.clone()), outcome.clone());
         let played = world.play(async move { slot.set(Some(script(cluster).await)) });
         let unfinished = || Box::<dyn Error>::from("the script did not finish");
-        played.and_then(|()| outcome.take().ok_or_else(unfinished)).map_err(|e| world.failure(&e))
+        played
+            .and_then(|()| outcome.take().ok_or_else(unfinished))
+            .map_err(|e| world.failure(&e))
     }
 }

@@ -42,13 +42,22 @@ pub fn tiny_model() -> Builder {
     static TINY: LazyLock<Loaded> = LazyLock::new(|| {
         let model = Model::tiny(256 + CONTROL_TOKENS.len(), STOP_TOKEN);
         let workload = Workload::of_model(Arc::new(model.expect("its shapes are constants")));
-        Loaded { name: "tiny".into(), workload, tokenizer: byte_tokenizer() }
+        Loaded {
+            name: "tiny".into(),
+            workload,
+            tokenizer: byte_tokenizer(),
+        }
     });
-    Builder { source: Some(Source::InMemory(TINY.clone())), ..Builder::default() }
+    Builder {
+        source: Some(Source::InMemory(TINY.clone())),
+        ..Builder::default()
+    }
 }
 
 fn byte_tokenizer() -> crate::Result<Tokenizer> {
-    let bytes: Map<_, _> = (0..256).map(|byte| (format!("<0x{byte:02X}>"), byte.into())).collect();
+    let bytes: Map<_, _> = (0..256)
+        .map(|byte| (format!("<0x{byte:02X}>"), byte.into()))
+        .collect();
     let control = |(id, content)| {
         json!({"id": id, "content": content, "special": true, "normalized": false,
                "single_word": false, "lstrip": false, "rstrip": false})
@@ -58,7 +67,10 @@ fn byte_tokenizer() -> crate::Result<Tokenizer> {
         "model": {"type": "BPE", "vocab": bytes, "merges": [], "byte_fallback": true},
         "decoder": {"type": "ByteFallback"},
     });
-    Ok(Tokenizer::from_json(&description.to_string(), Some(TEMPLATE))?)
+    Ok(Tokenizer::from_json(
+        &description.to_string(),
+        Some(TEMPLATE),
+    )?)
 }
 
 impl Builder {
@@ -66,7 +78,10 @@ impl Builder {
     /// `after_tokens` tokens. It comes back as any lost rank does, unless it is the coordinator's
     /// own. Call this again for more faults.
     pub fn lose_rank(mut self, rank: usize, after_tokens: u64) -> Self {
-        self.faults.push(Fault { seat: rank, after_tokens });
+        self.faults.push(Fault {
+            seat: rank,
+            after_tokens,
+        });
         self
     }
 }

@@ -15,22 +15,37 @@ struct Machine {
 
 impl Machine {
     fn new() -> Self {
-        Self { model: checkpoint(), cache: TempDir::new().unwrap() }
+        Self {
+            model: checkpoint(),
+            cache: TempDir::new().unwrap(),
+        }
     }
 
     fn json(&self, command: &mut Command) -> Value {
-        let output =
-            command.arg("--json").env("XDG_CACHE_HOME", self.cache.path()).output().unwrap();
+        let output = command
+            .arg("--json")
+            .env("XDG_CACHE_HOME", self.cache.path())
+            .output()
+            .unwrap();
         serde_json::from_str(&stdout(output)).unwrap()
     }
 
     fn explain(&self, flags: &str) -> Value {
-        self.json(&mut partita(self.model.path(), &format!("{PROMPT} --explain {flags}")))
+        self.json(&mut partita(
+            self.model.path(),
+            &format!("{PROMPT} --explain {flags}"),
+        ))
     }
 
     fn files(&self, folder: &str) -> Vec<PathBuf> {
-        let entries =
-            self.cache.path().join("partita").join(folder).read_dir().into_iter().flatten();
+        let entries = self
+            .cache
+            .path()
+            .join("partita")
+            .join(folder)
+            .read_dir()
+            .into_iter()
+            .flatten();
         entries.map(|entry| entry.unwrap().path()).collect()
     }
 }
@@ -56,10 +71,14 @@ fn a_profile_is_made_on_first_use_and_again_when_it_is_damaged() {
     assert!(is_predicted(&second), "{second}");
     assert_eq!(column(&second, "reason"), ["Disabled".into()].into());
 
-    let [profile] = &machine.files("profiles")[..] else { panic!("one device, one profile") };
+    let [profile] = &machine.files("profiles")[..] else {
+        panic!("one device, one profile")
+    };
     fs::write(
         profile,
-        fs::read_to_string(profile).unwrap().replace("\"per_byte\":", "\"per_byte\":1"),
+        fs::read_to_string(profile)
+            .unwrap()
+            .replace("\"per_byte\":", "\"per_byte\":1"),
     )
     .unwrap();
     assert!(!is_predicted(&machine.explain("--device cpu")));
@@ -70,8 +89,14 @@ fn a_profile_is_made_on_first_use_and_again_when_it_is_damaged() {
 fn the_explanation_and_the_trace_cover_every_rank() {
     let machine = Machine::new();
     let file = machine.cache.path().join("trace.json");
-    let answer = machine.explain(&format!("--device cpu --ranks 3 --trace {}", file.display()));
-    assert_eq!(column(&answer, "rank"), ["0", "1", "2"].map(String::from).into());
+    let answer = machine.explain(&format!(
+        "--device cpu --ranks 3 --trace {}",
+        file.display()
+    ));
+    assert_eq!(
+        column(&answer, "rank"),
+        ["0", "1", "2"].map(String::from).into()
+    );
     assert!(
         answer["network_wait"]
             .as_array()
@@ -82,8 +107,13 @@ fn the_explanation_and_the_trace_cover_every_rank() {
     );
 
     let trace: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
-    let events =
-        || trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X");
+    let events = || {
+        trace["traceEvents"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|event| event["ph"] == "X")
+    };
     let rows = answer["placement"].as_array().unwrap();
     for (rank, process) in ["0", "1", "2"].into_iter().zip(1..) {
         let calls: u64 = rows
@@ -112,9 +142,16 @@ fn real_runs_reach_every_reason_family_and_dataflow() {
             "no GPU adapter was found"
         );
     }
-    let (machine, small) = (Machine::new(), "--device gpu --gpu-memory 560KiB --context 128");
+    let (machine, small) = (
+        Machine::new(),
+        "--device gpu --gpu-memory 560KiB --context 128",
+    );
     let mut answers = vec![machine.explain("--device cpu"), machine.explain(small)];
-    assert!(column(&answers[1], "reason").contains("Threshold"), "{}", answers[1]);
+    assert!(
+        column(&answers[1], "reason").contains("Threshold"),
+        "{}",
+        answers[1]
+    );
     assert_eq!(machine.files("usage").len(), 1);
 
     let mut calibrate = Command::new(env!("CARGO_BIN_EXE_partita"));
@@ -132,7 +169,12 @@ fn real_runs_reach_every_reason_family_and_dataflow() {
         answers[2]
     );
 
-    let all = |key| answers.iter().flat_map(|answer| column(answer, key)).collect::<BTreeSet<_>>();
+    let all = |key| {
+        answers
+            .iter()
+            .flat_map(|answer| column(answer, key))
+            .collect::<BTreeSet<_>>()
+    };
     assert_eq!(
         ["reason", "dataflow", "device"].map(|key| all(key).len()),
         [6, 2, 2],
@@ -141,6 +183,9 @@ fn real_runs_reach_every_reason_family_and_dataflow() {
     );
     assert_eq!(all("family").len(), 8, "{:?}", all("family"));
     if adapters.iter().all(|adapter| adapter.software) {
-        assert_eq!(column(&machine.explain("--ranks 1"), "reason"), ["Disabled".into()].into());
+        assert_eq!(
+            column(&machine.explain("--ranks 1"), "reason"),
+            ["Disabled".into()].into()
+        );
     }
 }

@@ -7,17 +7,28 @@ use crate::support::*;
 /// Scores over one child with these `settings`. Gives the bytes that it was sent, those that it
 /// holds, and the log.
 fn start(site: &Site, settings: &str, share: u32) -> (u64, u64, String) {
-    site.write(&[&format!("[[rank]]\nshare = {share}"), &(site.process("a") + settings)]);
+    site.write(&[
+        &format!("[[rank]]\nshare = {share}"),
+        &(site.process("a") + settings),
+    ]);
     let output = site.run(&SCORE);
     let child = &assert_scored_together(&output, 2)["ranks"][1];
-    (child["shipped_bytes"].as_u64().unwrap(), child["shard_bytes"].as_u64().unwrap(), log(&output))
+    (
+        child["shipped_bytes"].as_u64().unwrap(),
+        child["shard_bytes"].as_u64().unwrap(),
+        log(&output),
+    )
 }
 
 /// Each entry's size and path, the largest first.
 fn entries(site: &Site) -> Vec<(u64, PathBuf)> {
-    let files = fs::read_dir(site.path("cache/weights")).unwrap().map(Result::unwrap);
+    let files = fs::read_dir(site.path("cache/weights"))
+        .unwrap()
+        .map(Result::unwrap);
     let files = files.filter(|file| file.file_name().len() == 64);
-    let mut entries: Vec<_> = files.map(|f| (f.metadata().unwrap().len(), f.path())).collect();
+    let mut entries: Vec<_> = files
+        .map(|f| (f.metadata().unwrap().len(), f.path()))
+        .collect();
     entries.sort_by(|a, b| b.cmp(a));
     entries
 }
@@ -29,8 +40,11 @@ fn a_second_start_ships_nothing_and_a_damaged_entry_is_fetched_again() {
     assert_eq!(shipped, held);
     assert_eq!(start(&site, "", 1), (0, held, String::new()));
 
-    let damages: [fn(&mut Vec<u8>); 3] =
-        [|bytes| bytes[1000] ^= 1, |bytes| bytes.truncate(1000), |bytes| bytes[14] = b'2'];
+    let damages: [fn(&mut Vec<u8>); 3] = [
+        |bytes| bytes[1000] ^= 1,
+        |bytes| bytes.truncate(1000),
+        |bytes| bytes[14] = b'2',
+    ];
     for damage in damages {
         let (size, path) = &entries(&site)[0];
         let mut bytes = fs::read(path).unwrap();
@@ -63,7 +77,10 @@ fn an_unwritable_cache_only_warns() {
     let site = Site::new();
     let (shipped, held, log) = start(&site, "cache = 'cluster.toml/under-a-file'", 1);
     assert_eq!(shipped, held);
-    assert_says(&log, &format!("[{}] weights will be sent again", site.name("a")));
+    assert_says(
+        &log,
+        &format!("[{}] weights will be sent again", site.name("a")),
+    );
 }
 
 #[test]
@@ -76,5 +93,8 @@ fn processes_share_a_cache() {
         }
     });
     let ranks = &assert_scored_together(&site.run(&SCORE), 2)["ranks"];
-    assert_eq!([&ranks[0]["shipped_bytes"], &ranks[1]["shipped_bytes"]], [0, 0]);
+    assert_eq!(
+        [&ranks[0]["shipped_bytes"], &ranks[1]["shipped_bytes"]],
+        [0, 0]
+    );
 }

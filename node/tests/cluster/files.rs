@@ -15,7 +15,10 @@ fn read(site: &Site, text: &str) -> Result<Cluster, ClusterFileError> {
 fn every_example_loads() {
     let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../cluster-configs")).unwrap();
     let mut files: Vec<_> = folder.map(|file| file.unwrap().path()).collect();
-    files.retain(|path| path.extension().is_some_and(|extension| extension == "toml"));
+    files.retain(|path| {
+        path.extension()
+            .is_some_and(|extension| extension == "toml")
+    });
     assert!(files.len() >= 4);
     for path in files {
         assert!(Cluster::from_file(path).unwrap().ranks.len() > 1);
@@ -49,7 +52,11 @@ fn a_file_means_the_same_however_it_was_saved() {
         ("0-7", "0 - 7"),
     ];
     for (old, new) in changes {
-        assert_eq!(read(&site, &clean.replace(old, new)).unwrap(), expected, "{new}");
+        assert_eq!(
+            read(&site, &clean.replace(old, new)).unwrap(),
+            expected,
+            "{new}"
+        );
     }
 }
 
@@ -62,9 +69,20 @@ fn paths_are_relative_to_the_file() {
     let cluster = read(&site, text).unwrap();
     assert_eq!(cluster.model.as_deref(), site.path("models/mine").to_str());
     assert_eq!(cluster.keys, Some(site.path("k.pem")));
-    let Some(Job::Batch { input, output, .. }) = cluster.job() else { panic!() };
-    assert_eq!((input, output.to_str()), (&site.path("in.jsonl"), Some("/out.jsonl")));
-    assert_eq!(read(&site, "model = 'owner/repo'\n[[rank]]").unwrap().model.unwrap(), "owner/repo");
+    let Some(Job::Batch { input, output, .. }) = cluster.job() else {
+        panic!()
+    };
+    assert_eq!(
+        (input, output.to_str()),
+        (&site.path("in.jsonl"), Some("/out.jsonl"))
+    );
+    assert_eq!(
+        read(&site, "model = 'owner/repo'\n[[rank]]")
+            .unwrap()
+            .model
+            .unwrap(),
+        "owner/repo"
+    );
 }
 
 #[test]
@@ -78,7 +96,11 @@ fn a_mistake_names_its_line_and_the_fix() {
         ("[[rank]]\nstart = 'proces'", 2, "did you mean `process`?"),
         ("\n[[rank]]\nstart = 'ssh'", 2, "`host` is missing"),
         ("[[rank]]\nhost = 'tower'", 2, "add start ="),
-        ("[[rank]]\naddress = 'nas'\nstart = 'ssh'", 3, "running already"),
+        (
+            "[[rank]]\naddress = 'nas'\nstart = 'ssh'",
+            3,
+            "running already",
+        ),
         ("[[rank]]\naddress = 'nas:port'", 2, "not a port"),
         ("[[rank]]\nmemory = 20", 2, "\"20 GiB\""),
         ("[[rank]]\nmemory = '1,5 GB'", 2, "not a size"),
@@ -90,15 +112,39 @@ fn a_mistake_names_its_line_and_the_fix() {
         ("[[rank]]\nshare = -1", 2, "from 0"),
         ("[[rank]]\nshare = nan", 2, "from 0"),
         ("[[rank]]\ndevice = 'cuda'", 2, "cpu, gpu"),
-        ("[[rank]]\nname = 'a'\n[[rank]]\nname = 'a'", 4, "rename one"),
+        (
+            "[[rank]]\nname = 'a'\n[[rank]]\nname = 'a'",
+            4,
+            "rename one",
+        ),
         ("timeout = '1 ms'\n[[rank]]", 1, "200ms"),
         ("version = 2\nnovelty = 1", 1, "upgrade"),
         ("[[rank]]\n[job]\nkind = 'batch'", 2, "`input` is missing"),
-        ("[[rank]]\n[job]\nkind = 'serve'\ninput = 'a'", 4, "does not apply to a server"),
-        ("[[rank]]\nstart = 'ssh'\nhost = '-oProxyCommand=x'", 3, "not a host"),
-        ("[[rank]]\nstart = 'ssh'\nhost = '-v@tower'", 3, "not a host"),
-        ("[[rank]]\nstart = 'ssh'\nhost = 'tower; true'", 3, "not a host"),
-        ("[[rank]]\nstart = 'ssh'\nhost = 'a'\nbinary = '-c'", 4, "an option"),
+        (
+            "[[rank]]\n[job]\nkind = 'serve'\ninput = 'a'",
+            4,
+            "does not apply to a server",
+        ),
+        (
+            "[[rank]]\nstart = 'ssh'\nhost = '-oProxyCommand=x'",
+            3,
+            "not a host",
+        ),
+        (
+            "[[rank]]\nstart = 'ssh'\nhost = '-v@tower'",
+            3,
+            "not a host",
+        ),
+        (
+            "[[rank]]\nstart = 'ssh'\nhost = 'tower; true'",
+            3,
+            "not a host",
+        ),
+        (
+            "[[rank]]\nstart = 'ssh'\nhost = 'a'\nbinary = '-c'",
+            4,
+            "an option",
+        ),
     ];
     for (text, line, fix) in mistakes {
         let message = read(&site, text).unwrap_err().to_string();
@@ -107,6 +153,9 @@ fn a_mistake_names_its_line_and_the_fix() {
     }
     assert_says(&log(&site.run(&["plan"])), "4 │ binary = '-c'");
     assert_says(&read(&site, "").unwrap_err().to_string(), "[[rank]]");
-    assert_says(&read(&site, &" ".repeat(2 << 20)).unwrap_err().to_string(), "at most 1 MiB");
+    assert_says(
+        &read(&site, &" ".repeat(2 << 20)).unwrap_err().to_string(),
+        "at most 1 MiB",
+    );
     assert!(read(&site, &format!("a = {}", "[".repeat(100_000))).is_err());
 }

@@ -11,10 +11,16 @@ async fn a_rank_serves_one_coordinator_at_a_time() {
     site.write_with(format!("localhost:{}", address.port()));
     let first = site.builder().start().await.unwrap();
     let second = site.builder().start().await.unwrap();
-    assert_says(&rank(&second, 1).problem.unwrap(), "busy with another coordinator");
+    assert_says(
+        &rank(&second, 1).problem.unwrap(),
+        "busy with another coordinator",
+    );
     assert_all_work(&first).await;
     first.shutdown().await;
-    eventually("the second has it", || second.status().health == Health::Healthy).await;
+    eventually("the second has it", || {
+        second.status().health == Health::Healthy
+    })
+    .await;
     assert_all_work(&second).await;
     assert_eq!(rank(&second, 1).shipped_bytes, 0);
 }
@@ -27,12 +33,18 @@ async fn a_rank_that_is_stopped_says_so_and_rejoins() {
     let coordinator = site.builder().start().await.unwrap();
     assert_all_work(&coordinator).await;
     signal(process.0.id(), "TERM");
-    eventually("it is absent", || rank(&coordinator, 1).state == RankState::Absent).await;
+    eventually("it is absent", || {
+        rank(&coordinator, 1).state == RankState::Absent
+    })
+    .await;
     assert_says(&rank(&coordinator, 1).problem.unwrap(), "it was stopped");
     assert_answers(&coordinator, || ()).await;
     drop(process);
     let _again = site.listen(&address.to_string(), "keys.pem");
-    eventually("it is back", || coordinator.status().health == Health::Healthy).await;
+    eventually("it is back", || {
+        coordinator.status().health == Health::Healthy
+    })
+    .await;
     assert_all_work(&coordinator).await;
 }
 
@@ -52,13 +64,22 @@ fn other_keys_are_refused_and_missing_ones_explained() {
     let site = Site::new();
     let (_rank, address) = site.listen("127.0.0.1:0", "theirs.pem");
     site.write_with(address);
-    assert_says(&log(&site.run(&SCORE)), "make keys once with `partita init`");
+    assert_says(
+        &log(&site.run(&SCORE)),
+        "make keys once with `partita init`",
+    );
 
     partita::create_keys(site.path("keys.pem")).unwrap();
     let output = site.run(&SCORE);
     // Left alone, the coordinator's own rank needs no exchanges either.
-    assert_eq!(assert_scored_together(&output, 0)["ranks"][1]["shipped_bytes"], 0);
-    assert_says(&log(&output), "rank far is unreachable: its keys are not this cluster's");
+    assert_eq!(
+        assert_scored_together(&output, 0)["ranks"][1]["shipped_bytes"],
+        0
+    );
+    assert_says(
+        &log(&output),
+        "rank far is unreachable: its keys are not this cluster's",
+    );
 
     std::fs::copy(site.path("theirs.pem"), site.path("keys.pem")).unwrap();
     assert_scored_together(&site.run(&SCORE), 2);

@@ -13,7 +13,15 @@ const PATIENCE: Duration = Duration::from_secs(30);
 fn endpoint(site: &Site, protocol: u32) -> Endpoint {
     let keys = Keys::from_pem(&std::fs::read_to_string(site.path("keys.pem")).unwrap()).unwrap();
     let socket = Socket::bind(([127, 0, 0, 1], 0).into()).unwrap();
-    Endpoint::server(socket, &keys, Version { protocol, release: "0.0.7".into() }).unwrap()
+    Endpoint::server(
+        socket,
+        &keys,
+        Version {
+            protocol,
+            release: "0.0.7".into(),
+        },
+    )
+    .unwrap()
 }
 
 /// Asks a real rank.
@@ -29,7 +37,9 @@ fn bad_frames() -> Vec<(Vec<u8>, &'static str)> {
     let rng = &mut ChaCha8Rng::seed_from_u64(4);
     let mut frame = |header: u32, payload: u32| {
         let lengths = [header, payload].into_iter().flat_map(u32::to_le_bytes);
-        lengths.chain((0..300).map(|_| rng.random())).collect::<Vec<u8>>()
+        lengths
+            .chain((0..300).map(|_| rng.random()))
+            .collect::<Vec<u8>>()
     };
     vec![
         (frame(u32::MAX, 0), "oversized frame"),
@@ -78,8 +88,15 @@ async fn a_coordinator_drops_a_rank_that_sends_bad_frames() {
             if index % 2 == 1 {
                 // Greets as a rank does, and waits until it is offered weights.
                 let operations = vec![GatedProduct, GatedProductTensorParallelPartial];
-                let info =
-                    ("0.0.7", "CPU", operations, 1u64 << 30, [None::<()>; 2], false, None::<()>);
+                let info = (
+                    "0.0.7",
+                    "CPU",
+                    operations,
+                    1u64 << 30,
+                    [None::<()>; 2],
+                    false,
+                    None::<()>,
+                );
                 writer.send(&info, &[]).await.unwrap();
                 _weights = Some(link.accept().await.unwrap());
             }

@@ -37,10 +37,17 @@ async fn an_ssh_rank_computes_is_restarted_and_ends_with_its_coordinator() {
     let site = Site::new();
     site.write(&[HERE, &over_ssh(&services, &site.name("a"), BINARY)]);
     let coordinator = site.builder().start().await.unwrap();
-    assert_says(&survival::survive(&coordinator, 1, "KILL").await, "its ssh process has ended");
+    assert_says(
+        &survival::survive(&coordinator, 1, "KILL").await,
+        "its ssh process has ended",
+    );
     coordinator.shutdown().await;
 
-    site.write(&["timeout = '10 min'", HERE, &over_ssh(&services, &site.name("b"), BINARY)]);
+    site.write(&[
+        "timeout = '10 min'",
+        HERE,
+        &over_ssh(&services, &site.name("b"), BINARY),
+    ]);
     survival::assert_ends_with_coordinator(&site, &site.name("b")).await;
     eventually("the first ends", || pid(&site.name("a")).is_none()).await;
 }
@@ -48,7 +55,10 @@ async fn an_ssh_rank_computes_is_restarted_and_ends_with_its_coordinator() {
 #[test]
 fn names_and_paths_stay_text_over_ssh() {
     let Some(services) = services() else { return };
-    let (site, home) = (Site::new(), tempfile::tempdir_in(services.join("home")).unwrap());
+    let (site, home) = (
+        Site::new(),
+        tempfile::tempdir_in(services.join("home")).unwrap(),
+    );
     let odd = "it's a \"$(echo name)\"; `true` *";
     symlink(BINARY, home.path().join(odd)).unwrap();
     let binary = format!("~/{}/{odd}", home.path().file_name().unwrap().display());
@@ -61,7 +71,9 @@ fn names_and_paths_stay_text_over_ssh() {
 
 fn slurm(site: &Site, services: &Path, program: &str) -> Command {
     let mut command = site.command(program);
-    command.env("SLURM_CONF", services.join("slurm.conf")).args(["--nodes=1", "--exclusive"]);
+    command
+        .env("SLURM_CONF", services.join("slurm.conf"))
+        .args(["--nodes=1", "--exclusive"]);
     command
 }
 
@@ -75,11 +87,23 @@ fn slurm_starts_a_rank_on_each_node_or_socket() {
             &format!("[[rank]]\nname = 'n'\nstart = 'slurm'\nshare = 1\nper = '{per}'"),
         ]);
         let mut salloc = slurm(&site, &services, "salloc");
-        let output = salloc.arg(BINARY).args(SCORE).args(CLUSTER).output().unwrap();
+        let output = salloc
+            .arg(BINARY)
+            .args(SCORE)
+            .args(CLUSTER)
+            .output()
+            .unwrap();
         let ranks = json(&output)["ranks"].as_array().unwrap().len();
-        assert_eq!(assert_scored_together(&output, ranks)["ranks"][1]["name"], first);
+        assert_eq!(
+            assert_scored_together(&output, ranks)["ranks"][1]["name"],
+            first
+        );
     }
-    let outside = site.partita(&SCORE).env_remove("SLURM_JOB_NUM_NODES").output().unwrap();
+    let outside = site
+        .partita(&SCORE)
+        .env_remove("SLURM_JOB_NUM_NODES")
+        .output()
+        .unwrap();
     assert_says(&log(&outside), "run under sbatch or salloc");
 }
 
@@ -91,7 +115,11 @@ async fn a_slurm_rank_is_restarted_and_ends_with_its_coordinator() {
     // The allocation outlasts the coordinator, so that it is not Slurm that ends the rank.
     let script = r#"RUST_LOG=partita=info "$@" 2>log & echo $! >pid; cat"#;
     let mut salloc = slurm(&site, &services, "salloc");
-    salloc.args(["sh", "-c", script, "sh", BINARY, "bench", "--repeat", "1000000"]).args(CLUSTER);
+    salloc
+        .args([
+            "sh", "-c", script, "sh", BINARY, "bench", "--repeat", "1000000",
+        ])
+        .args(CLUSTER);
     let mut allocation = salloc.stdin(std::process::Stdio::piped()).spawn().unwrap();
     let read = |name| fs::read_to_string(site.path(name)).unwrap_or_default();
     let name = site.name("n") + "-0";
@@ -113,6 +141,21 @@ fn a_rank_computes_across_network_namespaces() {
     let far = "[[rank]]\naddress = '10.7.0.2'\nshare = 1";
     site.write(&["keys = 'keys.pem'\ninterface = 'near'", HERE, far]);
     let mut command = site.command("unshare");
-    command.args(["--map-root-user", "--net", "sh", "-c", include_str!("namespaces.sh"), "sh"]);
-    assert_scored_together(&command.arg(BINARY).args(SCORE).args(CLUSTER).output().unwrap(), 2);
+    command.args([
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        include_str!("namespaces.sh"),
+        "sh",
+    ]);
+    assert_scored_together(
+        &command
+            .arg(BINARY)
+            .args(SCORE)
+            .args(CLUSTER)
+            .output()
+            .unwrap(),
+        2,
+    );
 }

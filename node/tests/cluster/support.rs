@@ -15,8 +15,10 @@ use partita::{
 use serde_json::Value;
 
 pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_partita");
-pub(crate) const MODEL: &str =
-    concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/tiny/granitemoe");
+pub(crate) const MODEL: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../tests/fixtures/tiny/granitemoe"
+);
 pub(crate) const SCORE: [&str; 4] = ["score", "--token-ids", "5,9,2,40,17,63", "--json"];
 pub(crate) const HERE: &str = "[[rank]]\nname = 'here'\nshare = 1\n";
 
@@ -38,7 +40,10 @@ impl Site {
     }
 
     pub(crate) fn process(&self, name: &str) -> String {
-        format!("[[rank]]\nname = '{}'\nstart = 'process'\nshare = 1\n", self.name(name))
+        format!(
+            "[[rank]]\nname = '{}'\nstart = 'process'\nshare = 1\n",
+            self.name(name)
+        )
     }
 
     /// Writes `cluster.toml`, with the tiny model and a cache of its own.
@@ -55,15 +60,22 @@ impl Site {
 
     pub(crate) fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(self.0.path()).env("HOME", self.0.path());
-        command.env_remove("XDG_CONFIG_HOME").env_remove("XDG_CACHE_HOME").env_remove("RUST_LOG");
+        command
+            .current_dir(self.0.path())
+            .env("HOME", self.0.path());
+        command
+            .env_remove("XDG_CONFIG_HOME")
+            .env_remove("XDG_CACHE_HOME")
+            .env_remove("RUST_LOG");
         command
     }
 
     /// A command on `cluster.toml`.
     pub(crate) fn partita(&self, arguments: &[&str]) -> Command {
         let mut command = self.command(BINARY);
-        command.args(arguments).args(["--cluster", "cluster.toml", "--threads", "1"]);
+        command
+            .args(arguments)
+            .args(["--cluster", "cluster.toml", "--threads", "1"]);
         command
     }
 
@@ -75,10 +87,28 @@ impl Site {
     pub(crate) fn listen(&self, address: &str, keys: &str) -> (Process, SocketAddr) {
         partita::create_keys(self.path(keys)).unwrap();
         let mut command = self.command(BINARY);
-        command.args(["rank", "--json", "--threads", "1", "--listen", address, "--keys", keys]);
-        let mut rank =
-            Process(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
-        let line = BufReader::new(rank.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        command.args([
+            "rank",
+            "--json",
+            "--threads",
+            "1",
+            "--listen",
+            address,
+            "--keys",
+            keys,
+        ]);
+        let mut rank = Process(
+            command
+                .stdout(Stdio::piped())
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap(),
+        );
+        let line = BufReader::new(rank.0.stdout.take().unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap();
         let said: Value = serde_json::from_str(&line).unwrap();
         (rank, said["address"].as_str().unwrap().parse().unwrap())
     }
@@ -116,12 +146,23 @@ pub(crate) fn assert_says(text: &str, phrase: &str) {
 /// Checks the result of [`SCORE`] against one rank's, and that `ranks` ranks answered exchanges.
 #[track_caller]
 pub(crate) fn assert_scored_together(output: &Output, ranks: usize) -> Value {
-    let alone = json(&Command::new(BINARY).args(SCORE).args(["--model", MODEL]).output().unwrap());
+    let alone = json(
+        &Command::new(BINARY)
+            .args(SCORE)
+            .args(["--model", MODEL])
+            .output()
+            .unwrap(),
+    );
     let together = json(output);
     let logprobs = |score: &Value| serde_json::from_value::<Vec<f32>>(score["logprobs"].clone());
     assert_close(&logprobs(&together).unwrap(), &logprobs(&alone).unwrap());
     let computed = |rank: &&Value| rank["exchanges"].as_u64() > Some(0);
-    let busy = together["ranks"].as_array().unwrap().iter().filter(computed).count();
+    let busy = together["ranks"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(computed)
+        .count();
     assert_eq!(busy, ranks, "{together}\n{}", log(output));
     together
 }
@@ -130,7 +171,10 @@ pub(crate) fn assert_scored_together(output: &Output, ranks: usize) -> Value {
 fn assert_close(found: &[f32], expected: &[f32]) {
     assert_eq!(found.len(), expected.len());
     assert!(
-        found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-3),
+        found
+            .iter()
+            .zip(expected)
+            .all(|(a, b)| (a - b).abs() < 1e-3),
         "{found:?} {expected:?}"
     );
 }
@@ -138,20 +182,34 @@ fn assert_close(found: &[f32], expected: &[f32]) {
 /// The process of the started rank `name`.
 pub(crate) fn pid(name: &str) -> Option<u32> {
     let pattern = format!("^[^ ]*partita rank --started-as {name}$");
-    let found = Command::new("pgrep").args(["-f", &pattern]).output().unwrap();
-    String::from_utf8_lossy(&found.stdout).lines().next()?.parse().ok()
+    let found = Command::new("pgrep")
+        .args(["-f", &pattern])
+        .output()
+        .unwrap();
+    String::from_utf8_lossy(&found.stdout)
+        .lines()
+        .next()?
+        .parse()
+        .ok()
 }
 
 pub(crate) fn signal(pid: u32, signal: &str) {
     assert!(
-        Command::new("kill").args(["-s", signal, &pid.to_string()]).status().unwrap().success()
+        Command::new("kill")
+            .args(["-s", signal, &pid.to_string()])
+            .status()
+            .unwrap()
+            .success()
     );
 }
 
 pub(crate) async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(120), "still waiting until {what}");
+        assert!(
+            start.elapsed() < Duration::from_secs(120),
+            "still waiting until {what}"
+        );
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
 }
@@ -166,7 +224,10 @@ impl<F: FnOnce() + Send> Constraint for Midway<F> {
 
     fn accept(&mut self, _: u32) -> Result<(), String> {
         self.0 += 1;
-        self.1.take_if(|_| self.0 == 5).into_iter().for_each(|act| act());
+        self.1
+            .take_if(|_| self.0 == 5)
+            .into_iter()
+            .for_each(|act| act());
         Ok(())
     }
 }
@@ -175,11 +236,25 @@ pub(crate) async fn answer(
     coordinator: &Coordinator,
     midway: impl FnOnce() + Send + 'static,
 ) -> partita::Result<(Vec<u32>, Vec<f32>)> {
-    let mut request = Request::new(vec![5, 9, 40]).max_tokens(24).sampling(Sampling::greedy());
-    (request.ignore_stop_tokens, request.share_prefix, request.logprobs) = (true, false, Some(0));
+    let mut request = Request::new(vec![5, 9, 40])
+        .max_tokens(24)
+        .sampling(Sampling::greedy());
+    (
+        request.ignore_stop_tokens,
+        request.share_prefix,
+        request.logprobs,
+    ) = (true, false, Some(0));
     request.constraint = Some(Box::new(Midway(0, Some(midway))));
-    let tokens = coordinator.generate(request).await?.complete().await?.tokens;
-    Ok(tokens.iter().map(|token| (token.id, token.logprob.unwrap())).unzip())
+    let tokens = coordinator
+        .generate(request)
+        .await?
+        .complete()
+        .await?
+        .tokens;
+    Ok(tokens
+        .iter()
+        .map(|token| (token.id, token.logprob.unwrap()))
+        .unzip())
 }
 
 /// Checks that `coordinator` answers as one rank does, whatever happens `midway`.
@@ -187,7 +262,12 @@ pub(crate) async fn assert_answers(
     coordinator: &Coordinator,
     midway: impl FnOnce() + Send + 'static,
 ) {
-    let alone = Coordinator::builder().model(MODEL).threads(1).start().await.unwrap();
+    let alone = Coordinator::builder()
+        .model(MODEL)
+        .threads(1)
+        .start()
+        .await
+        .unwrap();
     let expected = answer(&alone, || ()).await.unwrap();
     let found = answer(coordinator, midway).await.unwrap();
     assert_eq!(found.0, expected.0);

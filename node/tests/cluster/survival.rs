@@ -17,8 +17,13 @@ pub(crate) async fn survive(coordinator: &Coordinator, seat: usize, blow: &'stat
     let before = rank(coordinator, seat);
     let (victim, mut events) = (pid(&before.name).unwrap(), coordinator.events());
     assert_answers(coordinator, move || signal(victim, blow)).await;
-    assert!(coordinator.status().covered_exchanges > 0, "it held no work");
-    let Some(Event::RankLost { rank: name, cause }) = events.next().await else { panic!() };
+    assert!(
+        coordinator.status().covered_exchanges > 0,
+        "it held no work"
+    );
+    let Some(Event::RankLost { rank: name, cause }) = events.next().await else {
+        panic!()
+    };
     assert_eq!(name, before.name);
 
     eventually("a new process holds the shard", || {
@@ -30,7 +35,10 @@ pub(crate) async fn survive(coordinator: &Coordinator, seat: usize, blow: &'stat
     assert_all_work(coordinator).await;
     let after = rank(coordinator, seat);
     assert_eq!(after.shard_bytes, before.shard_bytes);
-    assert_eq!(after.shipped_bytes, before.shipped_bytes, "its cache was not used");
+    assert_eq!(
+        after.shipped_bytes, before.shipped_bytes,
+        "its cache was not used"
+    );
     cause
 }
 
@@ -45,13 +53,19 @@ async fn a_killed_rank_is_covered_and_restarted() {
     let coordinator = three_ranks(&site).await;
     assert_says(&survive(&coordinator, 1, "KILL").await, "SIGKILL");
     coordinator.shutdown().await;
-    eventually("the ranks end", || pid(&site.name("a")).or(pid(&site.name("b"))).is_none()).await;
+    eventually("the ranks end", || {
+        pid(&site.name("a")).or(pid(&site.name("b"))).is_none()
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn a_frozen_rank_is_covered_and_replaced() {
     let site = Site::new();
-    assert_says(&survive(&three_ranks(&site).await, 2, "STOP").await, "does not answer");
+    assert_says(
+        &survive(&three_ranks(&site).await, 2, "STOP").await,
+        "does not answer",
+    );
 }
 
 #[tokio::test]
@@ -61,21 +75,34 @@ async fn requests_fail_while_the_survivors_are_too_small() {
     let coordinator = site.builder().start().await.unwrap();
     assert_all_work(&coordinator).await;
     signal(pid(&site.name("a")).unwrap(), "KILL");
-    eventually("it is unavailable", || coordinator.status().health == Health::Unavailable).await;
+    eventually("it is unavailable", || {
+        coordinator.status().health == Health::Unavailable
+    })
+    .await;
     let refusal = answer(&coordinator, || ()).await.unwrap_err();
     assert!(matches!(refusal, Error::DoesNotFit { .. }), "{refusal}");
-    eventually("it is healthy", || coordinator.status().health == Health::Healthy).await;
+    eventually("it is healthy", || {
+        coordinator.status().health == Health::Healthy
+    })
+    .await;
     assert_all_work(&coordinator).await;
 }
 
 /// Kills a busy coordinator outright once `name` has logged through it, and sees that rank end.
 pub(crate) async fn assert_ends_with_coordinator(site: &Site, name: &str) {
     let mut command = site.partita(&["bench", "--prompt-tokens", "0", "--repeat", "1000000"]);
-    command.env("RUST_LOG", "partita=info").stderr(Stdio::piped());
+    command
+        .env("RUST_LOG", "partita=info")
+        .stderr(Stdio::piped());
     let mut coordinator = Process(command.spawn().unwrap());
-    let mut log = BufReader::new(coordinator.0.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let mut log = BufReader::new(coordinator.0.stderr.take().unwrap())
+        .lines()
+        .map(Result::unwrap);
     let relayed = log.find(|line| line.contains("serving the") || line.contains("unreachable"));
-    assert_says(&relayed.unwrap(), &format!("[{name}] serving the coordinator"));
+    assert_says(
+        &relayed.unwrap(),
+        &format!("[{name}] serving the coordinator"),
+    );
     assert!(pid(name).is_some());
     drop(coordinator);
     eventually("the rank ends", || pid(name).is_none()).await;
@@ -97,8 +124,14 @@ fn a_job_starts_without_a_rank_that_cannot() {
     site.write(&[HERE, &missing, &failing, &site.process("c")]);
     let output = site.run(&SCORE);
     assert_scored_together(&output, 2);
-    assert_says(&log(&output), &format!("{} is unreachable: cannot run", site.name("a")));
-    assert_says(&log(&output), "its false process has ended (exit status: 1)");
+    assert_says(
+        &log(&output),
+        &format!("{} is unreachable: cannot run", site.name("a")),
+    );
+    assert_says(
+        &log(&output),
+        "its false process has ended (exit status: 1)",
+    );
 }
 
 #[test]

@@ -15,8 +15,12 @@ fn request(id: usize, tokens: u64) -> String {
 
 fn with_requests(count: usize, tokens: u64) -> Workspace {
     let workspace = Workspace::new();
-    workspace
-        .write("in.jsonl", (0..count).map(|id| request(id, tokens) + "\n").collect::<String>());
+    workspace.write(
+        "in.jsonl",
+        (0..count)
+            .map(|id| request(id, tokens) + "\n")
+            .collect::<String>(),
+    );
     workspace
 }
 
@@ -34,8 +38,13 @@ fn results(workspace: &Workspace, name: &str) -> BTreeMap<usize, Value> {
     let mut results = BTreeMap::new();
     for line in fs::read_to_string(workspace.path(name)).unwrap().lines() {
         let result: Value = serde_json::from_str(line).unwrap();
-        let number = result["id"].as_str().unwrap()["batch_req_".len()..].parse().unwrap();
-        assert!(results.insert(number, result).is_none(), "line {number} is doubled");
+        let number = result["id"].as_str().unwrap()["batch_req_".len()..]
+            .parse()
+            .unwrap();
+        assert!(
+            results.insert(number, result).is_none(),
+            "line {number} is doubled"
+        );
     }
     results
 }
@@ -56,14 +65,25 @@ fn bad_lines_are_reported_and_the_rest_is_answered() {
     workspace.write("in.jsonl", format!("\u{feff}{}", lines.join("\r\n")));
     let errors = run(&workspace, BATCH, 0);
     let results = results(&workspace, "out.jsonl");
-    assert_eq!(results.keys().copied().collect::<Vec<_>>(), [1, 3, 4, 5, 6, 7]);
-    for (line, cause) in [(3, "JSON"), (4, "line 1 has the same"), (5, "url"), (6, "max_tokens")] {
+    assert_eq!(
+        results.keys().copied().collect::<Vec<_>>(),
+        [1, 3, 4, 5, 6, 7]
+    );
+    for (line, cause) in [
+        (3, "JSON"),
+        (4, "line 1 has the same"),
+        (5, "url"),
+        (6, "max_tokens"),
+    ] {
         let message = results[&line]["error"]["message"].as_str().unwrap();
         assert!(message.contains(cause) && errors.contains(&format!("line {line}: {message}")));
     }
     for (line, id) in [(1, "r0"), (7, "r4")] {
         assert_eq!(results[&line]["custom_id"], id);
-        assert_eq!(results[&line]["response"]["body"]["usage"]["completion_tokens"], 2);
+        assert_eq!(
+            results[&line]["response"]["body"]["usage"]["completion_tokens"],
+            2
+        );
     }
 }
 
@@ -71,12 +91,20 @@ fn bad_lines_are_reported_and_the_rest_is_answered() {
 fn a_killed_batch_resumes_with_nothing_lost_or_doubled() {
     let workspace = with_requests(60, 100);
     let output = || fs::read_to_string(workspace.path("out.jsonl")).unwrap_or_default();
-    let first = Process(workspace.partita(&format!("{BATCH} --concurrency 2")).spawn().unwrap());
+    let first = Process(
+        workspace
+            .partita(&format!("{BATCH} --concurrency 2"))
+            .spawn()
+            .unwrap(),
+    );
     wait_until("there are results", || output().lines().count() >= 3);
     drop(first);
     let kept = output();
     assert!(kept.lines().count() < 60);
-    workspace.write("out.jsonl", format!("{kept}{{\"id\":\"batch_req_60\",\"cust"));
+    workspace.write(
+        "out.jsonl",
+        format!("{kept}{{\"id\":\"batch_req_60\",\"cust"),
+    );
     run(&workspace, BATCH, 0);
     assert!(output().starts_with(&kept));
     assert!(results(&workspace, "out.jsonl").into_keys().eq(1..=60));
@@ -89,8 +117,18 @@ fn an_output_is_only_continued_by_the_same_job() {
     let finished = fs::read(workspace.path("out.jsonl")).unwrap();
     for (file, from, to, refusal) in [
         ("in.jsonl", "Hello", "Hallo", "the input has changed"),
-        ("model/config.json", "10000.0", "20000.0", "the model has changed"),
-        ("out.jsonl.state", "\"format\": 1", "\"format\": 2", "has format 2"),
+        (
+            "model/config.json",
+            "10000.0",
+            "20000.0",
+            "the model has changed",
+        ),
+        (
+            "out.jsonl.state",
+            "\"format\": 1",
+            "\"format\": 2",
+            "has format 2",
+        ),
     ] {
         let original = fs::read_to_string(workspace.path(file)).unwrap();
         workspace.write(file, original.replace(from, to));
@@ -108,7 +146,10 @@ fn shards_divide_a_file_from_flags_or_a_cluster_file() {
     let workspace = with_requests(5, 1);
     let job =
         r#"job = { kind = "batch", input = "in.jsonl", output = "even.jsonl", shard = "2/2" }"#;
-    workspace.write("cluster.toml", format!("{job}\nrank = [{{ name = \"here\" }}]"));
+    workspace.write(
+        "cluster.toml",
+        format!("{job}\nrank = [{{ name = \"here\" }}]"),
+    );
     run(&workspace, &format!("{BATCH} --shard 1/2"), 0);
     run(&workspace, "launch cluster.toml", 0);
     assert!(results(&workspace, "out.jsonl").into_keys().eq([1, 3, 5]));

@@ -38,7 +38,13 @@ fn send_mixed(server: &Server, number: u64) {
             let body = json!({"prompt": text, "max_tokens": 3, "logprobs": 2}).to_string();
             assert_eq!(server.send("POST", "/v1/completions", &body).json().0, 200);
         }
-        _ => assert_eq!(server.chat(&question(4, json!({"messages": messages}))).json().0, 200),
+        _ => assert_eq!(
+            server
+                .chat(&question(4, json!({"messages": messages})))
+                .json()
+                .0,
+            200
+        ),
     }
 }
 
@@ -53,7 +59,10 @@ fn two_thousand_requests_leave_memory_flat_and_every_page_free() {
             }
         });
         server.wait_until_idle();
-        processes().process(Pid::from_u32(server.process.0.id())).unwrap().memory()
+        processes()
+            .process(Pid::from_u32(server.process.0.id()))
+            .unwrap()
+            .memory()
     };
     let (warm, last) = (memory_after(0..500), memory_after(500..2000));
     println!("{warm} bytes after 500 requests, {last} after 2,000");
@@ -77,7 +86,10 @@ fn eight_streams_outlive_a_rank() {
     let server = Server::start(workspace, "launch cluster.toml");
     assert!(server.get("/health").1.contains(r#""status":"healthy""#));
     let (system, parent) = (processes(), Pid::from_u32(server.process.0.id()));
-    let rank = system.processes().values().find(|process| process.parent() == Some(parent));
+    let rank = system
+        .processes()
+        .values()
+        .find(|process| process.parent() == Some(parent));
 
     let streams: Vec<_> = (0..8).map(|_| server.chat(&streamed(480, 1))).collect();
     let streams: Vec<_> = streams.into_iter().map(Pending::begun).collect();

@@ -26,7 +26,10 @@ impl Workspace {
         fs::create_dir(workspace.path("model")).unwrap();
         for (from, to) in [
             ("fixtures/tiny/granitemoe/config.json", "config.json"),
-            ("fixtures/tiny/granitemoe/model.safetensors", "model.safetensors"),
+            (
+                "fixtures/tiny/granitemoe/model.safetensors",
+                "model.safetensors",
+            ),
             ("openai/checkpoint/tokenizer.json", "tokenizer.json"),
             ("openai/checkpoint/qwen.jinja", "chat_template.jinja"),
         ] {
@@ -45,10 +48,14 @@ impl Workspace {
 
     pub(crate) fn partita(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_partita"));
-        command.args(arguments.split_whitespace()).current_dir(self.0.path());
+        command
+            .args(arguments.split_whitespace())
+            .current_dir(self.0.path());
         command.args(["--model", "model", "--device", "cpu", "--threads", "1"]);
         command.env_remove("PARTITA_API_KEY").env_remove("RUST_LOG");
-        command.env("XDG_CACHE_HOME", self.path("cache")).env("HOME", self.path("home"));
+        command
+            .env("XDG_CACHE_HOME", self.path("cache"))
+            .env("HOME", self.path("home"));
         command
     }
 }
@@ -72,16 +79,34 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn serve(flags: &str) -> Self {
-        Self::start(Workspace::new(), &format!("serve --listen 127.0.0.1:0 {flags}"))
+        Self::start(
+            Workspace::new(),
+            &format!("serve --listen 127.0.0.1:0 {flags}"),
+        )
     }
 
     pub(crate) fn start(workspace: Workspace, arguments: &str) -> Self {
-        let child = workspace.partita(arguments).stdout(Stdio::piped()).spawn().unwrap();
+        let child = workspace
+            .partita(arguments)
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         let mut process = Process(child);
         let mut line = String::new();
-        BufReader::new(process.0.stdout.take().unwrap()).read_line(&mut line).unwrap();
-        let address = line.trim().strip_prefix("listening on http://").expect("no address").into();
-        Self { process, address, headers: String::new(), _workspace: workspace }
+        BufReader::new(process.0.stdout.take().unwrap())
+            .read_line(&mut line)
+            .unwrap();
+        let address = line
+            .trim()
+            .strip_prefix("listening on http://")
+            .expect("no address")
+            .into();
+        Self {
+            process,
+            address,
+            headers: String::new(),
+            _workspace: workspace,
+        }
     }
 
     /// HTTP/1.0, so that a reply is simply all that comes until the connection closes.
@@ -91,7 +116,10 @@ impl Server {
         let head = format!("{method} {path} HTTP/1.0\r\n{}", self.headers);
         let request = format!("{head}Content-Length: {}\r\n\r\n{body}", body.len());
         stream.write_all(request.as_bytes()).unwrap();
-        Pending { stream: BufReader::new(stream), seen: String::new() }
+        Pending {
+            stream: BufReader::new(stream),
+            seen: String::new(),
+        }
     }
 
     pub(crate) fn chat(&self, body: &Value) -> Pending {
@@ -106,12 +134,17 @@ impl Server {
     pub(crate) fn metric(&self, name: &str) -> f64 {
         let (text, name) = (self.get("/metrics").1, format!("partita_{name} "));
         let value = text.lines().find_map(|line| line.strip_prefix(&name));
-        value.unwrap_or_else(|| panic!("no {name} in {text}")).parse().unwrap()
+        value
+            .unwrap_or_else(|| panic!("no {name} in {text}"))
+            .parse()
+            .unwrap()
     }
 
     pub(crate) fn wait_until_idle(&self) {
         let levels = ["requests_running", "requests_waiting", "kv_pages_used"];
-        wait_until("the server is idle", || levels.iter().all(|name| self.metric(name) == 0.0));
+        wait_until("the server is idle", || {
+            levels.iter().all(|name| self.metric(name) == 0.0)
+        });
     }
 }
 
@@ -124,7 +157,11 @@ impl Pending {
     /// Reads up to the first token of a stream.
     pub(crate) fn begun(mut self) -> Self {
         while !self.seen.contains(r#""delta":{"content""#) {
-            assert!(self.stream.read_line(&mut self.seen).unwrap() > 0, "{}", self.seen);
+            assert!(
+                self.stream.read_line(&mut self.seen).unwrap() > 0,
+                "{}",
+                self.seen
+            );
         }
         self
     }
@@ -132,7 +169,10 @@ impl Pending {
     pub(crate) fn finish(mut self) -> (u16, String) {
         self.stream.read_to_string(&mut self.seen).unwrap();
         let (head, body) = self.seen.split_once("\r\n\r\n").unwrap();
-        (head.split(' ').nth(1).unwrap().parse().unwrap(), body.into())
+        (
+            head.split(' ').nth(1).unwrap().parse().unwrap(),
+            body.into(),
+        )
     }
 
     pub(crate) fn json(self) -> (u16, Value) {
@@ -143,7 +183,10 @@ impl Pending {
     /// The number of tokens in a stream, which has to end properly.
     pub(crate) fn streamed_tokens(self) -> u64 {
         let (_, body) = self.finish();
-        let mut events = body.lines().rev().filter_map(|line| line.strip_prefix("data: "));
+        let mut events = body
+            .lines()
+            .rev()
+            .filter_map(|line| line.strip_prefix("data: "));
         assert_eq!(events.next(), Some("[DONE]"));
         let last: Value = serde_json::from_str(events.next().unwrap()).unwrap();
         last["usage"]["completion_tokens"].as_u64().unwrap()
@@ -155,7 +198,9 @@ pub(crate) fn question(tokens: u64, settings: Value) -> Value {
     let messages = json!([{"role": "user", "content": "Hello"}]);
     let mut body =
         json!({"messages": messages, "max_tokens": tokens, "ignore_eos": true, "seed": 0});
-    body.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+    body.as_object_mut()
+        .unwrap()
+        .extend(settings.as_object().unwrap().clone());
     body
 }
 
@@ -167,7 +212,9 @@ pub(crate) fn streamed(tokens: u64, choices: u64) -> Value {
 }
 
 pub(crate) fn signal(name: &str, process: u32) {
-    let kill = Command::new("sh").args(["-c", &format!("kill -s {name} {process}")]).status();
+    let kill = Command::new("sh")
+        .args(["-c", &format!("kill -s {name} {process}")])
+        .status();
     assert!(kill.unwrap().success());
 }
 

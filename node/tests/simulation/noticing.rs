@@ -18,12 +18,20 @@ fn assert_noticed(fault: Fault, within: Range<f64>, cause: &'static str) {
             let coordinator = start(&cluster).await;
             let answer = begin(&coordinator).await;
             sleep(offset).await;
-            assert!(coordinator.status().ranks[2].exchanges >= 15, "it must have had work");
+            assert!(
+                coordinator.status().ranks[2].exchanges >= 15,
+                "it must have had work"
+            );
             cluster.inject(2, fault);
             let struck = cluster.now();
             let answer = answer.complete().await.unwrap();
-            let [(noticed, rank, why)] = &losses(&cluster)[..] else { panic!("one loss is due") };
-            assert!(within.contains(&(*noticed - struck).as_secs_f64()), "struck at {struck:?}");
+            let [(noticed, rank, why)] = &losses(&cluster)[..] else {
+                panic!("one loss is due")
+            };
+            assert!(
+                within.contains(&(*noticed - struck).as_secs_f64()),
+                "struck at {struck:?}"
+            );
             assert!(rank == "2" && why.contains(cause));
             let status = coordinator.status();
             assert!(status.covered_exchanges > 0 && status.health == Health::Degraded);
@@ -51,7 +59,11 @@ fn a_hung_rank_is_noticed_a_little_later() {
 
 #[test]
 fn a_failing_rank_gives_its_own_cause_at_once() {
-    assert_noticed(Fault::BrokenDevice, 0.0..0.2, "its device has stopped working");
+    assert_noticed(
+        Fault::BrokenDevice,
+        0.0..0.2,
+        "its device has stopped working",
+    );
 }
 
 #[test]

@@ -28,7 +28,9 @@ impl io::Write for Log {
 /// What the rank itself last said, as opposed to what the coordinator believes.
 fn parts_held(rank: usize) -> usize {
     let log = LOG.with_borrow(|log| String::from_utf8_lossy(log).into_owned());
-    let (_, rest) = log.rsplit_once(&format!("simulated machine {rank} holds ")).unwrap();
+    let (_, rest) = log
+        .rsplit_once(&format!("simulated machine {rank} holds "))
+        .unwrap();
     rest.split(' ').next().unwrap().parse().unwrap()
 }
 
@@ -52,10 +54,19 @@ fn a_rank_that_returns_gets_its_shard_back_and_survivors_free_what_they_fostered
         }
         let answer = answer(&coordinator).await.unwrap();
         let after = coordinator.status();
-        assert_eq!((shards(&coordinator), [0, 1].map(parts_held)), (home, parts));
+        assert_eq!(
+            (shards(&coordinator), [0, 1].map(parts_held)),
+            (home, parts)
+        );
         assert!(after.ranks[2].exchanges >= before.ranks[2].exchanges + 60);
-        assert_eq!(after.covered_exchanges, before.covered_exchanges, "it joins between steps");
-        assert_eq!(after.ranks[2].shipped_bytes, before.ranks[2].shipped_bytes, "from its cache");
+        assert_eq!(
+            after.covered_exchanges, before.covered_exchanges,
+            "it joins between steps"
+        );
+        assert_eq!(
+            after.ranks[2].shipped_bytes, before.ranks[2].shipped_bytes,
+            "from its cache"
+        );
         answer
     });
 }
@@ -89,7 +100,10 @@ fn a_rank_that_keeps_dropping_out_is_left_out() {
             until(|| state() != RankState::Absent).await;
             absences.push(cluster.now() - lost);
         }
-        assert!(absences.len() == 4 && absences[2] > 2 * absences[0], "{absences:?}");
+        assert!(
+            absences.len() == 4 && absences[2] > 2 * absences[0],
+            "{absences:?}"
+        );
         sleep(seconds(30.0)).await;
         assert_eq!((state(), shards(&coordinator)[1]), (RankState::LeftOut, 0));
         let left_out = Event::RankLeftOut { rank: "1".into() };
@@ -101,7 +115,10 @@ fn a_rank_that_keeps_dropping_out_is_left_out() {
 #[test]
 fn survivors_that_cannot_carry_the_model_say_so_until_the_rank_returns() {
     let (mut scenario, bytes) = (Scenario::new(3), model_bytes());
-    scenario.ranks.iter_mut().for_each(|machine| machine.memory = bytes * 2 / 5);
+    scenario
+        .ranks
+        .iter_mut()
+        .for_each(|machine| machine.memory = bytes * 2 / 5);
     play(scenario, async |cluster| {
         let coordinator = start(&cluster).await;
         let interrupted = begin(&coordinator).await;
@@ -110,11 +127,18 @@ fn survivors_that_cannot_carry_the_model_say_so_until_the_rank_returns() {
         for refused in [interrupted.complete().await, answer(&coordinator).await] {
             let cause = refused.unwrap_err();
             assert!(matches!(cause, Error::DoesNotFit { .. }));
-            assert!(cause.to_string().contains("short; rank 2 is absent: it does not answer"));
+            assert!(
+                cause
+                    .to_string()
+                    .contains("short; rank 2 is absent: it does not answer")
+            );
         }
         assert!(cluster.now() - struck < seconds(2.5));
         let status = coordinator.status();
-        assert_eq!((status.health, status.kv_pages_used), (Health::Unavailable, 0));
+        assert_eq!(
+            (status.health, status.kv_pages_used),
+            (Health::Unavailable, 0)
+        );
         assert_eq!(status.ranks[2].shard_bytes, 0);
         cluster.heal(2);
         until_health(&coordinator, Health::Healthy).await;
@@ -129,7 +153,10 @@ fn a_cluster_that_has_lost_every_rank_recovers_with_one() {
     play(scenario, async |cluster| {
         let coordinator = start(&cluster).await;
         (0..2).for_each(|rank| cluster.inject(rank, Fault::Partition));
-        assert!(matches!(answer(&coordinator).await, Err(Error::DoesNotFit { .. })));
+        assert!(matches!(
+            answer(&coordinator).await,
+            Err(Error::DoesNotFit { .. })
+        ));
         cluster.heal(1);
         until_health(&coordinator, Health::Degraded).await;
         answer(&coordinator).await.unwrap()
@@ -163,7 +190,10 @@ fn a_long_step_does_not_cost_a_returning_rank_its_place() {
         cluster.inject(2, Fault::DamagedDisk);
         cluster.heal(2);
         let answer = answer(&coordinator).await.unwrap();
-        assert_eq!((losses(&cluster).len(), coordinator.status().health), (1, Health::Healthy));
+        assert_eq!(
+            (losses(&cluster).len(), coordinator.status().health),
+            (1, Health::Healthy)
+        );
         answer
     });
 }

@@ -18,7 +18,10 @@ fn a_job_starts_without_an_unreachable_rank_which_joins_later() {
         assert!(cluster.now() < seconds(2.5));
         let named = |event: &_| matches!(event, Event::RankUnreachable { rank, .. } if rank == "1");
         assert!(cluster.events().iter().any(|(_, event)| named(event)));
-        assert_eq!((coordinator.status().health, shards(&coordinator)[1]), (Health::Degraded, 0));
+        assert_eq!(
+            (coordinator.status().health, shards(&coordinator)[1]),
+            (Health::Degraded, 0)
+        );
         answer(&coordinator).await.unwrap();
         cluster.heal(1);
         until_health(&coordinator, Health::Healthy).await;
@@ -55,7 +58,11 @@ fn a_rank_can_be_lost_at_any_point_of_the_first_load() {
                 cluster.inject(2, fault);
             };
             let (coordinator, ()) = join(start(&cluster), strike).await;
-            assert_eq!(losses(&cluster).len(), 1, "the loss must come before the start ends");
+            assert_eq!(
+                losses(&cluster).len(),
+                1,
+                "the loss must come before the start ends"
+            );
             assert_eq!(shards(&coordinator)[..2].iter().sum::<u64>(), bytes);
             answer(&coordinator).await.unwrap()
         });
@@ -70,7 +77,11 @@ fn a_start_that_needs_the_unreachable_rank_names_it() {
         cluster.inject(1, Fault::Partition);
         cluster.start(tiny_model()).await.unwrap_err().to_string()
     });
-    assert!(refused.unwrap().ends_with("short; rank 1 is absent: it does not answer"));
+    assert!(
+        refused
+            .unwrap()
+            .ends_with("short; rank 1 is absent: it does not answer")
+    );
 }
 
 #[test]
@@ -83,7 +94,9 @@ fn missing_operations_are_all_reported_before_weights_move() {
         let builder = tiny_model().on_progress(|progress| panic!("{progress:?}"));
         cluster.start(builder).await.unwrap_err()
     });
-    let Error::MissingOperations(missing) = refused.unwrap() else { panic!("another error") };
+    let Error::MissingOperations(missing) = refused.unwrap() else {
+        panic!("another error")
+    };
     let lacks = |rank: &str| (rank.to_owned(), vec![GatedProductTensorParallelPartial]);
     assert_eq!(missing, [lacks("1"), lacks("3")]);
 }
@@ -95,12 +108,24 @@ fn a_second_coordinator_is_told_that_the_ranks_are_busy_and_is_served_after_the_
     play(scenario, async |cluster| {
         let first = start(&cluster).await;
         let refusal = cluster.start(tiny_model()).await.unwrap_err().to_string();
-        assert_eq!(refusal.matches("it is busy with another coordinator").count(), 2, "{refusal}");
+        assert_eq!(
+            refusal
+                .matches("it is busy with another coordinator")
+                .count(),
+            2,
+            "{refusal}"
+        );
         answer(&first).await.unwrap();
         assert_eq!(losses(&cluster), []);
         first.shutdown().await;
         let second = start(&cluster).await;
-        assert!(second.status().ranks.iter().all(|r| r.shard_bytes > 0 && r.shipped_bytes == 0));
+        assert!(
+            second
+                .status()
+                .ranks
+                .iter()
+                .all(|r| r.shard_bytes > 0 && r.shipped_bytes == 0)
+        );
         answer(&second).await.unwrap()
     });
 }

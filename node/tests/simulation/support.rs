@@ -66,10 +66,17 @@ pub(crate) async fn until_health(coordinator: &Coordinator, health: Health) {
 }
 
 pub(crate) fn shards(coordinator: &Coordinator) -> Vec<u64> {
-    coordinator.status().ranks.iter().map(|rank| rank.shard_bytes).collect()
+    coordinator
+        .status()
+        .ranks
+        .iter()
+        .map(|rank| rank.shard_bytes)
+        .collect()
 }
 
 /// What the ranks hold between them.
 pub(crate) fn model_bytes() -> u64 {
-    Scenario::new(1).run(async |cluster| shards(&start(&cluster).await)[0]).unwrap()
+    Scenario::new(1)
+        .run(async |cluster| shards(&start(&cluster).await)[0])
+        .unwrap()
 }

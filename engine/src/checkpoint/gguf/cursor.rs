@@ -29,7 +29,11 @@ impl<'a> Cursor<'a> {
     /// A cursor at the count of keys, and the count of tensors that comes before it.
     pub(super) fn open(file: &'a Arc<DataFile>) -> Result<(Self, usize)> {
         file.refuse_pointer()?;
-        let mut cursor = Self { file, position: 0, reader: BufReader::new(&file.file) };
+        let mut cursor = Self {
+            file,
+            position: 0,
+            reader: BufReader::new(&file.file),
+        };
         if cursor.array()? != *MAGIC {
             return Err(file.fault("it is not a GGUF file"));
         }
@@ -84,8 +88,11 @@ impl<'a> Cursor<'a> {
     }
 
     fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
-        self.file.expect(self.position, bytes.len() as u64, "its header")?;
+        self.file
+            .expect(self.position, bytes.len() as u64, "its header")?;
         self.position += bytes.len() as u64;
-        self.reader.read_exact(bytes).map_err(unreadable(&self.file.path))
+        self.reader
+            .read_exact(bytes)
+            .map_err(unreadable(&self.file.path))
     }
 }

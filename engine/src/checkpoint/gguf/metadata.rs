@@ -66,7 +66,10 @@ impl Metadata {
     }
 
     pub(crate) fn string(&self, key: &str) -> Option<&str> {
-        self.entry(key, false)?.strings()?.first().map(String::as_str)
+        self.entry(key, false)?
+            .strings()?
+            .first()
+            .map(String::as_str)
     }
 
     pub(crate) fn integer(&self, key: &str) -> Option<i64> {
@@ -82,7 +85,10 @@ impl Metadata {
     }
 
     pub(crate) fn integers(&self, key: &str) -> Option<Vec<i64>> {
-        self.entry(key, true)?.numbers()?.map(|number| number.as_i64()).collect()
+        self.entry(key, true)?
+            .numbers()?
+            .map(|number| number.as_i64())
+            .collect()
     }
 
     pub(crate) fn floats(&self, key: &str) -> Option<Vec<f32>> {
@@ -95,21 +101,38 @@ impl Metadata {
 
     /// The model's settings, without the name of its architecture that most keys start with.
     pub(in crate::checkpoint) fn settings(&self, path: &Path) -> Settings {
-        let prefix = format!("{}.", self.string("general.architecture").unwrap_or_default());
-        let entries = self.0.iter().filter(|(key, _)| !key.starts_with("tokenizer."));
-        let values = entries
-            .map(|(key, entry)| (key.strip_prefix(&prefix).unwrap_or(key).into(), entry.to_json()));
+        let prefix = format!(
+            "{}.",
+            self.string("general.architecture").unwrap_or_default()
+        );
+        let entries = self
+            .0
+            .iter()
+            .filter(|(key, _)| !key.starts_with("tokenizer."));
+        let values = entries.map(|(key, entry)| {
+            (
+                key.strip_prefix(&prefix).unwrap_or(key).into(),
+                entry.to_json(),
+            )
+        });
         Settings::new(path, Container::Gguf, values.collect::<Map<_, _>>())
     }
 
     pub(in crate::checkpoint) fn stop_tokens(&self) -> Vec<u32> {
         let id = |kind| self.integer(&format!("tokenizer.ggml.{kind}_token_id"));
         let tokens = self.strings("tokenizer.ggml.tokens").unwrap_or_default();
-        let kinds = self.integers("tokenizer.ggml.token_type").unwrap_or_default();
-        let named = (0..).zip(tokens.iter().zip(kinds)).filter_map(|(id, (token, kind))| {
-            (kind == CONTROL_TOKEN && END_TOKENS.contains(&token.as_str())).then_some(id)
-        });
-        let ids = ["eos", "eot", "eom"].into_iter().filter_map(id).chain(named);
+        let kinds = self
+            .integers("tokenizer.ggml.token_type")
+            .unwrap_or_default();
+        let named = (0..)
+            .zip(tokens.iter().zip(kinds))
+            .filter_map(|(id, (token, kind))| {
+                (kind == CONTROL_TOKEN && END_TOKENS.contains(&token.as_str())).then_some(id)
+            });
+        let ids = ["eos", "eot", "eom"]
+            .into_iter()
+            .filter_map(id)
+            .chain(named);
         ids.filter_map(|id| id.try_into().ok()).collect()
     }
 
@@ -128,26 +151,53 @@ impl Entry {
             2 | 3 => 2,
             4..=6 => 4,
             STRING | 10..=12 => 8,
-            _ => return Err(cursor.file.fault(format!("{what} has the unknown type {kind}"))),
+            _ => {
+                return Err(cursor
+                    .file
+                    .fault(format!("{what} has the unknown type {kind}")));
+            }
         };
-        let count = if is_list { cursor.count(size as u64, MAX_LIST, what)? } else { 1 };
+        let count = if is_list {
+            cursor.count(size as u64, MAX_LIST, what)?
+        } else {
+            1
+        };
         let items = match kind {
             STRING => Items::Strings((0..count).map(|_| cursor.string()).collect::<Result<_>>()?),
-            _ => Items::Numbers { kind, size, bytes: cursor.bytes(count * size)? },
+            _ => Items::Numbers {
+                kind,
+                size,
+                bytes: cursor.bytes(count * size)?,
+            },
         };
         Ok(Self { is_list, items })
     }
 
     fn strings(&self) -> Option<&[String]> {
-        if let Items::Strings(strings) = &self.items { Some(strings) } else { None }
+        if let Items::Strings(strings) = &self.items {
+            Some(strings)
+        } else {
+            None
+        }
     }
 
     /// Floats that are not finite come as strings, since JSON has no others for them.
     fn numbers(&self) -> Option<impl Iterator<Item = Value>> {
-        let Items::Numbers { kind, size, bytes } = &self.items else { return None };
-        let float = |x: f64| if x.is_finite() { x.into() } else { x.to_string().into() };
+        let Items::Numbers { kind, size, bytes } = &self.items else {
+            return None;
+        };
+        let float = |x: f64| {
+            if x.is_finite() {
+                x.into()
+            } else {
+                x.to_string().into()
+            }
+        };
         Some(bytes.chunks(*size).map(move |bytes| {
-            let bits = bytes.iter().rev().fold(0, |bits, byte| bits << 8 | u64::from(*byte));
+            let bits = bytes
+                .iter()
+                .rev()
+                .fold(0, |bits, byte| bits << 8 | u64::from(*byte));
             let unused = 64 - 8 * size;
             match *kind {
                 1 | 3 | 5 | 11 => ((bits << unused) as i64 >> unused).into(),
@@ -160,8 +210,18 @@ impl Entry {
     }
 
     fn to_json(&self) -> Value {
-        let strings = self.strings().into_iter().flatten().map(|text| text.as_str().into());
-        let mut items = strings.chain(self.numbers().into_iter().flatten()).take(MAX_SETTING_LIST);
-        if self.is_list { items.collect() } else { items.next().unwrap_or_default() }
+        let strings = self
+            .strings()
+            .into_iter()
+            .flatten()
+            .map(|text| text.as_str().into());
+        let mut items = strings
+            .chain(self.numbers().into_iter().flatten())
+            .take(MAX_SETTING_LIST);
+        if self.is_list {
+            items.collect()
+        } else {
+            items.next().unwrap_or_default()
+        }
     }
 }

@@ -22,18 +22,29 @@ pub(super) fn read(path: &Path) -> Result<(Metadata, Tensors)> {
         let file = DataFile::open(path)?;
         let (mut cursor, count) = Cursor::open(&file)?;
         let metadata = Metadata::parse(&mut cursor)?;
-        table::read(cursor, count, metadata.integer("general.alignment"), &mut tensors)?;
+        table::read(
+            cursor,
+            count,
+            metadata.integer("general.alignment"),
+            &mut tensors,
+        )?;
         let place = ["split.no", "split.count"].map(|key| metadata.integer(key).unwrap_or(0));
         Ok::<_, crate::Error>((metadata, place))
     };
     let (metadata, [index, count]) = read_part(path)?;
     if index != 0 {
-        return Err(faulty(path, "it is not the first part of its split set; name the first"));
+        return Err(faulty(
+            path,
+            "it is not the first part of its split set; name the first",
+        ));
     }
     for index in 1..count {
         let part = part_path(path, index, count)?;
         if read_part(&part)?.1 != [index, count] {
-            return Err(faulty(&part, format!("it is not part {} of {count}", index + 1)));
+            return Err(faulty(
+                &part,
+                format!("it is not part {} of {count}", index + 1),
+            ));
         }
     }
     match metadata.integer("split.tensors.count") {
@@ -47,7 +58,10 @@ pub(super) fn read(path: &Path) -> Result<(Metadata, Tensors)> {
 
 /// Whether `path` is meant as a GGUF file. Ollama's have no extension.
 pub(super) fn is_gguf(path: &Path) -> Result<bool> {
-    if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf")) {
+    if path
+        .extension()
+        .is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+    {
         return Ok(true);
     }
     let mut start = [0; 4];
@@ -56,12 +70,23 @@ pub(super) fn is_gguf(path: &Path) -> Result<bool> {
 
 fn part_path(first: &Path, index: i64, count: i64) -> Result<PathBuf> {
     if count > MAX_PARTS {
-        return Err(faulty(first, format!("a set has at most {MAX_PARTS} parts, not {count}")));
+        return Err(faulty(
+            first,
+            format!("a set has at most {MAX_PARTS} parts, not {count}"),
+        ));
     }
     let ending = |index: i64| format!("-{:05}-of-{count:05}.gguf", index + 1);
-    let stem = first.file_name().and_then(|name| name.to_str()?.strip_suffix(&ending(0)));
+    let stem = first
+        .file_name()
+        .and_then(|name| name.to_str()?.strip_suffix(&ending(0)));
     let stem = stem.ok_or_else(|| {
-        faulty(first, format!("it is one of {count} parts, so its name must end in {}", ending(0)))
+        faulty(
+            first,
+            format!(
+                "it is one of {count} parts, so its name must end in {}",
+                ending(0)
+            ),
+        )
     })?;
     Ok(first.with_file_name(format!("{stem}{}", ending(index))))
 }

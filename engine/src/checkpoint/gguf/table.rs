@@ -29,13 +29,26 @@ pub(super) fn read(
     tensors: &mut Tensors,
 ) -> Result<()> {
     let file = cursor.file;
-    let alignment = u32::try_from(alignment.unwrap_or(32)).ok().filter(|x| x.is_power_of_two());
-    let alignment = alignment.ok_or_else(|| file.fault("its alignment is no power of two"))?.into();
-    let mut entries = (0..count).map(|_| entry(&mut cursor)).collect::<Result<Vec<_>>>()?;
+    let alignment = u32::try_from(alignment.unwrap_or(32))
+        .ok()
+        .filter(|x| x.is_power_of_two());
+    let alignment = alignment
+        .ok_or_else(|| file.fault("its alignment is no power of two"))?
+        .into();
+    let mut entries = (0..count)
+        .map(|_| entry(&mut cursor))
+        .collect::<Result<Vec<_>>>()?;
     entries.sort_by_key(|entry| entry.offset);
     let start = cursor.position.next_multiple_of(alignment);
     let mut end = start;
-    for Entry { name, shape, format, offset, length } in entries {
+    for Entry {
+        name,
+        shape,
+        format,
+        offset,
+        length,
+    } in entries
+    {
         let offset = start.saturating_add(offset);
         file.expect(offset, length, &format!("tensor {name}"))?;
         // Tensors lie end to end, so this also finds a damaged type, shape or offset.
@@ -44,7 +57,13 @@ pub(super) fn read(
             return Err(file.fault(format!("tensor {name} {problem}")));
         }
         end = offset + length;
-        Tensor { file: file.clone(), offset, shape, format: Ok(format) }.insert(name, tensors)?;
+        Tensor {
+            file: file.clone(),
+            offset,
+            shape,
+            format: Ok(format),
+        }
+        .insert(name, tensors)?;
     }
     Ok(())
 }
@@ -54,13 +73,22 @@ fn entry(cursor: &mut Cursor) -> Result<Entry> {
     let name = format!("{:.200}", cursor.string()?.escape_debug().to_string());
     let axes = cursor.u32()?;
     if axes > MAX_AXES {
-        return Err(file.fault(format!("tensor {name} has {axes} axes; {MAX_AXES} is the most")));
+        return Err(file.fault(format!(
+            "tensor {name} has {axes} axes; {MAX_AXES} is the most"
+        )));
     }
-    let axis = |_| cursor.u64().map(|axis| usize::try_from(axis).unwrap_or(usize::MAX));
+    let axis = |_| {
+        cursor
+            .u64()
+            .map(|axis| usize::try_from(axis).unwrap_or(usize::MAX))
+    };
     let mut shape = (0..axes).map(axis).collect::<Result<Vec<_>>>()?;
     shape.reverse();
     let number = cursor.u32()?;
-    let kind = TYPES.split(' ').nth(number as usize).filter(|kind| *kind != "-");
+    let kind = TYPES
+        .split(' ')
+        .nth(number as usize)
+        .filter(|kind| *kind != "-");
     let kind = kind.map_or(format!("number {number}"), str::to_owned);
     let format: Format = kind.parse().map_err(|_| {
         Error::Unsupported(format!(
@@ -72,9 +100,19 @@ fn entry(cursor: &mut Cursor) -> Result<Entry> {
     })?;
     let block = format.block_values();
     if !shape.last().unwrap_or(&1).is_multiple_of(block) {
-        return Err(file.fault(format!("tensor {name} is {format}, which cannot be {shape:?}")));
+        return Err(file.fault(format!(
+            "tensor {name} is {format}, which cannot be {shape:?}"
+        )));
     }
-    let values = shape.iter().fold(1, |all: u64, &axis| all.saturating_mul(axis as u64));
+    let values = shape
+        .iter()
+        .fold(1, |all: u64, &axis| all.saturating_mul(axis as u64));
     let length = (values / block as u64).saturating_mul(format.bytes(block) as u64);
-    Ok(Entry { name, shape, format, offset: cursor.u64()?, length })
+    Ok(Entry {
+        name,
+        shape,
+        format,
+        offset: cursor.u64()?,
+        length,
+    })
 }

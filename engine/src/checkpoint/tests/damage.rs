@@ -21,14 +21,28 @@ fn check(path: &Path, options: &OpenOptions) {
         }
         Err(error) => {
             let message = error.to_string();
-            assert!(message.contains(path.to_str().unwrap()) && message.len() < 1000, "{message}");
+            assert!(
+                message.contains(path.to_str().unwrap()) && message.len() < 1000,
+                "{message}"
+            );
         }
     }
 }
 
 /// Where to write what: single bytes, and the numbers that make a reader overflow or allocate.
 fn overwrites() -> impl Strategy<Value = Vec<(usize, Vec<u8>)>> {
-    let numbers = vec![0, 1, 9, 1 << 16, 1 << 31, 1 << 32, 1 << 40, 1 << 61, 1 << 63, u64::MAX];
+    let numbers = vec![
+        0,
+        1,
+        9,
+        1 << 16,
+        1 << 31,
+        1 << 32,
+        1 << 40,
+        1 << 61,
+        1 << 63,
+        u64::MAX,
+    ];
     let bytes = prop_oneof![
         any::<u8>().prop_map(|byte| vec![byte]),
         (b'0'..=b'9').prop_map(|digit| vec![digit]),

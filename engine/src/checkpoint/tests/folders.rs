@@ -19,7 +19,10 @@ fn split(folder: &Path) {
     let mut map = Map::new();
     for (index, part) in tensors.chunks(tensors.len().div_ceil(3)).enumerate() {
         let file = format!("part-{index}.safetensors");
-        map.extend(part.iter().map(|(name, _)| (name.clone(), file.as_str().into())));
+        map.extend(
+            part.iter()
+                .map(|(name, _)| (name.clone(), file.as_str().into())),
+        );
         safetensors::serialize_to_file(part.to_vec(), None, &folder.join(file)).unwrap();
     }
     let index = json!({"weight_map": map}).to_string();
@@ -35,7 +38,11 @@ fn many_files_are_one_checkpoint() {
     assert_same(path, &tiny("qwen3_moe"));
     assert_same(&path.join("part-1.safetensors"), &tiny("qwen3_moe"));
 
-    fs::copy(path.join("part-0.safetensors"), path.join("part-1.safetensors")).unwrap();
+    fs::copy(
+        path.join("part-0.safetensors"),
+        path.join("part-1.safetensors"),
+    )
+    .unwrap();
     assert_refused(path, "two tensors named");
     fs::remove_file(path.join("part-1.safetensors")).unwrap();
     assert_refused(path, "part-1.safetensors");
@@ -60,7 +67,9 @@ fn tensors_may_have_the_names_of_transformers_5() {
         let bytes = fs::read(tiny(case).join("model.safetensors")).unwrap();
         let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
         for (name, _) in &mut tensors {
-            renames.iter().for_each(|(old, new)| *name = name.replace(old, new));
+            renames
+                .iter()
+                .for_each(|(old, new)| *name = name.replace(old, new));
         }
         let path = folder.path().join("model.safetensors");
         safetensors::serialize_to_file(tensors, None, &path).unwrap();
@@ -70,19 +79,31 @@ fn tensors_may_have_the_names_of_transformers_5() {
 
 #[test]
 fn config_may_come_from_windows_or_python() {
-    let folder = edited("nemotron_h", json!({"note": "To Infinity, \"Infinity\" and \\"}));
+    let folder = edited(
+        "nemotron_h",
+        json!({"note": "To Infinity, \"Infinity\" and \\"}),
+    );
     let path = folder.path().join("config.json");
-    let text =
-        fs::read_to_string(&path).unwrap().replace(r#"{"__float__":"Infinity"}"#, "Infinity");
+    let text = fs::read_to_string(&path)
+        .unwrap()
+        .replace(r#"{"__float__":"Infinity"}"#, "Infinity");
     assert!(text.contains(",Infinity]"));
-    fs::write(&path, format!("\u{feff}{}\r\n", text.replace(",\"", ",\r\n\""))).unwrap();
+    fs::write(
+        &path,
+        format!("\u{feff}{}\r\n", text.replace(",\"", ",\r\n\"")),
+    )
+    .unwrap();
     assert_same(folder.path(), &tiny("nemotron_h"));
 }
 
 #[test]
 fn stop_tokens_come_from_both_files() {
     let folder = edited("llama", json!({"eos_token_id": [2, 7, 5000]}));
-    fs::write(folder.path().join("generation_config.json"), r#"{"eos_token_id": [9, 2]}"#).unwrap();
+    fs::write(
+        folder.path().join("generation_config.json"),
+        r#"{"eos_token_id": [9, 2]}"#,
+    )
+    .unwrap();
     assert_eq!(open(folder.path()).unwrap().stop_tokens(), [9, 2, 7]);
 }
 
@@ -97,7 +118,14 @@ fn missing_and_truncated_files_are_named() {
         fs::write(&weights, &bytes[..length]).unwrap();
         assert_refused(path, "model.safetensors: the file is truncated");
     }
-    assert!(opened.head.read().unwrap_err().to_string().contains("truncated"));
+    assert!(
+        opened
+            .head
+            .read()
+            .unwrap_err()
+            .to_string()
+            .contains("truncated")
+    );
     fs::write(&weights, "version 1\noid sha256:0\nsize 1\n").unwrap();
     assert_refused(path, "Git LFS pointer");
     fs::write(&weights, "<!DOCTYPE html>").unwrap();
@@ -105,7 +133,10 @@ fn missing_and_truncated_files_are_named() {
     fs::remove_file(&weights).unwrap();
     assert_refused(path, "neither model.safetensors nor");
     fs::write(&config, "{\n\"model_type\": \"llama\",\n}").unwrap();
-    assert_refused(path, "config.json: it is not a JSON object: trailing comma at line 3");
+    assert_refused(
+        path,
+        "config.json: it is not a JSON object: trailing comma at line 3",
+    );
     fs::remove_file(&config).unwrap();
     assert_refused(path, "no config.json");
     assert_refused(&path.join("elsewhere"), "cannot read");
@@ -119,7 +150,10 @@ fn tensors_of_other_types_or_with_broken_values_are_refused() {
         let path = folder.path().join("model.safetensors");
         let bytes = fs::read(&path).unwrap();
         let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
-        let norm = tensors.iter_mut().find(|(name, _)| name == "model.norm.weight").unwrap();
+        let norm = tensors
+            .iter_mut()
+            .find(|(name, _)| name == "model.norm.weight")
+            .unwrap();
         norm.1 = TensorView::new(dtype, vec![64], &[0xff; 128]).unwrap();
         safetensors::serialize_to_file(tensors, None, &path).unwrap();
         assert_refused(folder.path(), words);
@@ -129,7 +163,10 @@ fn tensors_of_other_types_or_with_broken_values_are_refused() {
 #[test]
 fn columns_are_read_from_short_and_long_rows() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let bytes = Matrix::random(Format::F32, 1, 210_001, 1, 1.0).unwrap().read().unwrap();
+    let bytes = Matrix::random(Format::F32, 1, 210_001, 1, 1.0)
+        .unwrap()
+        .read()
+        .unwrap();
     fs::write(file.path(), &bytes).unwrap();
     for (rows, columns) in [(2100, 100), (70, 3000), (2, 105_000)] {
         let source = StoredRows {
@@ -143,7 +180,10 @@ fn columns_are_read_from_short_and_long_rows() {
         let held = Matrix::from_bytes(Format::F32, rows, columns, bytes.slice(4..)).unwrap();
         for kept in [0..columns, 0..7, 3..columns - 1, columns - 9..columns, 5..5] {
             let cut = |all: &Matrix| all.slice_rows(1..rows).slice_columns(kept.clone()).read();
-            assert!(cut(&stored).unwrap() == cut(&held).unwrap(), "{kept:?} of {columns}");
+            assert!(
+                cut(&stored).unwrap() == cut(&held).unwrap(),
+                "{kept:?} of {columns}"
+            );
         }
     }
 }

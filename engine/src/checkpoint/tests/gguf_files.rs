@@ -36,9 +36,18 @@ fn encode(value: &Value) -> (u32, Vec<u8>) {
         Value::Bool(value) => (7, vec![u8::from(*value)]),
         Value::String(text) => (8, string(text)),
         Value::Array(items) => {
-            let start =
-                [&encode(&items[0]).0.to_le_bytes()[..], &(items.len() as u64).to_le_bytes()];
-            (9, start.concat().into_iter().chain(items.iter().flat_map(|x| encode(x).1)).collect())
+            let start = [
+                &encode(&items[0]).0.to_le_bytes()[..],
+                &(items.len() as u64).to_le_bytes(),
+            ];
+            (
+                9,
+                start
+                    .concat()
+                    .into_iter()
+                    .chain(items.iter().flat_map(|x| encode(x).1))
+                    .collect(),
+            )
         }
         _ if value.is_f64() => (6, (value.as_f64().unwrap() as f32).to_le_bytes().into()),
         _ => (5, (value.as_i64().unwrap() as i32).to_le_bytes().into()),
@@ -53,7 +62,11 @@ impl File {
     fn read(case: &str) -> Self {
         let bytes = fs::read(original(case)).unwrap();
         let stored = gguf::read(&original(case)).unwrap().1;
-        let place = |name: &String| bytes.windows(8 + name.len()).position(|at| at == string(name));
+        let place = |name: &String| {
+            bytes
+                .windows(8 + name.len())
+                .position(|at| at == string(name))
+        };
         let table = stored.keys().filter_map(place).min().unwrap();
         let tensors = stored.into_iter().map(|(name, tensor)| {
             let format = tensor.format.unwrap();
@@ -67,30 +80,51 @@ impl File {
             }
         });
         let keys = u64::from_le_bytes(bytes[16..24].try_into().unwrap());
-        Self { metadata: (keys, bytes[24..table].into()), tensors: tensors.collect() }
+        Self {
+            metadata: (keys, bytes[24..table].into()),
+            tensors: tensors.collect(),
+        }
     }
 
     fn with(mut self, members: Value) -> Self {
         for (key, value) in members.as_object().unwrap() {
             let (kind, bytes) = encode(value);
             self.metadata.0 += 1;
-            self.metadata.1.extend([string(key), kind.to_le_bytes().into(), bytes].concat());
+            self.metadata
+                .1
+                .extend([string(key), kind.to_le_bytes().into(), bytes].concat());
         }
         self
     }
 
     fn take(&mut self, name: &str) -> Tensor {
-        self.tensors.remove(self.tensors.iter().position(|tensor| tensor.name == name).unwrap())
+        self.tensors.remove(
+            self.tensors
+                .iter()
+                .position(|tensor| tensor.name == name)
+                .unwrap(),
+        )
     }
 
     fn write(&self, folder: &TempDir, name: &str) -> PathBuf {
         let counts = [self.tensors.len() as u64, self.metadata.0].map(u64::to_le_bytes);
         let mut header = [b"GGUF\x03\0\0\0", counts.as_flattened(), &self.metadata.1].concat();
         let mut data = Vec::new();
-        for Tensor { name, shape, kind, bytes } in &self.tensors {
+        for Tensor {
+            name,
+            shape,
+            kind,
+            bytes,
+        } in &self.tensors
+        {
             header.extend(string(name));
             header.extend((shape.len() as u32).to_le_bytes());
-            header.extend(shape.iter().rev().flat_map(|axis| (*axis as u64).to_le_bytes()));
+            header.extend(
+                shape
+                    .iter()
+                    .rev()
+                    .flat_map(|axis| (*axis as u64).to_le_bytes()),
+            );
             header.extend(kind.to_le_bytes());
             header.extend((data.len() as u64).to_le_bytes());
             data.extend_from_slice(bytes);
@@ -118,9 +152,17 @@ fn a_split_set_is_one_model() {
     let total = whole.tensors.len();
     // The first part may hold only metadata.
     let paths = [(0, 0..0), (1, 0..9), (2, 9..total)].map(|(index, range)| {
-        let metadata = if index == 0 { whole.metadata.clone() } else { Default::default() };
+        let metadata = if index == 0 {
+            whole.metadata.clone()
+        } else {
+            Default::default()
+        };
         let keys = json!({"split.no": index, "split.count": 3, "split.tensors.count": total});
-        let part = File { metadata, tensors: whole.tensors[range].into() }.with(keys);
+        let part = File {
+            metadata,
+            tensors: whole.tensors[range].into(),
+        }
+        .with(keys);
         part.write(&folder, &format!("m-0000{}-of-00003.gguf", index + 1))
     });
     assert_same(&paths[0], &original("olmoe"));
@@ -145,19 +187,44 @@ fn experts_may_be_apart_or_fused() {
             for (index, bytes) in stack.bytes.chunks(stack.bytes.len() / 4).enumerate() {
                 let name = format!("{layer}.ffn_{matrix}.{index}.weight");
                 let shape = stack.shape[1..].into();
-                apart.tensors.push(Tensor { name, shape, kind: stack.kind, bytes: bytes.into() });
+                apart.tensors.push(Tensor {
+                    name,
+                    shape,
+                    kind: stack.kind,
+                    bytes: bytes.into(),
+                });
             }
         }
         let joins: [(&[&str], _, _, usize); 2] = [
-            (&["ffn_gate_exps", "ffn_up_exps"], "ffn_gate_up_exps", vec![4, 192, 64], 4),
-            (&["attn_q", "attn_k", "attn_v"], "attn_qkv", vec![128, 64], 1),
+            (
+                &["ffn_gate_exps", "ffn_up_exps"],
+                "ffn_gate_up_exps",
+                vec![4, 192, 64],
+                4,
+            ),
+            (
+                &["attn_q", "attn_k", "attn_v"],
+                "attn_qkv",
+                vec![128, 64],
+                1,
+            ),
         ];
         for (parts, name, shape, count) in joins {
-            let parts: Vec<_> =
-                parts.iter().map(|p| fused.take(&format!("{layer}.{p}.weight"))).collect();
-            let each =
-                |index| parts.iter().map(move |p| p.bytes.chunks(p.bytes.len() / count).nth(index));
-            let bytes = (0..count).flat_map(each).flatten().flatten().copied().collect();
+            let parts: Vec<_> = parts
+                .iter()
+                .map(|p| fused.take(&format!("{layer}.{p}.weight")))
+                .collect();
+            let each = |index| {
+                parts
+                    .iter()
+                    .map(move |p| p.bytes.chunks(p.bytes.len() / count).nth(index))
+            };
+            let bytes = (0..count)
+                .flat_map(each)
+                .flatten()
+                .flatten()
+                .copied()
+                .collect();
             fused.tensors.push(Tensor {
                 name: format!("{layer}.{name}.weight"),
                 shape,
@@ -186,8 +253,14 @@ fn the_vocabulary_is_read_and_gives_stop_tokens() {
     assert_eq!(open(&path).unwrap().stop_tokens(), [9, 4, 1]);
     let metadata = Metadata::read(&path).unwrap();
     assert_eq!(metadata.strings("tokenizer.ggml.tokens").unwrap()[0], "é");
-    assert_eq!(metadata.integers("tokenizer.ggml.token_type").unwrap(), [1, 3, 1, -1]);
-    assert_eq!(metadata.floats("tokenizer.ggml.scores").unwrap(), [0.5, -2.0]);
+    assert_eq!(
+        metadata.integers("tokenizer.ggml.token_type").unwrap(),
+        [1, 3, 1, -1]
+    );
+    assert_eq!(
+        metadata.floats("tokenizer.ggml.scores").unwrap(),
+        [0.5, -2.0]
+    );
     assert_eq!(metadata.boolean("tokenizer.ggml.add_bos_token"), Some(true));
     assert_eq!(metadata.string("tokenizer.ggml.tokens"), None);
 }
@@ -196,25 +269,53 @@ fn the_vocabulary_is_read_and_gives_stop_tokens() {
 fn what_cannot_be_computed_is_refused_by_name() {
     let (folder, whole) = (TempDir::new().unwrap(), File::read("qwen3_moe"));
     let refused = |file: File, words| assert_refused(&file.write(&folder, "m.gguf"), words);
-    for (kind, words) in [(16, "format IQ2_XXS"), (40, "format NVFP4"), (99, "format number 99")] {
+    for (kind, words) in [
+        (16, "format IQ2_XXS"),
+        (40, "format NVFP4"),
+        (99, "format number 99"),
+    ] {
         let mut file = whole.clone();
         file.tensors[3].kind = kind;
         refused(file, words);
     }
     for (members, words) in [
-        (json!({"qwen3moe.rope.scaling.type": "longrope"}), "rope.scaling.type is \"longrope\""),
-        (json!({"qwen3moe.rope.dimension_count": 16}), "rope.dimension_count is 16"),
-        (json!({"qwen3moe.expert_gating_func": 2}), "expert_gating_func is 2"),
-        (json!({"qwen3moe.attention.causal": false}), "attention.causal is false"),
-        (json!({"qwen3moe.block_count": 1}), "qwen3moe.block_count twice"),
+        (
+            json!({"qwen3moe.rope.scaling.type": "longrope"}),
+            "rope.scaling.type is \"longrope\"",
+        ),
+        (
+            json!({"qwen3moe.rope.dimension_count": 16}),
+            "rope.dimension_count is 16",
+        ),
+        (
+            json!({"qwen3moe.expert_gating_func": 2}),
+            "expert_gating_func is 2",
+        ),
+        (
+            json!({"qwen3moe.attention.causal": false}),
+            "attention.causal is false",
+        ),
+        (
+            json!({"qwen3moe.block_count": 1}),
+            "qwen3moe.block_count twice",
+        ),
         (json!({"general.alignment": 0}), "alignment"),
     ] {
         refused(whole.clone().with(members), words);
     }
-    refused(File::default().with(json!({"general.architecture": "bert"})), "is \"bert\"");
+    refused(
+        File::default().with(json!({"general.architecture": "bert"})),
+        "is \"bert\"",
+    );
     let mut file = whole.clone();
     let norm = file.take("blk.1.attn_q_norm.weight");
     refused(file.clone(), "tensor blk.1.attn_q_norm.weight is missing");
-    file.tensors.extend([Tensor { name: "blk.0.attn_q.scale".into(), ..norm.clone() }, norm]);
+    file.tensors.extend([
+        Tensor {
+            name: "blk.0.attn_q.scale".into(),
+            ..norm.clone()
+        },
+        norm,
+    ]);
     refused(file, "tensor blk.0.attn_q.scale");
 }

@@ -25,7 +25,10 @@ pub(crate) fn tiny(case: &str) -> PathBuf {
 
 /// The names of the tiny checkpoints that have `file`.
 pub(crate) fn cases_with(file: &str) -> Vec<String> {
-    let names = tiny("").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
+    let names = tiny("")
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name());
     let mut names: Vec<_> = names.map(|name| name.into_string().unwrap()).collect();
     names.retain(|name| tiny(name).join(file).exists());
     names.sort();
@@ -33,7 +36,12 @@ pub(crate) fn cases_with(file: &str) -> Vec<String> {
 }
 
 pub(crate) fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }
 
 pub(crate) fn open(path: &Path) -> Result<Model> {
@@ -47,7 +55,11 @@ pub(crate) fn edited(case: &str, changes: Value) -> TempDir {
     let mut config = super::json::read(&tiny(case).join("config.json")).unwrap();
     config.extend(changes.as_object().unwrap().clone());
     config.retain(|_, value| value != "absent");
-    fs::write(folder.path().join("config.json"), Value::from(config).to_string()).unwrap();
+    fs::write(
+        folder.path().join("config.json"),
+        Value::from(config).to_string(),
+    )
+    .unwrap();
     let weights = fs::read(tiny(case).join("model.safetensors")).unwrap();
     fs::write(folder.path().join("model.safetensors"), weights).unwrap();
     folder
@@ -56,7 +68,10 @@ pub(crate) fn edited(case: &str, changes: Value) -> TempDir {
 /// Every matrix of a model, with its bias.
 pub(crate) fn linears(model: &Model) -> Vec<Linear> {
     let trunk = model.blocks.iter().flat_map(Block::trunk_linears);
-    let experts = model.layers().flat_map(|(layer, _)| layer.experts()).flat_map(|e| e.linears());
+    let experts = model
+        .layers()
+        .flat_map(|(layer, _)| layer.experts())
+        .flat_map(|e| e.linears());
     let tables = [&model.embedding, &model.head].map(|matrix| matrix.clone().into());
     trunk.chain(experts).cloned().chain(tables).collect()
 }
@@ -70,7 +85,10 @@ pub(crate) fn values(model: &Model) -> Vec<(Vec<f32>, Option<Vec<f32>>)> {
 #[track_caller]
 pub(crate) fn assert_same(found: &Path, expected: &Path) {
     let (found, expected) = (open(found).unwrap(), open(expected).unwrap());
-    assert!(format!("{found:?}") == format!("{expected:?}"), "the settings differ");
+    assert!(
+        format!("{found:?}") == format!("{expected:?}"),
+        "the settings differ"
+    );
     assert!(values(&found) == values(&expected), "the weights differ");
 }
 

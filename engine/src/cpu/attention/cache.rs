@@ -36,14 +36,20 @@ impl HeadCache {
     }
 
     pub(super) fn store(&mut self, table: &[u32], position: usize, key: &[f32], value: &[f32]) {
-        let (page, token) = (&mut self.pages[table[position / LINE] as usize], position % LINE);
+        let (page, token) = (
+            &mut self.pages[table[position / LINE] as usize],
+            position % LINE,
+        );
         let (keys, values) = page.split_at_mut(page.len() / 2);
         if token == 0 {
             // Later tokens get weight 0, which would not hide a NaN that another sequence left.
             values.fill(HalfLine::default());
         }
         for (key, columns) in key.chunks(LINE).zip(keys.chunks_mut(LINE)) {
-            columns.iter_mut().zip(narrow(key).0).for_each(|(column, key)| column.0[token] = key);
+            columns
+                .iter_mut()
+                .zip(narrow(key).0)
+                .for_each(|(column, key)| column.0[token] = key);
         }
         for (value, strip) in value.chunks(LINE).zip(values.chunks_mut(LINE)) {
             strip[token] = narrow(value);
@@ -61,6 +67,7 @@ impl HeadCache {
 fn narrow(values: &[f32]) -> HalfLine {
     let limit = f16::MAX.to_f32_const();
     let mut line = HalfLine::default();
-    line.0.convert_from_f32_slice(&Line::padded(values).map(|x| x.clamp(-limit, limit)));
+    line.0
+        .convert_from_f32_slice(&Line::padded(values).map(|x| x.clamp(-limit, limit)));
     line
 }

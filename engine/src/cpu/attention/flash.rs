@@ -26,7 +26,10 @@ pub(super) struct Softmax {
 impl Default for Softmax {
     /// Finite, so that a query that has seen nothing yet makes no NaN.
     fn default() -> Self {
-        Self { reference: f32::MIN, sum: 0.0 }
+        Self {
+            reference: f32::MIN,
+            sum: 0.0,
+        }
     }
 }
 
@@ -61,7 +64,9 @@ impl Queries<'_> {
             self.mask(index * LINE, scores);
             vectorized!(isa, |simd| update(simd, scores, out, softmax));
             let strip_bytes = size_of::<[HalfLine; LINE]>();
-            let strips = values.chunks(strip_bytes).zip(next_keys.chunks(strip_bytes));
+            let strips = values
+                .chunks(strip_bytes)
+                .zip(next_keys.chunks(strip_bytes));
             for ((bytes, next), out) in strips.zip(out.chunks_mut(softmax.len())) {
                 multiply_floats::<F16>(isa, Strip::followed_by(bytes, next), scores, out);
             }
@@ -96,7 +101,10 @@ fn update<S: Simd>(simd: S, scores: &mut [Line], out: &mut [Line], softmax: &mut
         let largest = simd.max_lane(largest);
         if largest > softmax.reference + HEADROOM {
             let factor = (softmax.reference - largest).exp();
-            *softmax = Softmax { reference: largest, sum: softmax.sum * factor };
+            *softmax = Softmax {
+                reference: largest,
+                sum: softmax.sum * factor,
+            };
             for line in out[row..].iter_mut().step_by(scores.len()) {
                 for value in line.iter_mut() {
                     *value *= factor;

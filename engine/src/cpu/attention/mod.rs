@@ -80,8 +80,17 @@ impl Pass<'_> {
 
     /// The widths of a row's queries, of its keys or values, and of all three.
     fn widths(&self) -> [usize; 3] {
-        let Attention { heads, kv_heads, head_size, .. } = self.block;
-        [heads * head_size, kv_heads * head_size, (heads + 2 * kv_heads) * head_size]
+        let Attention {
+            heads,
+            kv_heads,
+            head_size,
+            ..
+        } = self.block;
+        [
+            heads * head_size,
+            kv_heads * head_size,
+            (heads + 2 * kv_heads) * head_size,
+        ]
     }
 
     fn window(&self) -> usize {
@@ -95,45 +104,61 @@ impl Pass<'_> {
             rotations.prepare(rope, self.batch);
         }
         let projected = reuse(&mut self.buffers.projected, self.batch.rows() * width);
-        self.team.for_each_row(projected, width, |row, projected, worker| {
-            let (queries, rest) = projected.split_at_mut(query_width);
-            let (keys, values) = rest.split_at_mut(key_width);
-            product.copy_row(2, row, values);
-            for (matrix, heads) in [&mut *queries, keys].into_iter().enumerate() {
-                product.copy_row(matrix, row, heads);
-                if let Some(norm) = block.query_key_norms.as_ref().map(|norms| &norms[matrix]) {
-                    for run in heads.chunks_mut(norm.gain.len()) {
-                        normalize(worker.core.isa, run, &norm.gain, norm.epsilon);
+        self.team
+            .for_each_row(projected, width, |row, projected, worker| {
+                let (queries, rest) = projected.split_at_mut(query_width);
+                let (keys, values) = rest.split_at_mut(key_width);
+                product.copy_row(2, row, values);
+                for (matrix, heads) in [&mut *queries, keys].into_iter().enumerate() {
+                    product.copy_row(matrix, row, heads);
+                    if let Some(norm) = block.query_key_norms.as_ref().map(|norms| &norms[matrix]) {
+                        for run in heads.chunks_mut(norm.gain.len()) {
+                            normalize(worker.core.isa, run, &norm.gain, norm.epsilon);
+                        }
+                    }
+                    if block.rope.is_some() {
+                        rotations.rotate(row, heads, block.head_size);
                     }
                 }
-                if block.rope.is_some() {
-                    rotations.rotate(row, heads, block.head_size);
-                }
-            }
-            queries.iter_mut().for_each(|query| *query *= block.scale);
-        });
+                queries.iter_mut().for_each(|query| *query *= block.scale);
+            });
     }
 
     fn store(&mut self, cache: &mut Cache) {
         let ([query_width, key_width, width], window) = (self.widths(), self.window());
         let (size, batch, projected) = (self.block.head_size, self.batch, &self.buffers.projected);
-        self.team.for_each(cache.0.iter_mut().enumerate(), |(head, cache), _| {
-            let mut rows = projected.chunks(width).map(|row| &row[query_width + head * size..]);
-            for Span { tokens, start, pages, .. } in &batch.spans {
-                let end = start + tokens.len();
-                cache.allocate(pages, (start + 1).saturating_sub(window)..end, size);
-                for (position, row) in (*start..end).zip(&mut rows) {
-                    cache.store(pages, position, &row[..size], &row[key_width..][..size]);
+        self.team
+            .for_each(cache.0.iter_mut().enumerate(), |(head, cache), _| {
+                let mut rows = projected
+                    .chunks(width)
+                    .map(|row| &row[query_width + head * size..]);
+                for Span {
+                    tokens,
+                    start,
+                    pages,
+                    ..
+                } in &batch.spans
+                {
+                    let end = start + tokens.len();
+                    cache.allocate(pages, (start + 1).saturating_sub(window)..end, size);
+                    for (position, row) in (*start..end).zip(&mut rows) {
+                        cache.store(pages, position, &row[..size], &row[key_width..][..size]);
+                    }
                 }
-            }
-        });
+            });
     }
 
     /// Cuts spans into slabs of queries. If that leaves threads idle, it cuts their pages too.
     fn plan(&mut self) {
-        let Attention { heads, kv_heads, .. } = *self.block;
+        let Attention {
+            heads, kv_heads, ..
+        } = *self.block;
         let (window, most_tokens) = (self.window(), (SLAB_ROWS * kv_heads / heads).max(1));
-        let slabs = self.batch.spans.iter().map(|span| span.tokens.len().div_ceil(most_tokens));
+        let slabs = self
+            .batch
+            .spans
+            .iter()
+            .map(|span| span.tokens.len().div_ceil(most_tokens));
         let parts = (4 * self.team.threads() - 3).div_ceil(slabs.sum::<usize>() * kv_heads);
         self.buffers.tiles.clear();
         let (mut row, mut earlier) = (0, 0);
@@ -145,7 +170,13 @@ impl Pass<'_> {
                 let most_pages = pages.len().div_ceil(parts).max(PART_PAGES);
                 for pages in even_parts(pages, most_pages) {
                     let rows = rows.clone();
-                    self.buffers.tiles.push(Tile { span, rows, first_position, pages, earlier });
+                    self.buffers.tiles.push(Tile {
+                        span,
+                        rows,
+                        first_position,
+                        pages,
+                        earlier,
+                    });
                     earlier += positions.len();
                 }
                 row = rows.end;
@@ -154,17 +185,33 @@ impl Pass<'_> {
     }
 
     fn attend(&mut self, cache: &Cache) {
-        let Attention { heads, kv_heads, head_size, .. } = *self.block;
+        let Attention {
+            heads,
+            kv_heads,
+            head_size,
+            ..
+        } = *self.block;
         let (group, strips) = (heads / kv_heads, head_size.div_ceil(LINE));
         let (window, width, batch) = (self.window(), self.widths()[2], self.batch);
-        let Buffers { projected, tiles, weighted, softmax } = &mut *self.buffers;
+        let Buffers {
+            projected,
+            tiles,
+            weighted,
+            softmax,
+        } = &mut *self.buffers;
         let queries = heads * tiles.iter().map(|tile| tile.rows.len()).sum::<usize>();
         let (mut weighted, mut softmax) =
             (reuse(weighted, queries * strips), reuse(softmax, queries));
-        let tasks = tiles.iter().flat_map(|tile| (0..kv_heads).map(move |head| (tile, head)));
+        let tasks = tiles
+            .iter()
+            .flat_map(|tile| (0..kv_heads).map(move |head| (tile, head)));
         let tasks = tasks.map(|(tile, head)| {
             let rows = tile.rows.len() * group;
-            (tile, head, (take(&mut weighted, rows * strips), take(&mut softmax, rows)))
+            (
+                tile,
+                head,
+                (take(&mut weighted, rows * strips), take(&mut softmax, rows)),
+            )
         });
         self.team.for_each(tasks, |(tile, head, out), worker| {
             let rows = tile.rows.len() * group;
@@ -179,37 +226,66 @@ impl Pass<'_> {
             }
             let (cache, table) = (&cache.0[head], &batch.spans[tile.span].pages);
             let first_position = tile.first_position;
-            let queries = Queries { lines, group, first_position, window, cache, table };
+            let queries = Queries {
+                lines,
+                group,
+                first_position,
+                window,
+                cache,
+                table,
+            };
             queries.attend(&worker.core, tile.pages.clone(), scores, out);
         });
     }
 
     /// Joins each query's parts and its sink into one softmax.
     fn merge(&mut self, out: &mut [f32]) {
-        let Attention { heads, kv_heads, head_size, ref sinks, .. } = *self.block;
+        let Attention {
+            heads,
+            kv_heads,
+            head_size,
+            ref sinks,
+            ..
+        } = *self.block;
         let (group, strips) = (heads / kv_heads, head_size.div_ceil(LINE));
-        let Buffers { tiles, weighted, softmax, .. } = &*self.buffers;
-        self.team.for_each_row(out, heads * head_size, |row, out, _| {
-            let tiles = &tiles[tiles.partition_point(|tile| tile.rows.end <= row)..];
-            let tiles = &tiles[..tiles.partition_point(|tile| tile.rows.start <= row)];
-            let rows = tiles[0].rows.len() * group;
-            out.fill(0.0);
-            for (head, out) in out.chunks_mut(head_size).enumerate() {
-                let place = (row - tiles[0].rows.start) * group + head % group;
-                let tasks = tiles.iter().map(|tile| tile.earlier * heads + head / group * rows);
-                let sink = sinks.as_ref().map(|sinks| Softmax { reference: sinks[head], sum: 1.0 });
-                let parts = tasks.clone().map(|task| softmax[task + place]).chain(sink);
-                let largest = parts.clone().map(|part| part.reference).fold(f32::MIN, f32::max);
-                let share = |part: Softmax| (part.reference - largest).exp();
-                let total: f32 = parts.map(|part| part.sum * share(part)).sum();
-                for task in tasks {
-                    let factor = share(softmax[task + place]) / total;
-                    for (strip, out) in out.chunks_mut(LINE).enumerate() {
-                        let line = &weighted[task * strips + strip * rows + place];
-                        out.iter_mut().zip(line.iter()).for_each(|(out, x)| *out += factor * x);
+        let Buffers {
+            tiles,
+            weighted,
+            softmax,
+            ..
+        } = &*self.buffers;
+        self.team
+            .for_each_row(out, heads * head_size, |row, out, _| {
+                let tiles = &tiles[tiles.partition_point(|tile| tile.rows.end <= row)..];
+                let tiles = &tiles[..tiles.partition_point(|tile| tile.rows.start <= row)];
+                let rows = tiles[0].rows.len() * group;
+                out.fill(0.0);
+                for (head, out) in out.chunks_mut(head_size).enumerate() {
+                    let place = (row - tiles[0].rows.start) * group + head % group;
+                    let tasks = tiles
+                        .iter()
+                        .map(|tile| tile.earlier * heads + head / group * rows);
+                    let sink = sinks.as_ref().map(|sinks| Softmax {
+                        reference: sinks[head],
+                        sum: 1.0,
+                    });
+                    let parts = tasks.clone().map(|task| softmax[task + place]).chain(sink);
+                    let largest = parts
+                        .clone()
+                        .map(|part| part.reference)
+                        .fold(f32::MIN, f32::max);
+                    let share = |part: Softmax| (part.reference - largest).exp();
+                    let total: f32 = parts.map(|part| part.sum * share(part)).sum();
+                    for task in tasks {
+                        let factor = share(softmax[task + place]) / total;
+                        for (strip, out) in out.chunks_mut(LINE).enumerate() {
+                            let line = &weighted[task * strips + strip * rows + place];
+                            out.iter_mut()
+                                .zip(line.iter())
+                                .for_each(|(out, x)| *out += factor * x);
+                        }
                     }
                 }
-            }
-        });
+            });
     }
 }

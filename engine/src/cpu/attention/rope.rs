@@ -17,10 +17,19 @@ impl Rotations {
         }
         self.rope = Some(rope.clone());
         self.table.clear();
-        for position in batch.spans.iter().flat_map(|s| s.start..s.start + s.tokens.len()) {
-            let angles = rope.frequencies.iter().map(|frequency| position as f32 * frequency);
-            self.table.extend(angles.clone().map(|angle| angle.cos() * rope.magnitude));
-            self.table.extend(angles.map(|angle| angle.sin() * rope.magnitude));
+        for position in batch
+            .spans
+            .iter()
+            .flat_map(|s| s.start..s.start + s.tokens.len())
+        {
+            let angles = rope
+                .frequencies
+                .iter()
+                .map(|frequency| position as f32 * frequency);
+            self.table
+                .extend(angles.clone().map(|angle| angle.cos() * rope.magnitude));
+            self.table
+                .extend(angles.map(|angle| angle.sin() * rope.magnitude));
         }
     }
 

@@ -1,6 +1,9 @@
 //! The weight-stationary kernel for BF16 on processors that multiply it in pairs. The input is
 //! rounded to bf16 too.
-#![cfg_attr(not(target_arch = "x86_64"), allow(unused, reason = "only x86-64 has such pairs"))]
+#![cfg_attr(
+    not(target_arch = "x86_64"),
+    allow(unused, reason = "only x86-64 has such pairs")
+)]
 
 use super::{
     Strip,
@@ -16,7 +19,10 @@ type Paired = [Line; LINE / 2];
 pub(super) fn try_multiply(isa: Isa, strip: Strip<'_>, x: &[Line], sums: &mut [Line]) -> bool {
     match isa {
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512Vnni(simd) => simd.bf16().map(|simd| multiply(simd, strip, x, sums)).is_some(),
+        Isa::Avx512Vnni(simd) => simd
+            .bf16()
+            .map(|simd| multiply(simd, strip, x, sums))
+            .is_some(),
         #[cfg(test)]
         Isa::PortableWide(simd) => {
             multiply(simd, strip, x, sums);

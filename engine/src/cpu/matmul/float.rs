@@ -70,7 +70,12 @@ fn pass_strips<S: Simd, F: Float, const N: usize>(
             for n in 0..N {
                 strips[n].prefetch((index * LINE + k) * size, size);
                 for v in 0..S::VECTORS {
-                    tile.add(simd, [n, v], F::widen(simd, &all_blocks[n][index][k], v), x[k]);
+                    tile.add(
+                        simd,
+                        [n, v],
+                        F::widen(simd, &all_blocks[n][index][k], v),
+                        x[k],
+                    );
                 }
             }
         }
@@ -82,7 +87,11 @@ fn pass_strips<S: Simd, F: Float, const N: usize>(
 #[inline(always)]
 fn pass_few_rows<S: Simd, F: Float>(simd: S, strip: Strip<'_>, x: &[Line], sums: &mut [Line]) {
     let size = size_of::<Block<F>>();
-    for (index, (block, x)) in blocks::<F>(strip).iter().zip(x.chunks(sums.len())).enumerate() {
+    for (index, (block, x)) in blocks::<F>(strip)
+        .iter()
+        .zip(x.chunks(sums.len()))
+        .enumerate()
+    {
         strip.prefetch(index * size, size);
         let rest = tiles::<_, F, 4>(simd, block, (x, &mut *sums));
         let rest = tiles::<_, F, 2>(simd, block, rest);
@@ -93,8 +102,18 @@ fn pass_few_rows<S: Simd, F: Float>(simd: S, strip: Strip<'_>, x: &[Line], sums:
 /// Widens each block once, which frees registers for taller tiles.
 fn pass_many_rows<F: Float>(isa: Isa, strip: Strip<'_>, x: &[Line], sums: &mut [Line]) {
     let mut widened = [Line::ZERO; LINE];
-    for (index, (block, x)) in blocks::<F>(strip).iter().zip(x.chunks(sums.len())).enumerate() {
-        vectorized!(isa, |simd| widen::<_, F>(simd, block, &mut widened, strip, index));
+    for (index, (block, x)) in blocks::<F>(strip)
+        .iter()
+        .zip(x.chunks(sums.len()))
+        .enumerate()
+    {
+        vectorized!(isa, |simd| widen::<_, F>(
+            simd,
+            block,
+            &mut widened,
+            strip,
+            index
+        ));
         multiply_block(isa, &widened, x, sums);
     }
 }
@@ -108,7 +127,10 @@ fn widen<S: Simd, F: Float>(
     index: usize,
 ) {
     for (k, (column, line)) in block.iter().zip(widened).enumerate() {
-        strip.prefetch((index * LINE + k) * size_of_val(column), size_of_val(column));
+        strip.prefetch(
+            (index * LINE + k) * size_of_val(column),
+            size_of_val(column),
+        );
         for v in 0..S::VECTORS {
             line.set(simd, v, F::widen(simd, column, v));
         }

@@ -1,5 +1,9 @@
 //! How the kernels read each format. To add one, describe it here and list it in [`codec`].
-#![allow(non_camel_case_types, clippy::upper_case_acronyms, reason = "GGUF's own names")]
+#![allow(
+    non_camel_case_types,
+    clippy::upper_case_acronyms,
+    reason = "GGUF's own names"
+)]
 
 use std::ops::Range;
 
@@ -70,8 +74,9 @@ macro_rules! codes {
 const NIBBLES: u32 = 0x0f0f_0f0f;
 
 /// The values of the IQ4 formats.
-const NON_LINEAR: [i8; 16] =
-    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+const NON_LINEAR: [i8; 16] = [
+    -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
+];
 
 /// An f16 scale, then 32 signed bytes.
 struct Q8_0;
@@ -103,7 +108,12 @@ impl Quantized for Q4_0 {
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, _: usize) -> Run<S> {
-        Run::centered(simd, codes!(simd, |i| nibbles(block, 0, i)), block.odd_half(0), 8.0)
+        Run::centered(
+            simd,
+            codes!(simd, |i| nibbles(block, 0, i)),
+            block.odd_half(0),
+            8.0,
+        )
     }
 }
 
@@ -117,7 +127,11 @@ impl Quantized for Q4_1 {
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, _: usize) -> Run<S> {
-        Run::new(codes!(simd, |i| nibbles(block, 0, i)), block.odd_half(0), Some(block.odd_half(1)))
+        Run::new(
+            codes!(simd, |i| nibbles(block, 0, i)),
+            block.odd_half(0),
+            Some(block.odd_half(1)),
+        )
     }
 }
 
@@ -129,7 +143,10 @@ fn five_bits<S: Simd>(simd: S, block: Lanes<'_, S>) -> [S::Words; 8] {
         let bits = block.bits(0, 4 * i, 0xf);
         let bits = simd.or(bits, simd.shift_left(bits, 14));
         let bits = simd.or(simd.shift_left(bits, 4), simd.shift_left(bits, 11));
-        simd.or(nibbles(block, 1, i), simd.and(bits, simd.splat_word(0x1010_1010)))
+        simd.or(
+            nibbles(block, 1, i),
+            simd.and(bits, simd.splat_word(0x1010_1010)),
+        )
     })
 }
 
@@ -157,7 +174,11 @@ impl Quantized for Q5_1 {
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, _: usize) -> Run<S> {
-        Run::new(five_bits(simd, block), block.odd_half(0), Some(block.odd_half(1)))
+        Run::new(
+            five_bits(simd, block),
+            block.odd_half(0),
+            Some(block.odd_half(1)),
+        )
     }
 }
 
@@ -181,7 +202,8 @@ impl Quantized for MXFP4 {
 
 #[inline(always)]
 fn non_linear<S: Simd>(simd: S, block: Lanes<'_, S>, first: usize) -> [S::Words; 8] {
-    codes!(simd, |i| simd.look_up(bytemuck::cast(NON_LINEAR), nibbles(block, first, i)))
+    codes!(simd, |i| simd
+        .look_up(bytemuck::cast(NON_LINEAR), nibbles(block, first, i)))
 }
 
 /// An f16 scale, then nibbles that index a table.
@@ -210,8 +232,17 @@ impl Quantized for IQ4_XS {
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
         let high = simd.shift_right(block.odd_byte(2 + run / 4), run % 4 * 2);
-        let steps = join(simd, simd.and(high, simd.splat_word(3)), 4, block.bits(0, 4 * run, 0xf));
-        Run::signed(simd, non_linear(simd, block, 1 + 4 * run), centered_scale(simd, block, steps))
+        let steps = join(
+            simd,
+            simd.and(high, simd.splat_word(3)),
+            4,
+            block.bits(0, 4 * run, 0xf),
+        );
+        Run::signed(
+            simd,
+            non_linear(simd, block, 1 + 4 * run),
+            centered_scale(simd, block, steps),
+        )
     }
 }
 
@@ -224,7 +255,10 @@ fn join<S: Simd>(simd: S, high: S::Words, bits: usize, low: S::Words) -> S::Word
 /// The block's f16 times a 6-bit scale whose zero is 32.
 #[inline(always)]
 fn centered_scale<S: Simd>(simd: S, block: Lanes<'_, S>, steps: S::Words) -> S::Floats {
-    simd.mul(simd.sub(simd.to_floats(steps), simd.splat(32.0)), block.odd_half(0))
+    simd.mul(
+        simd.sub(simd.to_floats(steps), simd.splat(32.0)),
+        block.odd_half(0),
+    )
 }
 
 /// In the K formats several runs share eight words, each taking `WIDTH` bits of every byte. This
@@ -253,7 +287,11 @@ fn plane<S: Simd>(
     word: usize,
 ) -> S::Words {
     let mask = ((1 << width) - 1) * 0x0101_0101;
-    block.bits(first + run * width + word % width, word / width * width, mask)
+    block.bits(
+        first + run * width + word % width,
+        word / width * width,
+        mask,
+    )
 }
 
 /// A byte of scale and minimum for every 16, two bits of each weight, then two f16.
@@ -274,13 +312,21 @@ impl Quantized for Q2_K {
         let (mut scales, mut offsets) = ([simd.splat(0.0); 2], [simd.splat(0.0); 2]);
         for half in 0..2 {
             let (word, shift) = (run / 2, run % 2 * 16 + half * 8);
-            scales[half] =
-                simd.mul(simd.to_floats(block.bits(word, shift, 0xf)), block.odd_half(0));
-            let minimum =
-                simd.mul(simd.to_floats(block.bits(word, shift + 4, 0xf)), block.odd_half(1));
+            scales[half] = simd.mul(
+                simd.to_floats(block.bits(word, shift, 0xf)),
+                block.odd_half(0),
+            );
+            let minimum = simd.mul(
+                simd.to_floats(block.bits(word, shift + 4, 0xf)),
+                block.odd_half(1),
+            );
             offsets[half] = simd.sub(simd.splat(-0.0), minimum);
         }
-        Run { codes: codes!(simd, |i| plane(block, 4, 2, run, i)), scales, offsets: Some(offsets) }
+        Run {
+            codes: codes!(simd, |i| plane(block, 4, 2, run, i)),
+            scales,
+            offsets: Some(offsets),
+        }
     }
 }
 
@@ -300,8 +346,12 @@ impl Quantized for Q3_K {
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
-        let codes =
-            codes!(simd, |i| join(simd, plane(block, 0, 1, run, i), 2, plane(block, 8, 2, run, i)));
+        let codes = codes!(simd, |i| join(
+            simd,
+            plane(block, 0, 1, run, i),
+            2,
+            plane(block, 8, 2, run, i)
+        ));
         let mut scales = [simd.splat(0.0); 2];
         for half in 0..2 {
             let byte = run % 2 * 16 + half * 8;
@@ -328,7 +378,12 @@ impl Quantized for Q4_K {
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
-        with_k_scales(simd, block, run, codes!(simd, |i| plane(block, 3, 4, run, i)))
+        with_k_scales(
+            simd,
+            block,
+            run,
+            codes!(simd, |i| plane(block, 3, 4, run, i)),
+        )
     }
 }
 

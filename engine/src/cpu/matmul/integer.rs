@@ -50,15 +50,25 @@ pub(super) struct Run<S: Simd> {
 impl<S: Simd> Run<S> {
     #[inline(always)]
     pub(super) fn new(codes: [S::Words; 8], scale: S::Floats, offset: Option<S::Floats>) -> Self {
-        Self { codes, scales: [scale; 2], offsets: offset.map(|offset| [offset; 2]) }
+        Self {
+            codes,
+            scales: [scale; 2],
+            offsets: offset.map(|offset| [offset; 2]),
+        }
     }
 
     /// Codes that stand for `scale * (code - zero)`, with a scale for each half.
     #[inline(always)]
     pub(super) fn halves(simd: S, codes: [S::Words; 8], scales: [S::Floats; 2], zero: f32) -> Self {
-        let offsets =
-            [simd.mul(scales[0], simd.splat(-zero)), simd.mul(scales[1], simd.splat(-zero))];
-        Self { codes, scales, offsets: Some(offsets) }
+        let offsets = [
+            simd.mul(scales[0], simd.splat(-zero)),
+            simd.mul(scales[1], simd.splat(-zero)),
+        ];
+        Self {
+            codes,
+            scales,
+            offsets: Some(offsets),
+        }
     }
 
     /// Codes that stand for `scale * (code - zero)`.
@@ -88,7 +98,10 @@ impl<S: Simd> Run<S> {
             let high = simd.to_floats(simd.dot(&codes[4..], &x_codes[4..], Q::MAX_CODE));
             simd.mul_add(low, self.scales[0], simd.mul(high, self.scales[1]))
         } else {
-            simd.mul(simd.to_floats(simd.dot(codes, x_codes, Q::MAX_CODE)), self.scales[0])
+            simd.mul(
+                simd.to_floats(simd.dot(codes, x_codes, Q::MAX_CODE)),
+                self.scales[0],
+            )
         };
         match self.offsets {
             Some([low, high]) if Q::HALVES => {
@@ -115,7 +128,12 @@ pub(super) struct Lanes<'a, S> {
 impl<'a, S: Simd> Lanes<'a, S> {
     #[inline(always)]
     fn new<Q: Quantized>(simd: S, bytes: &'a [u8], vector: usize) -> Self {
-        Self { simd, bytes, odd_bytes: Q::ODD_BYTES.end - Q::ODD_BYTES.start, vector }
+        Self {
+            simd,
+            bytes,
+            odd_bytes: Q::ODD_BYTES.end - Q::ODD_BYTES.start,
+            vector,
+        }
     }
 
     /// Counts from the start of the block, and skips its odd bytes.
@@ -129,19 +147,24 @@ impl<'a, S: Simd> Lanes<'a, S> {
     #[inline(always)]
     pub(super) fn bits(self, index: usize, shift: usize, mask: u32) -> S::Words {
         let simd = self.simd;
-        simd.and(simd.shift_right(self.word(index), shift), simd.splat_word(mask))
+        simd.and(
+            simd.shift_right(self.word(index), shift),
+            simd.splat_word(mask),
+        )
     }
 
     /// One f16 of the odd bytes.
     #[inline(always)]
     pub(super) fn odd_half(self, index: usize) -> S::Floats {
-        self.simd.load_halves(&self.bytes[2 * (index * LINE + S::LANES * self.vector)..])
+        self.simd
+            .load_halves(&self.bytes[2 * (index * LINE + S::LANES * self.vector)..])
     }
 
     /// A single one of the odd bytes.
     #[inline(always)]
     pub(super) fn odd_byte(self, index: usize) -> S::Words {
-        self.simd.load_bytes(&self.bytes[index * LINE + S::LANES * self.vector..])
+        self.simd
+            .load_bytes(&self.bytes[index * LINE + S::LANES * self.vector..])
     }
 }
 
@@ -170,7 +193,10 @@ fn pass_strips<S: Simd, Q: Quantized, const N: usize>(
     x: &[ByteLine],
     sums: &mut [Line; N],
 ) {
-    let (mut tile, share) = (Tile::<S, N>::load(simd, sums), Q::BYTES / (S::VECTORS * Q::RUNS));
+    let (mut tile, share) = (
+        Tile::<S, N>::load(simd, sums),
+        Q::BYTES / (S::VECTORS * Q::RUNS),
+    );
     for (index, x) in x.chunks_exact(Q::RUNS).enumerate() {
         for n in 0..N {
             let block = &strips[n].bytes[index * Q::BYTES..][..Q::BYTES];
@@ -190,7 +216,10 @@ fn pass_strips<S: Simd, Q: Quantized, const N: usize>(
 #[inline(always)]
 fn pass_rows<S: Simd, Q: Quantized>(simd: S, strip: Strip<'_>, x: &[ByteLine], sums: &mut [Line]) {
     let (rows, run_bytes) = (sums.len(), Q::BYTES / Q::RUNS);
-    let blocks = strip.bytes.chunks_exact(Q::BYTES).zip(x.chunks_exact(Q::RUNS * rows));
+    let blocks = strip
+        .bytes
+        .chunks_exact(Q::BYTES)
+        .zip(x.chunks_exact(Q::RUNS * rows));
     for (index, (bytes, x)) in blocks.enumerate() {
         for run in 0..Q::RUNS {
             strip.prefetch(index * Q::BYTES + run * run_bytes, run_bytes);

@@ -167,7 +167,12 @@ impl Packed {
         let wanted = ((length - step) * size).saturating_sub(lead);
         let streams = from_fn(|n| {
             let bytes = &self.memory[self.start + (strips.start + n * length + step) * size..];
-            Strip { bytes: &bytes[..size], ahead: bytes.as_ptr().wrapping_add(lead), wanted, cache }
+            Strip {
+                bytes: &bytes[..size],
+                ahead: bytes.as_ptr().wrapping_add(lead),
+                wanted,
+                cache,
+            }
         });
         if step == 0 {
             for offset in (0..lead).step_by(CACHE_LINE) {
@@ -197,7 +202,12 @@ pub(super) struct Strip<'a> {
 impl<'a> Strip<'a> {
     /// `next` is fetched while `bytes` are read.
     pub(super) fn followed_by(bytes: &'a [u8], next: &[u8]) -> Self {
-        Self { bytes, ahead: next.as_ptr(), wanted: next.len(), cache: Reading::here().cache }
+        Self {
+            bytes,
+            ahead: next.as_ptr(),
+            wanted: next.len(),
+            cache: Reading::here().cache,
+        }
     }
 
     /// Fetches what lies ahead of `length` bytes from `offset`.
@@ -205,7 +215,10 @@ impl<'a> Strip<'a> {
     fn prefetch(self, offset: usize, length: usize) {
         if offset < self.wanted {
             for line in 0..length.div_ceil(CACHE_LINE) {
-                prefetch(self.ahead.wrapping_add(offset + line * CACHE_LINE), self.cache);
+                prefetch(
+                    self.ahead.wrapping_add(offset + line * CACHE_LINE),
+                    self.cache,
+                );
             }
         }
     }

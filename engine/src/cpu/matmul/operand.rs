@@ -32,7 +32,10 @@ impl ByteLine {
         const ROUND: f32 = (3 << 22) as f32;
         let mut largest = simd.splat(0.0);
         for v in 0..S::VECTORS {
-            let size = simd.and(simd.as_words(line.get(simd, v)), simd.splat_word(u32::MAX >> 1));
+            let size = simd.and(
+                simd.as_words(line.get(simd, v)),
+                simd.splat_word(u32::MAX >> 1),
+            );
             largest = simd.max(largest, simd.as_floats(size));
         }
         let largest = simd.max_lane(largest).max(128.0 * f32::MIN_POSITIVE);
@@ -44,8 +47,16 @@ impl ByteLine {
             let half = 2 * v / S::VECTORS;
             sums[half] = simd.add(sums[half], simd.sub(code, round));
         }
-        let half_sums = [scale * simd.sum_lanes(sums[0]), scale * simd.sum_lanes(sums[1])];
-        Self { codes, scale, sum: half_sums[0] + half_sums[1], half_sums }
+        let half_sums = [
+            scale * simd.sum_lanes(sums[0]),
+            scale * simd.sum_lanes(sums[1]),
+        ];
+        Self {
+            codes,
+            scale,
+            sum: half_sums[0] + half_sums[1],
+            half_sums,
+        }
     }
 }
 
@@ -111,7 +122,11 @@ pub(in crate::cpu) struct Input<'a> {
 impl<'a> Input<'a> {
     pub(in crate::cpu) fn new(values: &'a [f32], width: usize) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        Self { values, width, id: NEXT_ID.fetch_add(1, Relaxed) }
+        Self {
+            values,
+            width,
+            id: NEXT_ID.fetch_add(1, Relaxed),
+        }
     }
 
     pub(super) fn rows(self) -> usize {
@@ -147,7 +162,12 @@ impl SlabInput {
         if !std::mem::replace(&mut self.has_form[form as usize], true) {
             let mut room = [0; 2];
             room[form as usize] = self.lines;
-            fill(isa, self.slabs.writer(room)(form, self.lines), input, &self.rows);
+            fill(
+                isa,
+                self.slabs.writer(room)(form, self.lines),
+                input,
+                &self.rows,
+            );
         }
     }
 

@@ -62,13 +62,17 @@ pub(in crate::cpu) fn pack<'a>(
         let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
         let helpers: Vec<_> = (1..threads).filter_map(spawn).collect();
         work()?;
-        helpers.into_iter().try_for_each(|helper| helper.join().expect("packing does not panic"))
+        helpers
+            .into_iter()
+            .try_for_each(|helper| helper.join().expect("packing does not panic"))
     })?;
     Ok(describe(linears, &Arc::new(memory)))
 }
 
 fn strip_bytes(weight: &Matrix) -> usize {
-    LINE * weight.format().bytes(weight.columns().next_multiple_of(LINE))
+    LINE * weight
+        .format()
+        .bytes(weight.columns().next_multiple_of(LINE))
 }
 
 /// The room for a matrix, after which the next is aligned.
@@ -91,7 +95,9 @@ fn map(bytes: usize) -> Result<MmapMut> {
 fn fill(weight: &Matrix, memory: &mut [u8]) -> Result<()> {
     let (bytes, row_bytes) = (weight.read()?, weight.format().bytes(weight.columns()));
     let (interleave, _) = codec(weight.format());
-    for (rows, strip) in bytes.chunks(LINE * row_bytes).zip(memory.chunks_mut(strip_bytes(weight)))
+    for (rows, strip) in bytes
+        .chunks(LINE * row_bytes)
+        .zip(memory.chunks_mut(strip_bytes(weight)))
     {
         interleave(rows, row_bytes, strip);
     }
@@ -110,7 +116,11 @@ fn describe<'a>(linears: impl Iterator<Item = &'a Linear>, memory: &Arc<MmapMut>
             block_bytes: LINE * format.bytes(format.block_values()),
             shape: weight.shape(),
             kernel: codec(format).1,
-            bias: bias.iter().flat_map(|bias| bias.chunks(LINE)).map(Line::padded).collect(),
+            bias: bias
+                .iter()
+                .flat_map(|bias| bias.chunks(LINE))
+                .map(Line::padded)
+                .collect(),
         }
     };
     linears.map(packed).collect()
@@ -143,7 +153,12 @@ pub(super) fn interleave_floats<F: Float>(rows: &[u8], row_bytes: usize, strip: 
 #[inline(never)]
 fn riffle<T: Copy>(from: &[T], to: &mut [T]) {
     let (first, second) = from.split_at(from.len() / 2);
-    for (pair, (&first, &second)) in to.as_chunks_mut().0.iter_mut().zip(first.iter().zip(second)) {
+    for (pair, (&first, &second)) in to
+        .as_chunks_mut()
+        .0
+        .iter_mut()
+        .zip(first.iter().zip(second))
+    {
         *pair = [first, second];
     }
 }
@@ -151,7 +166,11 @@ fn riffle<T: Copy>(from: &[T], to: &mut [T]) {
 pub(super) fn interleave_blocks<Q: Quantized>(rows: &[u8], row_bytes: usize, strip: &mut [u8]) {
     let size = Q::BYTES / LINE;
     let (odd, odd_size) = (Q::ODD_BYTES, Q::ODD_BYTES.len());
-    let words = if odd.start == 0 { odd.end..size } else { 0..odd.start };
+    let words = if odd.start == 0 {
+        odd.end..size
+    } else {
+        0..odd.start
+    };
     for (index, all_rows) in strip.chunks_exact_mut(LINE * size).enumerate() {
         let (all_odd, all_words) = all_rows.split_at_mut(LINE * odd_size);
         let all_words = bytemuck::cast_slice_mut::<u8, Column>(all_words);
@@ -164,7 +183,12 @@ pub(super) fn interleave_blocks<Q: Quantized>(rows: &[u8], row_bytes: usize, str
             for (field, &byte) in (halves.len()..).zip(singles) {
                 all_odd[field * LINE + row] = byte;
             }
-            for (word, column) in block[words.clone()].as_chunks().0.iter().zip(&mut *all_words) {
+            for (word, column) in block[words.clone()]
+                .as_chunks()
+                .0
+                .iter()
+                .zip(&mut *all_words)
+            {
                 column[row] = u32::from_le_bytes(*word);
             }
         }

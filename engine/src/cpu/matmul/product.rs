@@ -51,6 +51,8 @@ impl Product {
     }
 
     pub(in crate::cpu) fn copy_row(&self, matrix: usize, row: usize, to: &mut [f32]) {
-        self.row(matrix, row).zip(to.chunks_mut(LINE)).for_each(|(line, to)| line.copy_to(to));
+        self.row(matrix, row)
+            .zip(to.chunks_mut(LINE))
+            .for_each(|(line, to)| line.copy_to(to));
     }
 }

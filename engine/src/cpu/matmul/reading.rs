@@ -19,11 +19,27 @@ const LEAST_LEAD: usize = 768;
 
 impl Reading {
     /// Its cores wait long for memory, and hide that behind more streams.
-    const INTEL: Self = Self { streams: 4, in_flight: 4096, cache: Second };
+    const INTEL: Self = Self {
+        streams: 4,
+        in_flight: 4096,
+        cache: Second,
+    };
     /// AMD's cores keep one stream fullest. Asking for the first cache slows Zen 4 down.
-    const ZEN: Self = Self { streams: 1, in_flight: 8192, cache: Second };
-    const ZEN_5: Self = Self { streams: 1, in_flight: 4096, cache: First };
-    const OTHER: Self = Self { streams: 2, in_flight: 4096, cache: First };
+    const ZEN: Self = Self {
+        streams: 1,
+        in_flight: 8192,
+        cache: Second,
+    };
+    const ZEN_5: Self = Self {
+        streams: 1,
+        in_flight: 4096,
+        cache: First,
+    };
+    const OTHER: Self = Self {
+        streams: 2,
+        in_flight: 4096,
+        cache: First,
+    };
 
     pub(super) fn here() -> Self {
         // In a virtual machine, asking takes microseconds.
@@ -52,7 +68,10 @@ fn maker_and_family() -> ([u8; 4], u32) {
     {
         use std::arch::x86_64::__cpuid;
         let version = __cpuid(1).eax;
-        (__cpuid(0).ebx.to_le_bytes(), (version >> 8 & 0xf) + (version >> 20 & 0xff))
+        (
+            __cpuid(0).ebx.to_le_bytes(),
+            (version >> 8 & 0xf) + (version >> 20 & 0xff),
+        )
     }
     #[cfg(not(target_arch = "x86_64"))]
     ([0; 4], 0)

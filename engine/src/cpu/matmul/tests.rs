@@ -12,15 +12,30 @@ use crate::{
 /// Integers up to 127, which bf16 holds exactly. Each line reaches 127, so 8 bits do too, and any
 /// error is the kernel's own.
 fn exact_input(rng: &mut ChaCha8Rng, columns: usize) -> Vec<f32> {
-    let value = |column| if column % LINE == 5 { 127 } else { rng.random_range(-127..=127) };
-    (0..columns).map(value).map(|x: i8| f32::from(x) / 64.0).collect()
+    let value = |column| {
+        if column % LINE == 5 {
+            127
+        } else {
+            rng.random_range(-127..=127)
+        }
+    };
+    (0..columns)
+        .map(value)
+        .map(|x: i8| f32::from(x) / 64.0)
+        .collect()
 }
 
 fn check(linear: &Linear, x: &[f32]) {
     let (outputs, columns) = (linear.weight.rows(), linear.weight.columns());
     let wide = |row: &[f32]| row.iter().map(|&x| x.into()).collect::<Vec<f64>>();
-    let expected: Vec<_> = x.chunks(columns).map(|x| naive::linear(linear, &wide(x))).collect();
-    let size = expected.iter().flatten().fold(1.0, |size: f64, y| size.max(y.abs()));
+    let expected: Vec<_> = x
+        .chunks(columns)
+        .map(|x| naive::linear(linear, &wide(x)))
+        .collect();
+    let size = expected
+        .iter()
+        .flatten()
+        .fold(1.0, |size: f64, y| size.max(y.abs()));
     for cpu in test_cpus() {
         let (packed, mut product) = (pack([linear].into_iter(), 1).unwrap(), Product::default());
         product.compute(&mut cpu.workspace().team, &packed, Input::new(x, columns));
@@ -53,7 +68,11 @@ fn kernels_equal_the_naive_product() {
                 rng.random_range(33..70)
             };
             let block = format.block_values();
-            let columns = if block == 1 { rng.random_range(1..100) } else { 2 * block };
+            let columns = if block == 1 {
+                rng.random_range(1..100)
+            } else {
+                2 * block
+            };
             let weight = Matrix::random(format, outputs, columns, rng.random(), 0.1).unwrap();
             let bias = (rows % 7 != 0).then(|| exact_input(rng, outputs));
             let x: Vec<_> = (0..rows).flat_map(|_| exact_input(rng, columns)).collect();
@@ -79,7 +98,9 @@ fn the_largest_codes_do_not_overflow() {
     ];
     for (format, block) in blocks {
         let columns = format.block_values();
-        let linear = Matrix::from_bytes(format, 1, columns, block).unwrap().into();
+        let linear = Matrix::from_bytes(format, 1, columns, block)
+            .unwrap()
+            .into();
         check(&linear, &vec![1.0; columns]);
         check(&linear, &vec![-1.0; 2 * columns]);
     }

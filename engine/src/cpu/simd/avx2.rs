@@ -4,7 +4,12 @@ use std::arch::x86_64::*;
 
 use super::{Simd, intrinsics, products_in_16_bits, token};
 
-token!(Avx2, "AVX2", is_x86_feature_detected, ["avx2", "fma", "f16c"]);
+token!(
+    Avx2,
+    "AVX2",
+    is_x86_feature_detected,
+    ["avx2", "fma", "f16c"]
+);
 
 // SAFETY: both vectors are eight 32-bit lanes.
 unsafe impl Simd for Avx2 {

@@ -4,8 +4,18 @@ use std::arch::x86_64::*;
 
 use super::{Bf16Pairs, LINE, Line, Simd, Token, intrinsics, products_in_16_bits, token};
 
-token!(Avx512, "AVX-512", is_x86_feature_detected, ["avx512f", "avx512bw"]);
-token!(Avx512Vnni, "AVX-512 VNNI", is_x86_feature_detected, ["avx512f", "avx512bw", "avx512vnni"]);
+token!(
+    Avx512,
+    "AVX-512",
+    is_x86_feature_detected,
+    ["avx512f", "avx512bw"]
+);
+token!(
+    Avx512Vnni,
+    "AVX-512 VNNI",
+    is_x86_feature_detected,
+    ["avx512f", "avx512bw", "avx512vnni"]
+);
 token!(
     Avx512Bf16,
     "AVX-512 bf16",

@@ -94,11 +94,14 @@ pub(in crate::cpu) fn add_lines<'a>(
     factor: f32,
     lines: impl Iterator<Item = &'a Line>,
 ) {
-    vectorized!(isa, |simd| for (sums, line) in sums.chunks_mut(LINE).zip(lines) {
-        let mut sum = Line::padded(sums);
-        sum.add_scaled(simd, factor, line);
-        sum.copy_to(sums);
-    });
+    vectorized!(
+        isa,
+        |simd| for (sums, line) in sums.chunks_mut(LINE).zip(lines) {
+            let mut sum = Line::padded(sums);
+            sum.add_scaled(simd, factor, line);
+            sum.copy_to(sums);
+        }
+    );
 }
 
 impl Deref for Line {

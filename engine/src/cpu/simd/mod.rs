@@ -87,21 +87,36 @@ pub(super) unsafe trait Simd: Token {
     #[inline(always)]
     fn load(self, values: &[f32]) -> Self::Floats {
         // SAFETY: the slice is as long as the vector, which is plain data.
-        unsafe { values[..Self::LANES].as_ptr().cast::<Self::Floats>().read_unaligned() }
+        unsafe {
+            values[..Self::LANES]
+                .as_ptr()
+                .cast::<Self::Floats>()
+                .read_unaligned()
+        }
     }
 
     /// The first `LANES` words.
     #[inline(always)]
     fn load_words(self, bytes: &[u8]) -> Self::Words {
         // SAFETY: the slice is as long as the vector, which is plain data.
-        unsafe { bytes[..4 * Self::LANES].as_ptr().cast::<Self::Words>().read_unaligned() }
+        unsafe {
+            bytes[..4 * Self::LANES]
+                .as_ptr()
+                .cast::<Self::Words>()
+                .read_unaligned()
+        }
     }
 
     /// Overwrites the first `LANES` values.
     #[inline(always)]
     fn store(self, vector: Self::Floats, values: &mut [f32]) {
         // SAFETY: the slice is as long as the vector, which is plain data.
-        unsafe { values[..Self::LANES].as_mut_ptr().cast::<Self::Floats>().write_unaligned(vector) }
+        unsafe {
+            values[..Self::LANES]
+                .as_mut_ptr()
+                .cast::<Self::Floats>()
+                .write_unaligned(vector)
+        }
     }
 
     #[inline(always)]
@@ -118,7 +133,10 @@ pub(super) unsafe trait Simd: Token {
 }
 
 /// Multiplies bf16 values that lie two to a word, the first in the low half.
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused, reason = "only x86-64 has such pairs"))]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    allow(unused, reason = "only x86-64 has such pairs")
+)]
 pub(super) trait Bf16Pairs: Simd {
     fn round_to_pairs(self, line: &Line) -> [u32; LINE / 2];
 

@@ -5,7 +5,12 @@ use std::arch::{aarch64::*, asm};
 use super::{Simd, Token, intrinsics, products_in_16_bits, token};
 
 token!(Neon, "NEON", is_aarch64_feature_detected, ["neon"]);
-token!(NeonDot, "NEON dotprod", is_aarch64_feature_detected, ["neon", "dotprod"]);
+token!(
+    NeonDot,
+    "NEON dotprod",
+    is_aarch64_feature_detected,
+    ["neon", "dotprod"]
+);
 
 /// # Safety
 /// The token must prove NEON.

@@ -95,8 +95,11 @@ unsafe impl<const N: usize> Simd for Portable<N> {
         for (words, x) in codes.iter().zip(x) {
             for (sum, word) in sums.iter_mut().zip(words) {
                 for (code, &x) in word.to_le_bytes().into_iter().zip(x) {
-                    let code: i32 =
-                        if Self::SIGNED_BYTES { code.cast_signed().into() } else { code.into() };
+                    let code: i32 = if Self::SIGNED_BYTES {
+                        code.cast_signed().into()
+                    } else {
+                        code.into()
+                    };
                     *sum += code * i32::from(x);
                 }
             }

@@ -45,15 +45,22 @@ pub(in crate::gpu) struct Layout {
 
 impl Layout {
     pub(in crate::gpu) fn of(format: Format) -> Self {
-        let id =
-            FORMATS.iter().position(|entry| entry.0 == format).expect("every format is listed");
+        let id = FORMATS
+            .iter()
+            .position(|entry| entry.0 == format)
+            .expect("every format is listed");
         let values = format.block_values().max(CHUNK);
         let (bytes, spare) = (format.bytes(values), format.bytes(values) % 16);
         let (planes, rest) = match FORMATS[id].2 {
             Rest::First => (spare..bytes, 0..spare),
             Rest::Last => (0..bytes - spare, bytes - spare..bytes),
         };
-        Self { id: id as u32, values, planes, rest }
+        Self {
+            id: id as u32,
+            values,
+            planes,
+            rest,
+        }
     }
 }
 
@@ -78,7 +85,10 @@ impl Formats {
     }
 
     fn members(self) -> impl Iterator<Item = (Format, &'static str)> {
-        let members = FORMATS.iter().enumerate().filter(move |(id, _)| self.0 >> id & 1 == 1);
+        let members = FORMATS
+            .iter()
+            .enumerate()
+            .filter(move |(id, _)| self.0 >> id & 1 == 1);
         members.map(|(_, &(format, source, _))| (format, source))
     }
 
@@ -88,10 +98,17 @@ impl Formats {
         let (mut fetch, mut decode) = (String::new(), String::new());
         let mut members = self.members().peekable();
         while let Some((format, own)) = members.next() {
-            let Layout { id, values, planes, rest } = Layout::of(format);
+            let Layout {
+                id,
+                values,
+                planes,
+                rest,
+            } = Layout::of(format);
             let (parts, planes, rest) = (values / CHUNK, planes.len() / 16, rest.len());
             let name = format!("{format:?}").to_lowercase();
-            let guard = members.peek().map(|_| format!("if line.matrix.format == {id}u"));
+            let guard = members
+                .peek()
+                .map(|_| format!("if line.matrix.format == {id}u"));
             let guard = guard.unwrap_or_default();
             let block = format!("block_at(line, chunk, {parts}u, {planes}u, {rest}u)");
             fetch += &format!("{guard} {{ return {name}_fetch({block}, chunk % {parts}u); }}\n");
@@ -108,6 +125,7 @@ impl Formats {
 
 impl fmt::Display for Formats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.members().try_for_each(|(format, _)| write!(f, " {format:?}"))
+        self.members()
+            .try_for_each(|(format, _)| write!(f, " {format:?}"))
     }
 }

@@ -47,7 +47,11 @@ impl Kernel {
     fn source(self) -> &'static str {
         match self {
             Self::StreamDense => {
-                shaders!("products/product", "products/stream", "products/stream_dense")
+                shaders!(
+                    "products/product",
+                    "products/stream",
+                    "products/stream_dense"
+                )
             }
             Self::StreamUp => shaders!(
                 "products/product",
@@ -63,7 +67,11 @@ impl Kernel {
                 "library/router"
             ),
             Self::StreamDown => {
-                shaders!("products/product", "products/stream", "products/stream_down")
+                shaders!(
+                    "products/product",
+                    "products/stream",
+                    "products/stream_down"
+                )
             }
             Self::TileDense => shaders!("products/product", "products/tile", "products/tile_dense"),
             Self::TileExperts => {
@@ -90,7 +98,11 @@ impl Kernel {
     pub(super) fn of(self, threads: usize) -> Variant {
         let mut constants = Vec::with_capacity(12);
         constants.push(("THREADS", threads as u32));
-        Variant { kernel: self, constants, formats: Formats::default() }
+        Variant {
+            kernel: self,
+            constants,
+            formats: Formats::default(),
+        }
     }
 }
 
@@ -121,7 +133,12 @@ impl Variant {
     fn label(&self) -> String {
         let constants = self.constants.iter().filter(|(_, value)| *value > 0);
         let constants = constants.map(|(name, value)| format!(" {}={value}", name.to_lowercase()));
-        format!("{:?}{}{}", self.kernel, self.formats, constants.collect::<String>())
+        format!(
+            "{:?}{}{}",
+            self.kernel,
+            self.formats,
+            constants.collect::<String>()
+        )
     }
 
     /// The whole shader, for an adapter with `abilities`.
@@ -156,10 +173,20 @@ impl Variant {
             };
         }
         let cooperative = source.contains("coop_mat");
-        let enables = if cooperative { "enable f16, wgpu_cooperative_matrix;\n" } else { "" };
-        let declarations =
-            constants.iter().map(|(name, value)| format!("const {name} = {value}u;\n"));
-        [enables, &declarations.collect::<String>(), &unroll::unroll(&source, &constants)].concat()
+        let enables = if cooperative {
+            "enable f16, wgpu_cooperative_matrix;\n"
+        } else {
+            ""
+        };
+        let declarations = constants
+            .iter()
+            .map(|(name, value)| format!("const {name} = {value}u;\n"));
+        [
+            enables,
+            &declarations.collect::<String>(),
+            &unroll::unroll(&source, &constants),
+        ]
+        .concat()
     }
 }
 
@@ -178,9 +205,18 @@ impl Variant {
         let shared = module.global_variables.iter().map(|(_, variable)| variable);
         let shared =
             shared.filter(|variable| variable.space == wgpu::naga::AddressSpace::WorkGroup);
-        let bytes: u32 = shared.map(|v| module.types[v.ty].inner.size(module.to_ctx())).sum();
-        assert!(bytes <= 48 << 10, "{} takes {bytes} bytes of workgroup memory", self.label());
-        let options = spv::Options { lang_version: (1, 6), ..Default::default() };
+        let bytes: u32 = shared
+            .map(|v| module.types[v.ty].inner.size(module.to_ctx()))
+            .sum();
+        assert!(
+            bytes <= 48 << 10,
+            "{} takes {bytes} bytes of workgroup memory",
+            self.label()
+        );
+        let options = spv::Options {
+            lang_version: (1, 6),
+            ..Default::default()
+        };
         spv::write_vec(&module, &info, &options, None).unwrap();
     }
 }

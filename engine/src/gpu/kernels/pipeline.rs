@@ -58,13 +58,19 @@ impl Context {
         });
         self.check()?;
         let pipeline = compiled.map_err(|_| self.error(format!("cannot compile {variant:?}")))?;
-        Ok(lock(&self.pipelines.0).entry(variant).or_insert(Arc::new(pipeline)).clone())
+        Ok(lock(&self.pipelines.0)
+            .entry(variant)
+            .or_insert(Arc::new(pipeline))
+            .clone())
     }
 
     fn compile(&self, variant: &Variant, immediate_size: u32) -> Pipeline {
         let (label, source) = (variant.label(), variant.source(&self.abilities));
         let bindings: Vec<_> = source.lines().filter_map(binding).collect();
-        let writable = bindings.iter().map(|&(index, writes)| u32::from(writes) << index).sum();
+        let writable = bindings
+            .iter()
+            .map(|&(index, writes)| u32::from(writes) << index)
+            .sum();
         let entry = |(binding, writes): (u32, bool)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
@@ -75,35 +81,49 @@ impl Context {
             },
             count: None,
         };
-        let layout = self.device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-            label: None,
-            entries: &bindings.into_iter().map(entry).collect::<Vec<_>>(),
-        });
-        let pipeline_layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-            label: None,
-            bind_group_layouts: &[Some(&layout)],
-            immediate_size,
-        });
+        let layout = self
+            .device
+            .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+                label: None,
+                entries: &bindings.into_iter().map(entry).collect::<Vec<_>>(),
+            });
+        let pipeline_layout = self
+            .device
+            .create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+                label: None,
+                bind_group_layouts: &[Some(&layout)],
+                immediate_size,
+            });
         let source = wgpu::ShaderSource::Wgsl(source.into());
-        let descriptor = wgpu::ShaderModuleDescriptor { label: Some(&label), source };
+        let descriptor = wgpu::ShaderModuleDescriptor {
+            label: Some(&label),
+            source,
+        };
         // SAFETY: the shaders are the crate's own. Their loops end and their indices are in range
         // for checked shapes, routes and batches, and for buffers of the sizes that those call for.
         let module = unsafe {
             let checks = wgpu::ShaderRuntimeChecks::unchecked();
             self.device.create_shader_module_trusted(descriptor, checks)
         };
-        let raw = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label: Some(&label),
-            layout: Some(&pipeline_layout),
-            module: &module,
-            entry_point: Some("main"),
-            compilation_options: wgpu::PipelineCompilationOptions {
-                constants: &[],
-                zero_initialize_workgroup_memory: false,
-            },
-            cache: None,
-        });
-        Pipeline { raw, layout, writable, label }
+        let raw = self
+            .device
+            .create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label: Some(&label),
+                layout: Some(&pipeline_layout),
+                module: &module,
+                entry_point: Some("main"),
+                compilation_options: wgpu::PipelineCompilationOptions {
+                    constants: &[],
+                    zero_initialize_workgroup_memory: false,
+                },
+                cache: None,
+            });
+        Pipeline {
+            raw,
+            layout,
+            writable,
+            label,
+        }
     }
 }
 

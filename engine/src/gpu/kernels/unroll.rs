@@ -11,7 +11,10 @@ pub(super) fn unroll(source: &str, constants: &[(&str, u32)]) -> String {
             unrolled += line;
             continue;
         };
-        let named = constants.iter().find(|(name, _)| *name == bound).map(|(_, value)| *value);
+        let named = constants
+            .iter()
+            .find(|(name, _)| *name == bound)
+            .map(|(_, value)| *value);
         let bound = named.or_else(|| bound.strip_suffix('u')?.parse().ok());
         let is_end = |line: &str| line.trim_end().strip_prefix(indent) == Some("}");
         let body: String = lines.by_ref().take_while(|line| !is_end(line)).collect();
@@ -24,8 +27,14 @@ pub(super) fn unroll(source: &str, constants: &[(&str, u32)]) -> String {
 }
 
 fn marked_loop(line: &str) -> Option<(&str, &str, &str)> {
-    let (indent, header) =
-        line.trim_end().strip_suffix("{ // unrolled")?.split_once("for (var ")?;
+    let (indent, header) = line
+        .trim_end()
+        .strip_suffix("{ // unrolled")?
+        .split_once("for (var ")?;
     let (counter, rest) = header.split_once(" = 0u; ")?;
-    Some((indent, counter, rest.split_once(" < ")?.1.split_once(';')?.0))
+    Some((
+        indent,
+        counter,
+        rest.split_once(" < ")?.1.split_once(';')?.0,
+    ))
 }

@@ -43,7 +43,12 @@ pub(super) struct Bank {
 }
 
 pub(super) fn band_bytes(shape: Shape) -> usize {
-    let Layout { values, planes, rest, .. } = Layout::of(shape.format);
+    let Layout {
+        values,
+        planes,
+        rest,
+        ..
+    } = Layout::of(shape.format);
     let blocks = shape.columns.div_ceil(values) * BAND;
     blocks * planes.len() + (blocks * rest.len()).next_multiple_of(VECTOR)
 }
@@ -72,7 +77,12 @@ impl Outline {
         matrices: impl ExactSizeIterator<Item = Option<(Shape, &'a [f32])>>,
     ) -> Self {
         let bytes = table_bytes(matrices.len());
-        let mut outline = Self { table: Vec::new(), terms: Vec::new(), bytes, biased: false };
+        let mut outline = Self {
+            table: Vec::new(),
+            terms: Vec::new(),
+            bytes,
+            biased: false,
+        };
         for matrix in matrices {
             let entry = matrix.map_or([0; 4], |(shape, bias)| outline.push(shape, bias));
             outline.table.push(entry);
@@ -93,8 +103,20 @@ impl Outline {
 
     /// The bank in these buffers, whose contents are still to be written.
     pub(super) fn into_bank(self, weights: Buffer, row_terms: Buffer) -> Bank {
-        let Self { table, terms, bytes, biased } = self;
-        Bank { weights, row_terms, table, rows: terms.len(), bytes, biased }
+        let Self {
+            table,
+            terms,
+            bytes,
+            biased,
+        } = self;
+        Bank {
+            weights,
+            row_terms,
+            table,
+            rows: terms.len(),
+            bytes,
+            biased,
+        }
     }
 }
 
@@ -116,18 +138,25 @@ impl Bank {
         let bank = outline.into_bank(weights, row_terms);
         let mut uploads = Vec::new();
         for (index, linear) in linears.iter().enumerate() {
-            let Some(Linear { weight: matrix, .. }) = linear else { continue };
+            let Some(Linear { weight: matrix, .. }) = linear else {
+                continue;
+            };
             let (start, band) = (bank.start(index), band_bytes(matrix.shape()));
             let at_once = (UPLOAD / band * BAND).max(1).next_multiple_of(CHUNK);
-            let upload =
-                |rows: Range<usize>| Upload { matrix, at: start + rows.start / BAND * band, rows };
+            let upload = |rows: Range<usize>| Upload {
+                matrix,
+                at: start + rows.start / BAND * band,
+                rows,
+            };
             uploads.extend(slabs(matrix.rows(), at_once).map(upload));
         }
-        gpu.queue.write_buffer(&bank.weights, 0, bytemuck::cast_slice(&bank.table));
+        gpu.queue
+            .write_buffer(&bank.weights, 0, bytemuck::cast_slice(&bank.table));
         send(gpu, &bank.weights, uploads, bank.bytes)?;
         let (variant, grid) = bank.measuring();
         let measure = gpu.command(variant, &[&bank.weights, &bank.row_terms], &(), grid)?;
-        gpu.queue.submit([encode(&gpu.device, &[measure], None).finish()]);
+        gpu.queue
+            .submit([encode(&gpu.device, &[measure], None).finish()]);
         gpu.check().map(|()| bank)
     }
 
@@ -138,7 +167,12 @@ impl Bank {
 
     /// The kernel and grid that find each row's scale, once the weights are there.
     pub(super) fn measuring(&self) -> (Variant, [usize; 3]) {
-        let tallest = self.table.iter().map(|entry| entry[1] as usize).max().unwrap_or(0);
+        let tallest = self
+            .table
+            .iter()
+            .map(|entry| entry[1] as usize)
+            .max()
+            .unwrap_or(0);
         let variant = Kernel::Measure.of(THREADS).reading(formats(&self.table));
         (variant, [tallest.div_ceil(THREADS), self.table.len(), 1])
     }
@@ -166,7 +200,9 @@ fn send(gpu: &Context, weights: &Buffer, uploads: Vec<Upload>, bytes: usize) -> 
     let load = |_| -> Result<()> {
         let (mut arranged, mut unsettled) = (Vec::new(), 0);
         loop {
-            let Some(Upload { matrix, rows, at }) = lock(&uploads).next() else { return Ok(()) };
+            let Some(Upload { matrix, rows, at }) = lock(&uploads).next() else {
+                return Ok(());
+            };
             arrange(&matrix.slice_rows(rows), &mut arranged)?;
             gpu.queue.write_buffer(weights, at as u64, &arranged);
             // wgpu keeps a copy of each write until it has run.
@@ -182,7 +218,12 @@ fn send(gpu: &Context, weights: &Buffer, uploads: Vec<Upload>, bytes: usize) -> 
 
 /// Reads `matrix` into `arranged`, band after band.
 pub(super) fn arrange(matrix: &Matrix, arranged: &mut Vec<u8>) -> Result<()> {
-    let Layout { values, planes, rest, .. } = Layout::of(matrix.format());
+    let Layout {
+        values,
+        planes,
+        rest,
+        ..
+    } = Layout::of(matrix.format());
     let (block_bytes, blocks) = (planes.len() + rest.len(), matrix.columns().div_ceil(values));
     let stored = matrix.read()?;
     arranged.clear();
@@ -192,7 +233,11 @@ pub(super) fn arrange(matrix: &Matrix, arranged: &mut Vec<u8>) -> Result<()> {
     let bands = arranged.chunks_mut(band_bytes(matrix.shape()));
     for (band, rows) in bands.zip(stored.chunks(BAND * row_bytes)) {
         let (vectors, rests) = band.split_at_mut(blocks * BAND * planes.len());
-        let vectors = vectors.as_chunks_mut::<VECTOR>().0.as_chunks_mut::<BAND>().0;
+        let vectors = vectors
+            .as_chunks_mut::<VECTOR>()
+            .0
+            .as_chunks_mut::<BAND>()
+            .0;
         for (index, mut row) in rows.chunks(row_bytes).enumerate() {
             if row_bytes < whole_blocks.len() {
                 whole_blocks[..row_bytes].copy_from_slice(row);

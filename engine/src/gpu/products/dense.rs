@@ -58,12 +58,17 @@ impl Dense {
         }
         let load = |stack: &Vec<Linear>| {
             let bank = Bank::load(gpu, &stack.iter().map(Some).collect::<Vec<_>>())?;
-            Ok((bank, stack.iter().map(|linear| linear.weight.format()).collect()))
+            Ok((
+                bank,
+                stack.iter().map(|linear| linear.weight.format()).collect(),
+            ))
         };
         Ok(Self {
             gpu: gpu.clone(),
             input_width: linears[0].weight.columns(),
-            width: linears.iter().fold(0, |width, linear| padded(width) + linear.weight.rows()),
+            width: linears
+                .iter()
+                .fold(0, |width, linear| padded(width) + linear.weight.rows()),
             banks: stacks.iter().map(load).collect::<Result<_>>()?,
         })
     }
@@ -75,7 +80,10 @@ impl Dense {
         output: Output,
     ) -> Result<()> {
         let (abilities, tokens) = (&self.gpu.abilities, input.view.count());
-        let exact = self.banks.iter().any(|(_, formats)| formats.need_full_precision());
+        let exact = self
+            .banks
+            .iter()
+            .any(|(_, formats)| formats.need_full_precision());
         let halves = match dense_dataflow(tokens, self.width) {
             DataflowPolicy::WeightStationary if !exact => {
                 Some(input.to_halves(work, [Scratch::Halves, Scratch::HalfScales], None)?)
@@ -90,14 +98,25 @@ impl Dense {
             product.biased = bank.biased.into();
             let (variant, grid, operands) = if let Some(halves) = &halves {
                 let tile = Tile::new(abilities, tokens, 1, bank.rows);
-                let grid =
-                    [tokens.div_ceil(tile.tokens), bank.rows.div_ceil(Tile::columns(false)), 1];
-                (tile.of(Kernel::TileDense, false), grid, [&halves.values, &halves.scales])
+                let grid = [
+                    tokens.div_ceil(tile.tokens),
+                    bank.rows.div_ceil(Tile::columns(false)),
+                    1,
+                ];
+                (
+                    tile.of(Kernel::TileDense, false),
+                    grid,
+                    [&halves.values, &halves.scales],
+                )
             } else {
                 let chunks = input.view.stride() as usize / CHUNK;
                 let stream = Stream::new(abilities, tokens * bank.rows, chunks, false);
                 let variant = stream.of(Kernel::StreamDense, input.norm.is_some());
-                (variant, [tokens, bank.rows / stream.rows, 1], [&input.view.buffer, &gain])
+                (
+                    variant,
+                    [tokens, bank.rows / stream.rows, 1],
+                    [&input.view.buffer, &gain],
+                )
             };
             let buffers = bank.bindings(&output.view.buffer, &operands);
             work.dispatch(variant.reading(*formats), &buffers, &product, grid)?;

@@ -52,19 +52,27 @@ struct Group {
 }
 
 fn piece_bytes(piece: &Expert) -> usize {
-    piece.linears().map(|linear| banked_bytes(linear.weight.shape())).sum()
+    piece
+        .linears()
+        .map(|linear| banked_bytes(linear.weight.shape()))
+        .sum()
 }
 
 /// Cuts `piece` along its intermediate axis into parts of at most `portion` bytes.
 fn cut(piece: &Expert, portion: usize) -> Vec<Expert> {
     let part = |columns: Range<usize>| Expert {
-        gate: piece.gate.as_ref().map(|gate| gate.slice_rows(columns.clone())),
+        gate: piece
+            .gate
+            .as_ref()
+            .map(|gate| gate.slice_rows(columns.clone())),
         up: piece.up.slice_rows(columns.clone()),
         down: piece.down.weight.slice_columns(columns).into(),
     };
     let unit = piece.down.weight.format().block_values().max(CHUNK);
     let units = portion / piece_bytes(&part(0..unit.min(piece.width())));
-    slabs(piece.width(), (units * unit).clamp(unit, MAX_ROWS)).map(part).collect()
+    slabs(piece.width(), (units * unit).clamp(unit, MAX_ROWS))
+        .map(part)
+        .collect()
 }
 
 impl Experts {
@@ -97,7 +105,12 @@ impl Experts {
             Bank::load(gpu, table.as_flattened())
         };
         let banks = groups.iter().map(load).collect::<Result<_>>()?;
-        Ok(Self::new(gpu, parcel.activation(), [parcel.hidden(), parcel.layer_experts()], banks))
+        Ok(Self::new(
+            gpu,
+            parcel.activation(),
+            [parcel.hidden(), parcel.layer_experts()],
+            banks,
+        ))
     }
 
     /// Each of `banks` has three entries for each expert of the layer.
@@ -119,7 +132,14 @@ impl Experts {
         }
         let groups = banks.into_iter().map(Group::new).collect();
         let gated = activation != Activation::Relu2;
-        Self { gpu: gpu.clone(), hidden, layer_experts, gated, product, groups }
+        Self {
+            gpu: gpu.clone(),
+            hidden,
+            layer_experts,
+            gated,
+            product,
+            groups,
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -132,7 +152,11 @@ impl Experts {
     }
 
     fn widest(&self) -> usize {
-        self.groups.iter().map(|group| group.width).max().unwrap_or(0)
+        self.groups
+            .iter()
+            .map(|group| group.width)
+            .max()
+            .unwrap_or(0)
     }
 
     /// How many rows of `per_row` routes [`Self::apply`] takes at a time.
@@ -154,13 +178,17 @@ impl Experts {
         routed: &mut Routed,
         output: Output,
     ) -> Result<()> {
-        let outputs =
-            (0..).map(|index| Output { accumulate: output.accumulate || index > 0, ..output });
+        let outputs = (0..).map(|index| Output {
+            accumulate: output.accumulate || index > 0,
+            ..output
+        });
         let mut groups = self.groups.iter().zip(outputs);
         let (tokens, slots) = (input.view.count(), input.view.count() * routed.per_row);
         let weights = (2 + usize::from(self.gated)) * self.hidden * self.widest();
-        let mut formats =
-            self.groups.iter().flat_map(|group| [group.up_formats, group.down_formats]);
+        let mut formats = self
+            .groups
+            .iter()
+            .flat_map(|group| [group.up_formats, group.down_formats]);
         let exact = formats.any(Formats::need_full_precision);
         match grouped_dataflow(tokens, slots, self.layer_experts, weights) {
             DataflowPolicy::WeightStationary if !exact => {
@@ -198,9 +226,15 @@ impl Experts {
         let gain = input.gain(work)?;
 
         let up = Stream::new(abilities, slots * width, hidden / CHUNK, self.gated);
-        let shape = |kernel| up.of(kernel, input.norm.is_some()).flag("GATED", self.gated);
+        let shape = |kernel| {
+            up.of(kernel, input.norm.is_some())
+                .flag("GATED", self.gated)
+        };
         let (variant, routing) = routed.stream_up(work, tokens, shape)?;
-        let operands: Vec<_> = [&input.view.buffer, &gain].into_iter().chain(&routing).collect();
+        let operands: Vec<_> = [&input.view.buffer, &gain]
+            .into_iter()
+            .chain(&routing)
+            .collect();
         work.dispatch(
             variant.reading(group.up_formats),
             &bank.bindings(&between.buffer, &operands),
@@ -212,8 +246,12 @@ impl Experts {
         )?;
         let down = Stream::new(abilities, tokens * hidden, per_row * width / CHUNK, false);
         work.dispatch(
-            down.of(Kernel::StreamDown, false).reading(group.down_formats),
-            &bank.bindings(&output.view.buffer, &[&between.buffer, &gain, &routed.routes]),
+            down.of(Kernel::StreamDown, false)
+                .reading(group.down_formats),
+            &bank.bindings(
+                &output.view.buffer,
+                &[&between.buffer, &gain, &routed.routes],
+            ),
             &product.between(between.plain(), output),
             [hidden / down.rows, tokens, 1],
         )
@@ -224,7 +262,11 @@ impl Experts {
         work: &mut Work,
         group: &Group,
         (input, halves): (Input, &Halves),
-        &Routed { ref routes, per_row, .. }: &Routed,
+        &Routed {
+            ref routes,
+            per_row,
+            ..
+        }: &Routed,
         output: Output,
     ) -> Result<()> {
         let (bank, tokens) = (&group.bank, input.view.count());
@@ -241,7 +283,9 @@ impl Experts {
         let widths = work.scratch(Scratch::Widths, slots * size_of::<u32>())?;
         let threads = (1 << self.gpu.abilities.threads.ilog2()).min(1024);
         work.dispatch(
-            Kernel::Schedule.of(threads).with("EXPERTS", self.layer_experts.next_multiple_of(512)),
+            Kernel::Schedule
+                .of(threads)
+                .with("EXPERTS", self.layer_experts.next_multiple_of(512)),
             &[&bank.weights, routes, &tiles, &order, &widths],
             &[slots, tile_count, tile.tokens].map(|value| value as u32),
             [1; 3],
@@ -249,22 +293,36 @@ impl Experts {
 
         let between = work.rows(Scratch::Intermediate, slots, width)?;
         work.dispatch(
-            tile.of(Kernel::TileExperts, self.gated).with("WHICH", UP).reading(group.up_formats),
-            &bank.bindings(&between.buffer, &[&halves.values, &halves.scales, &tiles, &order]),
+            tile.of(Kernel::TileExperts, self.gated)
+                .with("WHICH", UP)
+                .reading(group.up_formats),
+            &bank.bindings(
+                &between.buffer,
+                &[&halves.values, &halves.scales, &tiles, &order],
+            ),
             &product.between(input, between.overwritten()),
             [tile_count, width.div_ceil(Tile::columns(self.gated)), 1],
         )?;
         let temporaries = [Scratch::IntermediateHalves, Scratch::IntermediateScales];
-        let halves = between.plain().to_halves(work, temporaries, Some(&widths))?;
+        let halves = between
+            .plain()
+            .to_halves(work, temporaries, Some(&widths))?;
         let terms = work.rows(Scratch::Partials, slots, hidden)?;
         work.dispatch(
-            tile.of(Kernel::TileExperts, false).with("WHICH", DOWN).reading(group.down_formats),
-            &bank.bindings(&terms.buffer, &[&halves.values, &halves.scales, &tiles, &order]),
+            tile.of(Kernel::TileExperts, false)
+                .with("WHICH", DOWN)
+                .reading(group.down_formats),
+            &bank.bindings(
+                &terms.buffer,
+                &[&halves.values, &halves.scales, &tiles, &order],
+            ),
             &product.between(between.plain(), terms.overwritten()),
             [tile_count, hidden.div_ceil(Tile::columns(false)), 1],
         )?;
         work.dispatch(
-            Kernel::Combine.of(THREADS).reading(Formats::from_iter([Format::F32])),
+            Kernel::Combine
+                .of(THREADS)
+                .reading(Formats::from_iter([Format::F32])),
             &bank.bindings(&output.view.buffer, &[&terms.buffer, routes, &widths]),
             &product.between(terms.plain(), output),
             [hidden.div_ceil(THREADS), tokens, 1],
@@ -276,7 +334,9 @@ impl Group {
     fn new(bank: Bank) -> Self {
         let experts: &[[[u32; 4]; 3]] = bank.table.as_chunks().0;
         let shapes = |entries: &[[u32; 4]; 3]| entries.map(|[_, rows, shape, _]| (rows, shape));
-        let alike = experts.iter().all(|entries| shapes(entries) == shapes(&experts[0]));
+        let alike = experts
+            .iter()
+            .all(|entries| shapes(entries) == shapes(&experts[0]));
         let stride = (bank.bytes - table_bytes(bank.table.len())) / experts.len() / VECTOR;
         let widths = experts.iter().map(|entries| entries[UP][1] as usize);
         Self {
@@ -303,7 +363,10 @@ impl Group {
 
 impl ResidentParcel for Experts {
     fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Rows> {
-        let share = Share { resident: Some(self), streamed: None };
+        let share = Share {
+            resident: Some(self),
+            streamed: None,
+        };
         Ok(self.gpu.partial(share, (rows, routes), &mut || ())?.0)
     }
 }

@@ -33,7 +33,10 @@ impl Gain {
     pub(super) fn load(gpu: &Context, norm: &Norm) -> Result<Self> {
         let mut gain = norm.gain.clone();
         gain.resize(padded(gain.len()), 0.0);
-        Ok(Self { buffer: gpu.constant(&gain, "weights")?, epsilon: norm.epsilon })
+        Ok(Self {
+            buffer: gpu.constant(&gain, "weights")?,
+            epsilon: norm.epsilon,
+        })
     }
 }
 
@@ -55,19 +58,33 @@ pub(super) struct Output<'a> {
 
 impl View {
     pub(super) fn plain(&self) -> Input<'_> {
-        Input { view: self, norm: None }
+        Input {
+            view: self,
+            norm: None,
+        }
     }
 
     pub(super) fn normed<'a>(&'a self, gain: &'a Gain) -> Input<'a> {
-        Input { view: self, norm: Some(gain) }
+        Input {
+            view: self,
+            norm: Some(gain),
+        }
     }
 
     pub(super) fn overwritten(&self) -> Output<'_> {
-        Output { view: self, scale: 1.0, accumulate: false }
+        Output {
+            view: self,
+            scale: 1.0,
+            accumulate: false,
+        }
     }
 
     pub(super) fn increased(&self, scale: f32) -> Output<'_> {
-        Output { view: self, scale, accumulate: true }
+        Output {
+            view: self,
+            scale,
+            accumulate: true,
+        }
     }
 }
 
@@ -80,7 +97,10 @@ struct Halves {
 impl Input<'_> {
     /// The gain for a kernel to bind.
     fn gain(&self, work: &mut Work) -> Result<Buffer> {
-        self.norm.map_or_else(|| work.scratch(Scratch::Unused, 16), |gain| Ok(gain.buffer.clone()))
+        self.norm.map_or_else(
+            || work.scratch(Scratch::Unused, 16),
+            |gain| Ok(gain.buffer.clone()),
+        )
     }
 
     /// The rows after their norm, in a temporary.
@@ -116,7 +136,12 @@ impl Input<'_> {
             .flag("RAGGED", widths.is_some());
         let (view, gain) = (self.view, self.gain(work)?);
         let epsilon = self.norm.map_or(0.0, |gain| gain.epsilon);
-        let values = [view.start(), view.stride(), view.width as u32, epsilon.to_bits()];
+        let values = [
+            view.start(),
+            view.stride(),
+            view.width as u32,
+            epsilon.to_bits(),
+        ];
         let buffers = [&view.buffer, &gain, widths.unwrap_or(&gain), output, scales];
         work.dispatch(variant, &buffers, &values, [view.count(), 1, 1])
     }

@@ -61,25 +61,42 @@ impl GpuRouter {
         let logits = work.rows(Scratch::Projected, rows, self.scores.width)?;
         self.scores.apply(work, input, logits.overwritten())?;
         let routes = work.scratch(Scratch::Routes, rows * per_row * size_of::<Route>())?;
-        Ok(Routed { routes, per_row, pending: Some((self, logits.buffer)) })
+        Ok(Routed {
+            routes,
+            per_row,
+            pending: Some((self, logits.buffer)),
+        })
     }
 
     fn configure(&self, variant: Variant) -> Variant {
         let set = |variant: Variant, &(name, value)| variant.with(name, value);
-        self.settings.iter().fold(variant.with("TEAM", self.team), set)
+        self.settings
+            .iter()
+            .fold(variant.with("TEAM", self.team), set)
     }
 }
 
 impl Routed<'_> {
     pub(in crate::gpu) fn given(routes: Buffer, per_row: usize) -> Self {
-        Self { routes, per_row, pending: None }
+        Self {
+            routes,
+            per_row,
+            pending: None,
+        }
     }
 
     /// Fills `routes`, for `rows` rows, unless that has been done.
     pub(in crate::gpu) fn choose(&mut self, work: &mut Work, rows: usize) -> Result<()> {
-        let Some((router, logits)) = self.pending.take() else { return Ok(()) };
+        let Some((router, logits)) = self.pending.take() else {
+            return Ok(());
+        };
         let variant = router.configure(Kernel::Route.of(router.team));
-        work.dispatch(variant, &[&self.routes, &logits, &router.selection_bias], &(), [rows, 1, 1])
+        work.dispatch(
+            variant,
+            &[&self.routes, &logits, &router.selection_bias],
+            &(),
+            [rows, 1, 1],
+        )
     }
 
     /// The kernel, made by `shape`, that streams the up product, and the buffers that it finds its
@@ -90,8 +107,9 @@ impl Routed<'_> {
         rows: usize,
         shape: impl Fn(Kernel) -> Variant,
     ) -> Result<(Variant, Vec<Buffer>)> {
-        if let Some((router, logits)) =
-            self.pending.take_if(|(router, _)| router.team >= QUICK_TEAM)
+        if let Some((router, logits)) = self
+            .pending
+            .take_if(|(router, _)| router.team >= QUICK_TEAM)
         {
             let buffers = vec![self.routes.clone(), logits, router.selection_bias.clone()];
             return Ok((router.configure(shape(Kernel::StreamUpRouting)), buffers));

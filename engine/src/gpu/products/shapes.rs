@@ -59,15 +59,29 @@ impl Stream {
     /// For `outputs` sums over `chunks` chunks each, of one line or, if `gated`, two.
     pub(super) fn new(abilities: &Abilities, outputs: usize, chunks: usize, gated: bool) -> Self {
         // A second output saves loading the input again, but only a head has enough to spare.
-        let rows = if outputs * LEAST_LANES >= 4 * FULL { 2 } else { 1 };
+        let rows = if outputs * LEAST_LANES >= 4 * FULL {
+            2
+        } else {
+            1
+        };
         let most = (1 << abilities.threads.min(512).ilog2()) / BAND;
         let filling = 1 << (FULL * rows / outputs).max(1).ilog2();
-        let lanes = chunks.next_power_of_two().min(filling).clamp(LEAST_LANES, most);
-        Self { threads: lanes * BAND, lines: rows << usize::from(gated), rows: rows * BAND }
+        let lanes = chunks
+            .next_power_of_two()
+            .min(filling)
+            .clamp(LEAST_LANES, most);
+        Self {
+            threads: lanes * BAND,
+            lines: rows << usize::from(gated),
+            rows: rows * BAND,
+        }
     }
 
     pub(super) fn of(&self, kernel: Kernel, normed: bool) -> Variant {
-        kernel.of(self.threads).with("LINES", self.lines).flag("NORMED", normed)
+        kernel
+            .of(self.threads)
+            .with("LINES", self.lines)
+            .flag("NORMED", normed)
     }
 }
 
@@ -83,7 +97,9 @@ pub(super) struct Tile {
 impl Tile {
     /// For about `tokens` rows on each of `matrices` matrices of `lines` rows.
     pub(super) fn new(abilities: &Abilities, tokens: usize, matrices: usize, lines: usize) -> Self {
-        let subgroups = abilities.cooperative_subgroup.map(|size| THREADS / size as usize);
+        let subgroups = abilities
+            .cooperative_subgroup
+            .map(|size| THREADS / size as usize);
         let widest = if subgroups.is_some() { 64 } else { 32 };
         let mut width = tokens.next_power_of_two().clamp(16, widest);
         let workgroups = |width: usize| matrices * tokens.div_ceil(width) * lines.div_ceil(THREADS);
@@ -91,7 +107,11 @@ impl Tile {
             width /= 2;
         }
         let depth = if subgroups.is_some() { 2 } else { 1 };
-        Self { tokens: width, depth, subgroups }
+        Self {
+            tokens: width,
+            depth,
+            subgroups,
+        }
     }
 
     /// Outputs of one token that it computes.
@@ -113,12 +133,19 @@ impl Tile {
 #[cfg(all(test, target_os = "linux"))]
 #[test]
 fn cooperative_tiles_are_valid() {
-    let formats = [crate::Format::Q6_K, crate::Format::BF16].into_iter().collect();
+    let formats = [crate::Format::Q6_K, crate::Format::BF16]
+        .into_iter()
+        .collect();
     for (subgroup, tokens) in [(32, 16), (32, 64), (64, 32), (64, 64)] {
         let abilities = crate::gpu::tests::cooperative(subgroup);
         let tile = Tile::new(&abilities, tokens, 128, 4096);
         assert_eq!(tile.tokens, tokens);
-        tile.of(Kernel::TileDense, false).reading(formats).validate(&abilities);
-        tile.of(Kernel::TileExperts, true).with("WHICH", 1).reading(formats).validate(&abilities);
+        tile.of(Kernel::TileDense, false)
+            .reading(formats)
+            .validate(&abilities);
+        tile.of(Kernel::TileExperts, true)
+            .with("WHICH", 1)
+            .reading(formats)
+            .validate(&abilities);
     }
 }

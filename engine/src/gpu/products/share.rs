@@ -41,11 +41,15 @@ impl Gpu {
             output.accumulate = true;
             Ok(())
         };
-        let resident = share.resident.and_then(|parcel| (parcel as &dyn Any).downcast_ref());
+        let resident = share
+            .resident
+            .and_then(|parcel| (parcel as &dyn Any).downcast_ref());
         if let Some(experts) = resident.filter(|experts: &&Experts| !experts.is_empty()) {
             apply(work, experts)?;
         }
-        let sending = share.streamed.map(|weights| stream(self, work, weights, routes, &mut apply));
+        let sending = share
+            .streamed
+            .map(|weights| stream(self, work, weights, routes, &mut apply));
         if !output.accumulate {
             work.clear(&output.view.buffer, output.view.span());
         }

@@ -47,7 +47,9 @@ pub(in crate::gpu) struct Streamer {
 }
 
 fn sizes(gpu: &Gpu, experts: &[Matrices]) -> Option<Streaming> {
-    let shapes = experts.iter().map(|matrices| matrices.iter().flatten().map(|it| it.shape));
+    let shapes = experts
+        .iter()
+        .map(|matrices| matrices.iter().flatten().map(|it| it.shape));
     let sizes = Streaming::new(gpu.memory.budget(), shapes.clone())?;
     let fits = sizes.bank as usize <= gpu.abilities.binding;
     (fits && shapes.flatten().all(|shape| shape.rows <= MAX_ROWS)).then_some(sizes)
@@ -71,10 +73,21 @@ pub(super) fn stream(
     let mut sending = Duration::ZERO;
     for group in groups(&experts, routes, sizes) {
         let began = Instant::now();
-        let bank = Sender { work, weights, sizes }.send(group.as_flattened())?;
+        let bank = Sender {
+            work,
+            weights,
+            sizes,
+        }
+        .send(group.as_flattened())?;
         sending += began.elapsed();
-        let hidden = group.iter().find_map(|[.., down]| *down).map_or(0, |down| down.shape.rows);
-        applied(work, &Experts::new(gpu, weights.activation(), [hidden, group.len()], vec![bank]))?;
+        let hidden = group
+            .iter()
+            .find_map(|[.., down]| *down)
+            .map_or(0, |down| down.shape.rows);
+        applied(
+            work,
+            &Experts::new(gpu, weights.activation(), [hidden, group.len()], vec![bank]),
+        )?;
     }
     Ok(sending)
 }
@@ -86,18 +99,32 @@ fn groups<'a>(
     sizes: Streaming,
 ) -> Vec<Vec<Matrices<'a>>> {
     let mut routed = vec![false; experts.len()];
-    routes.iter().for_each(|route| routed[route.expert as usize] = true);
+    routes
+        .iter()
+        .for_each(|route| routed[route.expert as usize] = true);
     let (mut groups, mut room) = (Vec::new(), [0; 2]);
-    for (expert, matrices) in experts.iter().enumerate().filter(|(expert, _)| routed[*expert]) {
+    for (expert, matrices) in experts
+        .iter()
+        .enumerate()
+        .filter(|(expert, _)| routed[*expert])
+    {
         let shapes = matrices.iter().flatten().map(|matrix| matrix.shape);
         let bytes: usize = shapes.clone().map(banked_bytes).sum();
-        let terms: usize = shapes.map(|shape| Streaming::term_bytes(shape) as usize).sum();
+        let terms: usize = shapes
+            .map(|shape| Streaming::term_bytes(shape) as usize)
+            .sum();
         if bytes > room[0] || terms > room[1] {
             groups.push(vec![[None; 3]; experts.len()]);
-            room = [sizes.bank as usize - table_bytes(3 * experts.len()), sizes.terms as usize];
+            room = [
+                sizes.bank as usize - table_bytes(3 * experts.len()),
+                sizes.terms as usize,
+            ];
         }
         room = [room[0] - bytes, room[1] - terms];
-        groups.last_mut().into_iter().for_each(|group| group[expert] = *matrices);
+        groups
+            .last_mut()
+            .into_iter()
+            .for_each(|group| group[expert] = *matrices);
     }
     groups
 }
@@ -117,8 +144,12 @@ struct Sender<'a, 'w> {
 impl Sender<'_, '_> {
     fn send(&mut self, matrices: &[Option<Strips>]) -> Result<Bank> {
         let outline = Outline::new(matrices.iter().map(|it| it.map(|it| (it.shape, it.bias))));
-        let weights = self.work.scratch(Scratch::StreamedWeights, self.sizes.bank as usize)?;
-        let terms = self.work.scratch(Scratch::StreamedTerms, self.sizes.terms as usize)?;
+        let weights = self
+            .work
+            .scratch(Scratch::StreamedWeights, self.sizes.bank as usize)?;
+        let terms = self
+            .work
+            .scratch(Scratch::StreamedTerms, self.sizes.terms as usize)?;
         self.work.write(&terms, &outline.terms)?;
         let bank = outline.into_bank(weights, terms);
         self.work.write(&bank.weights, &bank.table)?;
@@ -136,14 +167,18 @@ impl Sender<'_, '_> {
                 let taken = rest.bytes.len().min(self.staging_bytes() - filled) / strip;
                 let (bytes, later) = rest.bytes.split_at(taken * strip);
                 let job = Job::new(rest.shape, taken, filled, to);
-                runs.push(Run { strips: Strips { bytes, ..rest }, job });
+                runs.push(Run {
+                    strips: Strips { bytes, ..rest },
+                    job,
+                });
                 (rest.bytes, filled) = (later, filled + bytes.len());
                 to += taken * banked_bytes(rest.shape) / count;
             }
         }
         self.ship(runs, &bank)?;
         let (variant, grid) = bank.measuring();
-        self.work.dispatch(variant, &[&bank.weights, &bank.row_terms], &(), grid)?;
+        self.work
+            .dispatch(variant, &[&bank.weights, &bank.row_terms], &(), grid)?;
         Ok(bank)
     }
 
@@ -156,10 +191,18 @@ impl Sender<'_, '_> {
         let jobs: Vec<_> = runs.iter().map(|run| run.job).collect();
         let bytes = HEADER + runs.iter().map(|run| run.strips.bytes.len()).sum::<usize>();
         let staging = self.next_staging()?;
-        let unwritable = |cause| self.work.gpu.error(format!("weights cannot be sent: {cause}"));
-        let mut view = staging.get_mapped_range_mut(..bytes as u64).map_err(unwritable)?;
+        let unwritable = |cause| {
+            self.work
+                .gpu
+                .error(format!("weights cannot be sent: {cause}"))
+        };
+        let mut view = staging
+            .get_mapped_range_mut(..bytes as u64)
+            .map_err(unwritable)?;
         let (mut header, mut rest) = view.slice(..).split_at(HEADER);
-        header.slice(..size_of_val(&*jobs)).copy_from_slice(bytemuck::cast_slice(&jobs));
+        header
+            .slice(..size_of_val(&*jobs))
+            .copy_from_slice(bytemuck::cast_slice(&jobs));
         let parts = runs.iter().flat_map(|run| run.strips.bytes.chunks(CHORE));
         let chores = parts.filter_map(|from| {
             let mut to = rest.split_off(..from.len())?;
@@ -180,7 +223,11 @@ impl Sender<'_, '_> {
                 None => Moves::derive(self.work.gpu, shape.format, packer)?,
             };
             moves.apply(self.work, &arrived, &jobs, &bank.weights)?;
-            self.work.recorder.streamer.moves.insert(shape.format, moves);
+            self.work
+                .recorder
+                .streamer
+                .moves
+                .insert(shape.format, moves);
         }
         self.work.flush()?;
         self.work.recorder.streamer.staging.push_back(map(staging));
@@ -192,7 +239,9 @@ impl Sender<'_, '_> {
     fn next_staging(&mut self) -> Result<Buffer> {
         let (gpu, bytes) = (self.work.gpu, self.staging_bytes());
         let ring = &mut self.work.recorder.streamer.staging;
-        let oldest = (ring.len() == STAGING_BUFFERS).then(|| ring.pop_front()).flatten();
+        let oldest = (ring.len() == STAGING_BUFFERS)
+            .then(|| ring.pop_front())
+            .flatten();
         let (buffer, mapped) = match oldest.filter(|(buffer, _)| buffer.bytes() >= bytes) {
             Some(oldest) => oldest,
             None => map(gpu.allocate_writable(bytes, PURPOSE)?),
@@ -207,6 +256,8 @@ impl Sender<'_, '_> {
 fn map(buffer: Buffer) -> (Buffer, Mapped) {
     let mapped = Mapped::default();
     let signal = mapped.clone();
-    buffer.map_async(wgpu::MapMode::Write, .., move |result| _ = signal.set(result));
+    buffer.map_async(wgpu::MapMode::Write, .., move |result| {
+        _ = signal.set(result)
+    });
     (buffer, mapped)
 }

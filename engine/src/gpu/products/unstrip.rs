@@ -46,7 +46,14 @@ impl Job {
         let Layout { id, values, .. } = Layout::of(shape.format);
         let blocks = shape.columns.div_ceil(values);
         let [from, to, band] = [from, to, band_bytes(shape)].map(|bytes| (bytes / WORD) as u32);
-        Self { format: id, from, to, band, tiles: (strips * blocks) as u32, blocks: blocks as u32 }
+        Self {
+            format: id,
+            from,
+            to,
+            band,
+            tiles: (strips * blocks) as u32,
+            blocks: blocks as u32,
+        }
     }
 }
 
@@ -69,10 +76,16 @@ impl Moves {
         })?;
         let in_bank = origins(CHUNK * row, |tile| {
             let mut bands = Vec::new();
-            arrange(&Matrix::from_bytes(format, CHUNK, layout.values, tile)?, &mut bands)?;
+            arrange(
+                &Matrix::from_bytes(format, CHUNK, layout.values, tile)?,
+                &mut bands,
+            )?;
             // A band's padding comes from nowhere.
             let bands = bands.chunks(bands.len() * BAND / CHUNK);
-            Ok(bands.flat_map(|band| &band[..BAND * row]).copied().collect())
+            Ok(bands
+                .flat_map(|band| &band[..BAND * row])
+                .copied()
+                .collect())
         })?;
         let places: HashMap<_, _> = in_strip.into_iter().zip(0u32..).collect();
 
@@ -89,7 +102,10 @@ impl Moves {
             terms.extend(masks.into_iter().flat_map(<[u32; 2]>::from));
         }
         starts.push((words + 1 + terms.len()) as u32);
-        Ok(Self { layout, table: gpu.constant(&[starts, terms].concat(), "streaming weights")? })
+        Ok(Self {
+            layout,
+            table: gpu.constant(&[starts, terms].concat(), "streaming weights")?,
+        })
     }
 
     /// Carries out those of `jobs` that are in this format. `strips` starts with all of them.
@@ -100,11 +116,17 @@ impl Moves {
         jobs: &[Job],
         bank: &Buffer,
     ) -> Result<()> {
-        let Layout { id, planes, rest, .. } = &self.layout;
+        let Layout {
+            id, planes, rest, ..
+        } = &self.layout;
         let variant = (Kernel::Unstrip.of(THREADS).with("FORMAT", *id as usize))
             .with("PLANES", BAND * planes.len() / WORD)
             .with("REST", BAND * rest.len() / WORD);
-        let tiles = jobs.iter().filter(|job| job.format == *id).map(|job| job.tiles as usize).max();
+        let tiles = jobs
+            .iter()
+            .filter(|job| job.format == *id)
+            .map(|job| job.tiles as usize)
+            .max();
         let grid = [tiles.unwrap_or(0).min(MAX_GROUPS), jobs.len(), 1];
         work.dispatch(variant, &[strips, &self.table, bank], &(), grid)
     }
@@ -114,8 +136,11 @@ impl Moves {
 fn origins(length: usize, shuffle: impl Fn(Vec<u8>) -> Result<Vec<u8>>) -> Result<Vec<u32>> {
     let mut origins = vec![0; 8 * length];
     for digit in 0..=(8 * length).ilog2() {
-        let byte =
-            |byte: usize| (0..8).map(|bit| (((8 * byte + bit) >> digit & 1) as u8) << bit).sum();
+        let byte = |byte: usize| {
+            (0..8)
+                .map(|bit| (((8 * byte + bit) >> digit & 1) as u8) << bit)
+                .sum()
+        };
         let shuffled = shuffle((0..length).map(byte).collect())?;
         for (bit, origin) in origins.iter_mut().enumerate() {
             *origin |= u32::from(shuffled[bit / 8] >> (bit % 8) & 1) << digit;

@@ -9,7 +9,13 @@ const HIDDEN: usize = 72;
 const TOKENS: usize = 200;
 
 fn norm(seed: u64, width: usize) -> Norm {
-    Norm { gain: values(seed, width, 0.2).iter().map(|gain| 1.0 + gain).collect(), epsilon: 1e-5 }
+    Norm {
+        gain: values(seed, width, 0.2)
+            .iter()
+            .map(|gain| 1.0 + gain)
+            .collect(),
+        epsilon: 1e-5,
+    }
 }
 
 pub(super) fn attention(heads: usize, kv_heads: usize, head_size: usize) -> Attention {
@@ -57,7 +63,9 @@ pub(super) fn span(sequence: u32, positions: Range<usize>) -> Span {
             .map(|at| (at * at / 3 + sequence as usize) as u32 % 199)
             .collect(),
         start: positions.start,
-        pages: (0..positions.end.div_ceil(PAGE_TOKENS) as u32).map(|p| 2 * p + sequence).collect(),
+        pages: (0..positions.end.div_ceil(PAGE_TOKENS) as u32)
+            .map(|p| 2 * p + sequence)
+            .collect(),
         state: sequence,
         outputs: positions.len(),
     }
@@ -68,10 +76,24 @@ fn long_attention_agrees_with_the_cpu() {
     let per_head = Some([norm(9, 128), norm(10, 128)]);
     let all_heads = Some([norm(9, 3 * 22), norm(10, 22)]);
     let blocks = [
-        Attention { query_key_norms: per_head, ..attention(4, 1, 128) },
-        Attention { window: Some(300), sinks: Some(values(11, 4, 3.0)), ..attention(4, 2, 64) },
-        Attention { query_key_norms: all_heads, rope: None, ..attention(3, 1, 22) },
-        Attention { window: Some(40), ..attention(1, 1, 256) },
+        Attention {
+            query_key_norms: per_head,
+            ..attention(4, 1, 128)
+        },
+        Attention {
+            window: Some(300),
+            sinks: Some(values(11, 4, 3.0)),
+            ..attention(4, 2, 64)
+        },
+        Attention {
+            query_key_norms: all_heads,
+            rope: None,
+            ..attention(3, 1, 22)
+        },
+        Attention {
+            window: Some(40),
+            ..attention(1, 1, 256)
+        },
     ];
     // A long context is made of the first prompt's pages, over and over.
     let late = |positions: Range<usize>| {
@@ -91,7 +113,9 @@ fn long_attention_agrees_with_the_cpu() {
         let (size, model) = (block.head_size, model(Block::Attention(block)));
         let run = |device: &Device| {
             let model = Standalone::load(device, &model).unwrap();
-            steps.clone().map(|spans| model.logits(&Batch { spans }).unwrap())
+            steps
+                .clone()
+                .map(|spans| model.logits(&Batch { spans }).unwrap())
         };
         let expected = run(&cpu());
         for device in test_devices() {
@@ -108,7 +132,10 @@ fn open_steps_share_a_sequence_while_its_cache_grows() {
     let run = |device: &Device| {
         let decoder = Decoder::load(device, &model).unwrap();
         let begin = |positions| {
-            let span = Span { pages: vec![0, 1, 100], ..span(0, positions) };
+            let span = Span {
+                pages: vec![0, 1, 100],
+                ..span(0, positions)
+            };
             let mut step = decoder.begin(&Batch { spans: vec![span] }).unwrap();
             assert_eq!(step.advance().unwrap(), Stop::Head);
             step
@@ -118,32 +145,60 @@ fn open_steps_share_a_sequence_while_its_cache_grows() {
     };
     let expected = run(&cpu());
     for device in test_devices() {
-        run(&device).iter().zip(&expected).for_each(|(a, b)| assert_close(a, b, "an open step"));
+        run(&device)
+            .iter()
+            .zip(&expected)
+            .for_each(|(a, b)| assert_close(a, b, "an open step"));
     }
 }
 
 #[test]
 fn routes_of_many_experts_agree_with_the_cpu() {
-    let sigmoid = Scoring::Sigmoid { selection_bias: values(12, 300, 0.1) };
-    for (scoring, normalize) in
-        [(Scoring::Softmax, false), (Scoring::Softmax, true), (sigmoid, true)]
-    {
+    let sigmoid = Scoring::Sigmoid {
+        selection_bias: values(12, 300, 0.1),
+    };
+    for (scoring, normalize) in [
+        (Scoring::Softmax, false),
+        (Scoring::Softmax, true),
+        (sigmoid, true),
+    ] {
         // Each score comes twice, so that there are ties to break.
-        let scores = linear(Format::F32, 13, 150, HIDDEN).weight.to_values().unwrap().repeat(2);
-        let scores = Matrix::from_values(Format::F32, 300, HIDDEN, &scores).unwrap().into();
+        let scores = linear(Format::F32, 13, 150, HIDDEN)
+            .weight
+            .to_values()
+            .unwrap()
+            .repeat(2);
+        let scores = Matrix::from_values(Format::F32, 300, HIDDEN, &scores)
+            .unwrap()
+            .into();
         let model = model(Block::FeedForward(FeedForward {
             norm: norm(14, HIDDEN),
-            router: Some(Router { scores, scoring, top_k: 7, normalize, scale: 2.5, shared: 2 }),
+            router: Some(Router {
+                scores,
+                scoring,
+                top_k: 7,
+                normalize,
+                scale: 2.5,
+                shared: 2,
+            }),
             experts: layer(Format::F32, 302, HIDDEN, 1),
         }));
         let run = |device: &Device| {
-            let batch = Batch { spans: vec![span(0, 0..6)] };
-            let mut step = Decoder::load(device, &model).unwrap().begin(&batch).unwrap();
+            let batch = Batch {
+                spans: vec![span(0, 0..6)],
+            };
+            let mut step = Decoder::load(device, &model)
+                .unwrap()
+                .begin(&batch)
+                .unwrap();
             assert_eq!(step.advance().unwrap(), Stop::FeedForward(0));
             let (rows, routes) = step.route().unwrap();
-            step.add(&Rows::new(HIDDEN, values(15, 6 * HIDDEN, 0.1)).unwrap()).unwrap();
+            step.add(&Rows::new(HIDDEN, values(15, 6 * HIDDEN, 0.1)).unwrap())
+                .unwrap();
             let mut routes = routes.all().to_vec();
-            routes.chunks_mut(9).for_each(|row| row.sort_by_key(|route| route.expert));
+            routes
+                .chunks_mut(9)
+                .for_each(|row| row.sort_by_key(|route| route.expert));
             let experts: Vec<_> = routes.iter().map(|route| route.expert).collect();
             let weights = Rows::new(1, routes.iter().map(|route| route.weight).collect()).unwrap();
             (experts, [rows, weights, step.final_rows().unwrap()])
@@ -151,7 +206,10 @@ fn routes_of_many_experts_agree_with_the_cpu() {
         let (experts, expected) = run(&cpu());
         for (chosen, found) in test_devices().iter().map(run) {
             assert_eq!(chosen, experts);
-            found.iter().zip(&expected).for_each(|(a, b)| assert_close(a, b, "routing"));
+            found
+                .iter()
+                .zip(&expected)
+                .for_each(|(a, b)| assert_close(a, b, "routing"));
         }
     }
 }

@@ -15,7 +15,9 @@ fn routes(rows: usize, per_row: usize, experts: usize) -> Routes {
 fn exact(layer: &ExpertLayer) -> WholeOperation {
     let widen = |Linear { weight, .. }: &Linear| -> Linear {
         let values = weight.to_values().unwrap();
-        Matrix::from_values(Format::F32, weight.rows(), weight.columns(), &values).unwrap().into()
+        Matrix::from_values(Format::F32, weight.rows(), weight.columns(), &values)
+            .unwrap()
+            .into()
     };
     let expert = |expert: &Expert| Expert {
         gate: expert.gate.as_ref().map(widen),
@@ -23,12 +25,18 @@ fn exact(layer: &ExpertLayer) -> WholeOperation {
         down: widen(&expert.down),
     };
     let experts = layer.experts().iter().map(expert).collect();
-    WholeOperation::load(&cpu(), &ExpertLayer::new(layer.activation(), experts).unwrap()).unwrap()
+    WholeOperation::load(
+        &cpu(),
+        &ExpertLayer::new(layer.activation(), experts).unwrap(),
+    )
+    .unwrap()
 }
 
 #[test]
 fn every_shape_of_workgroup_agrees_with_the_cpu() {
-    let Some(device) = test_devices().into_iter().next() else { return };
+    let Some(device) = test_devices().into_iter().next() else {
+        return;
+    };
     // The widest tiles are chosen only for work that fills a real card.
     let (experts, hidden, width, counts): (_, _, _, &[usize]) = match adapters()[0].software {
         true => (4, 512, 256, &[1, 40]),
@@ -36,40 +44,64 @@ fn every_shape_of_workgroup_agrees_with_the_cpu() {
     };
     for format in [Format::BF16, Format::Q4_K] {
         let layer = layer(format, experts, hidden, width);
-        let (operation, exact) = (WholeOperation::load(&device, &layer).unwrap(), exact(&layer));
+        let (operation, exact) = (
+            WholeOperation::load(&device, &layer).unwrap(),
+            exact(&layer),
+        );
         for &count in counts {
             let rows = Rows::new(hidden, values(9, count * hidden, 1.0)).unwrap();
             let routes = routes(count, 4, experts as usize);
             let found = operation.apply(&rows, &routes).unwrap();
             let context = format!("{format:?}, {count} rows");
             assert_close(&found, &exact.apply(&rows, &routes).unwrap(), &context);
-            assert_eq!(found, operation.apply(&rows, &routes).unwrap(), "{context}: bits changed");
+            assert_eq!(
+                found,
+                operation.apply(&rows, &routes).unwrap(),
+                "{context}: bits changed"
+            );
         }
     }
 }
 
 #[test]
 fn values_beyond_f16_neither_overflow_nor_vanish() {
-    let sized =
-        |seed, deviation| Matrix::random(Format::BF16, 64, 64, seed, deviation).unwrap().into();
+    let sized = |seed, deviation| {
+        Matrix::random(Format::BF16, 64, 64, seed, deviation)
+            .unwrap()
+            .into()
+    };
     for (input, up, down) in [(1e6, 0.1, 0.1), (1e-3, 1e7, 1e-9), (1e-7, 1e-3, 1e12)] {
-        let expert = Expert { gate: None, up: sized(1, up), down: sized(2, down) };
+        let expert = Expert {
+            gate: None,
+            up: sized(1, up),
+            down: sized(2, down),
+        };
         let layer = ExpertLayer::new(Activation::Relu2, vec![expert]).unwrap();
-        for (device, count) in test_devices().iter().flat_map(|device| [(device, 1), (device, 40)])
+        for (device, count) in test_devices()
+            .iter()
+            .flat_map(|device| [(device, 1), (device, 40)])
         {
             let rows = Rows::new(64, values(3, count * 64, input)).unwrap();
             let routes = Routes::dense(count);
-            let found =
-                WholeOperation::load(device, &layer).unwrap().apply(&rows, &routes).unwrap();
+            let found = WholeOperation::load(device, &layer)
+                .unwrap()
+                .apply(&rows, &routes)
+                .unwrap();
             let context = format!("{count} rows near {input}, weights near {up} and {down}");
-            assert_close(&found, &exact(&layer).apply(&rows, &routes).unwrap(), &context);
+            assert_close(
+                &found,
+                &exact(&layer).apply(&rows, &routes).unwrap(),
+                &context,
+            );
         }
     }
 }
 
 #[test]
 fn threads_load_and_compute_on_one_device_at_once() {
-    let Some(device) = test_devices().into_iter().next() else { return };
+    let Some(device) = test_devices().into_iter().next() else {
+        return;
+    };
     let work = |width: usize| {
         let layer = layer(Format::BF16, 4, 64, width);
         for count in [1, 30, 2, 50] {
@@ -77,10 +109,18 @@ fn threads_load_and_compute_on_one_device_at_once() {
             let rows = Rows::new(64, values(width as u64, count * 64, 1.0)).unwrap();
             let routes = routes(count, 2, 4);
             let expected = exact(&layer).apply(&rows, &routes).unwrap();
-            assert_close(&operation.apply(&rows, &routes).unwrap(), &expected, "beside others");
+            assert_close(
+                &operation.apply(&rows, &routes).unwrap(),
+                &expected,
+                "beside others",
+            );
         }
     };
     let before = device.progress();
-    std::thread::scope(|scope| [32, 64, 96].map(|width| scope.spawn(move || work(width))).len());
+    std::thread::scope(|scope| {
+        [32, 64, 96]
+            .map(|width| scope.spawn(move || work(width)))
+            .len()
+    });
     assert!(device.progress() > before);
 }

@@ -15,12 +15,24 @@ crate::conformance::suite!(super::test_devices);
 /// The best adapter, or `None` after saying that the test is skipped.
 fn open(memory: Option<u64>, restrict: impl FnOnce(Abilities) -> Abilities) -> Option<Gpu> {
     if adapters().is_empty() {
-        assert!(std::env::var_os("PARTITA_REQUIRE_GPU").is_none(), "no GPU adapter was found");
+        assert!(
+            std::env::var_os("PARTITA_REQUIRE_GPU").is_none(),
+            "no GPU adapter was found"
+        );
         eprintln!("GPU tests are skipped: no adapter was found");
         return None;
     }
     let connect = |adapter| Connection::new(adapter, restrict(Abilities::of(adapter)));
-    Some(Gpu::open(&GpuOptions { index: None, memory }, connect).unwrap())
+    Some(
+        Gpu::open(
+            &GpuOptions {
+                index: None,
+                memory,
+            },
+            connect,
+        )
+        .unwrap(),
+    )
 }
 
 /// No optional feature, and banks so small that weights and rows are split.
@@ -39,7 +51,10 @@ pub(crate) fn test_devices() -> Vec<Device> {
     static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
     let open_both = || {
         let both = [open(None, |abilities| abilities), open(None, poorest)];
-        both.into_iter().flatten().map(|gpu| Device(Arc::new(gpu))).collect()
+        both.into_iter()
+            .flatten()
+            .map(|gpu| Device(Arc::new(gpu)))
+            .collect()
     };
     DEVICES.get_or_init(open_both).clone()
 }
@@ -63,12 +78,17 @@ fn cpu() -> Device {
 }
 
 fn values(seed: u64, count: usize, deviation: f32) -> Vec<f32> {
-    Matrix::random(Format::F32, 1, count, seed, deviation).unwrap().to_values().unwrap()
+    Matrix::random(Format::F32, 1, count, seed, deviation)
+        .unwrap()
+        .to_values()
+        .unwrap()
 }
 
 /// Keeps the size of its input.
 fn linear(format: Format, seed: u64, rows: usize, columns: usize) -> Linear {
-    Matrix::random(format, rows, columns, seed, (columns as f32).powf(-0.5)).unwrap().into()
+    Matrix::random(format, rows, columns, seed, (columns as f32).powf(-0.5))
+        .unwrap()
+        .into()
 }
 
 fn layer(format: Format, experts: u64, hidden: usize, width: usize) -> ExpertLayer {
@@ -85,9 +105,13 @@ fn layer(format: Format, experts: u64, hidden: usize, width: usize) -> ExpertLay
 fn assert_close(found: &Rows, expected: &Rows, context: &str) {
     assert_eq!(found.values().len(), expected.values().len(), "{context}");
     for (index, (found, expected)) in found.iter().zip(expected.iter()).enumerate() {
-        let pairs = found.iter().zip(expected).map(|(&a, &b)| (f64::from(a), f64::from(b)));
-        let (error, size) =
-            pairs.fold((0.0, 0.0), |(e, s), (a, b)| (e + (a - b).powi(2), s + b * b));
+        let pairs = found
+            .iter()
+            .zip(expected)
+            .map(|(&a, &b)| (f64::from(a), f64::from(b)));
+        let (error, size) = pairs.fold((0.0, 0.0), |(e, s), (a, b)| {
+            (e + (a - b).powi(2), s + b * b)
+        });
         let error = (error / size).sqrt();
         assert!(error <= 3e-3, "{context}: row {index} is off by {error}");
     }

@@ -16,7 +16,11 @@ fn ragged(format: Format, down: Format) -> ExpertLayer {
             ..linear(format, seed, rows, hidden)
         };
         let (gate, up) = (Some(biased(3 * index, width)), biased(3 * index + 1, width));
-        Expert { gate, up, down: linear(down, 3 * index + 2, hidden, width) }
+        Expert {
+            gate,
+            up,
+            down: linear(down, 3 * index + 2, hidden, width),
+        }
     };
     ExpertLayer::new(Activation::swiglu(), (0..5).map(expert).collect()).unwrap()
 }
@@ -28,7 +32,9 @@ fn run(
     spill: &Spill,
     count: usize,
 ) -> (Rows, Rows, Vec<Tally>) {
-    run_routed(placer, layer, spill, count, |index| [0, 3, 4, 1, 3, 0, 4][index % 7])
+    run_routed(placer, layer, spill, count, |index| {
+        [0, 3, 4, 1, 3, 0, 4][index % 7]
+    })
 }
 
 fn run_routed(
@@ -39,54 +45,104 @@ fn run_routed(
     expert: impl Fn(usize) -> u32,
 ) -> (Rows, Rows, Vec<Tally>) {
     let rows = Rows::new(layer.hidden(), values(99, count * layer.hidden(), 1.0)).unwrap();
-    let route = |index| Route { expert: expert(index), weight: 0.5 };
+    let route = |index| Route {
+        expert: expert(index),
+        weight: 0.5,
+    };
     let routes = Routes::new(2, (0..2 * count).map(route).collect()).unwrap();
-    let parcel = placer.load_parcel(&layer.parcel(&layer.pieces()).unwrap(), spill).unwrap();
+    let parcel = placer
+        .load_parcel(&layer.parcel(&layer.pieces()).unwrap(), spill)
+        .unwrap();
     placer.record(Recording::Totals);
     let partial = parcel.partial(&rows, &routes).unwrap();
     let found = reduce([partial], layer.post_reduce(&routes).unwrap()).unwrap();
-    let expected = naive::whole(layer, &rows, &routes).into_iter().map(|it| it as f32).collect();
-    (found, Rows::new(layer.hidden(), expected).unwrap(), placer.account().tallies)
+    let expected = naive::whole(layer, &rows, &routes)
+        .into_iter()
+        .map(|it| it as f32)
+        .collect();
+    (
+        found,
+        Rows::new(layer.hidden(), expected).unwrap(),
+        placer.account().tallies,
+    )
 }
 
 fn placer(memory: u64, experts: ExpertsOn) -> Option<Placer> {
     let gpu = Some(Device(Arc::new(open(Some(memory), |abilities| abilities)?)));
-    Some(Placer::new(cpu(), PlacerOptions { gpu, experts, profiles: None }))
+    Some(Placer::new(
+        cpu(),
+        PlacerOptions {
+            gpu,
+            experts,
+            profiles: None,
+        },
+    ))
 }
 
 #[test]
 fn every_format_streams_from_the_cpus_layout() {
-    let Some(placer) = placer(24 << 20, ExpertsOn::Gpu) else { return };
+    let Some(placer) = placer(24 << 20, ExpertsOn::Gpu) else {
+        return;
+    };
     let mixed = (Format::Q4_K, Format::Q6_K);
     for (format, down) in Format::ALL.iter().map(|&it| (it, it)).chain([mixed]) {
         let (found, expected, tallies) = run(&placer, &ragged(format, down), &Spill::of(0..5), 3);
         assert_close(&found, &expected, &format!("{format} and {down}"));
         let forced = (Processor::Gpu, DecisionReason::FusionOverride);
-        assert!(tallies.iter().all(|tally| (tally.device, tally.reason) == forced));
+        assert!(
+            tallies
+                .iter()
+                .all(|tally| (tally.device, tally.reason) == forced)
+        );
         assert_eq!(tallies[0].family, ProviderOperationFamily::Upload);
     }
 }
 
 #[test]
 fn many_rows_stay_while_several_banks_pass() {
-    let Some(placer) = placer(1 << 20, ExpertsOn::Auto) else { return };
+    let Some(placer) = placer(1 << 20, ExpertsOn::Auto) else {
+        return;
+    };
     let layer = ragged(Format::F16, Format::BF16);
     let (found, expected, tallies) = run(&placer, &layer, &Spill::of([0, 2, 3, 4]), 300);
     assert_close(&found, &expected, "streamed beside a resident expert");
     let placed = |tally: &Tally| (tally.device, tally.dataflow, tally.reason);
-    let streamed = (Processor::Gpu, DataflowPolicy::OutputStationary, DecisionReason::Threshold);
-    assert!(tallies.iter().all(|tally| placed(tally) == streamed), "{tallies:?}");
+    let streamed = (
+        Processor::Gpu,
+        DataflowPolicy::OutputStationary,
+        DecisionReason::Threshold,
+    );
+    assert!(
+        tallies.iter().all(|tally| placed(tally) == streamed),
+        "{tallies:?}"
+    );
 }
 
 #[test]
 fn few_rows_meet_each_expert_where_it_lies() {
-    let Some(placer) = placer(1 << 20, ExpertsOn::Auto) else { return };
-    let (found, expected, tallies) =
-        run(&placer, &ragged(Format::F32, Format::F32), &Spill::of([3]), 2);
+    let Some(placer) = placer(1 << 20, ExpertsOn::Auto) else {
+        return;
+    };
+    let (found, expected, tallies) = run(
+        &placer,
+        &ragged(Format::F32, Format::F32),
+        &Spill::of([3]),
+        2,
+    );
     assert_close(&found, &expected, "split");
-    let placed: Vec<_> = tallies.iter().map(|tally| (tally.device, tally.reason)).collect();
+    let placed: Vec<_> = tallies
+        .iter()
+        .map(|tally| (tally.device, tally.reason))
+        .collect();
     use {DecisionReason::*, Processor::*};
-    assert_eq!(placed, [(Cpu, SmallBatchGuard), (Cpu, SmallBatchGuard), (Gpu, Residency)]);
+    assert_eq!(
+        placed,
+        [
+            (Cpu, SmallBatchGuard),
+            (Cpu, SmallBatchGuard),
+            (Gpu, Residency)
+        ]
+    );
 }
 
 /// A machine on which adding takes the CPU a second, and the GPU no time.
@@ -112,23 +168,51 @@ fn a_large_addition_stays_on_the_cpu_until_a_profile_says_otherwise() {
     let count = OpComplexity::Medium.threshold() / layer.hidden();
     let slow: Arc<dyn ProfileStore> = Arc::new(SlowToAdd);
     for (profiles, placed) in [(None, (Cpu, Threshold)), (Some(slow), (Gpu, ProfileModel))] {
-        let Some(gpu) = open(Some(2 << 20), |abilities| abilities) else { return };
+        let Some(gpu) = open(Some(2 << 20), |abilities| abilities) else {
+            return;
+        };
         let gpu = Some(Device(Arc::new(gpu)));
-        let placer = Placer::new(cpu(), PlacerOptions { gpu, profiles, ..Default::default() });
-        let rarely_in_ram = |index| if index % 1000 == 0 { 3 } else { index as u32 % 2 };
+        let placer = Placer::new(
+            cpu(),
+            PlacerOptions {
+                gpu,
+                profiles,
+                ..Default::default()
+            },
+        );
+        let rarely_in_ram = |index| {
+            if index % 1000 == 0 {
+                3
+            } else {
+                index as u32 % 2
+            }
+        };
         let (found, expected, tallies) =
             run_routed(&placer, &layer, &Spill::of([3]), count, rarely_in_ram);
         assert_close(&found, &expected, "merged");
-        let adding = tallies.iter().find(|it| it.family == ProviderOperationFamily::Elementwise);
+        let adding = tallies
+            .iter()
+            .find(|it| it.family == ProviderOperationFamily::Elementwise);
         assert_eq!(adding.map(|it| (it.device, it.reason)), Some(placed));
     }
 }
 
 #[test]
 fn what_was_meant_for_a_full_gpu_stays_in_ram() {
-    let Some(placer) = placer(1 << 10, ExpertsOn::Gpu) else { return };
-    let (found, expected, tallies) =
-        run(&placer, &ragged(Format::F32, Format::F32), &Spill::default(), 40);
+    let Some(placer) = placer(1 << 10, ExpertsOn::Gpu) else {
+        return;
+    };
+    let (found, expected, tallies) = run(
+        &placer,
+        &ragged(Format::F32, Format::F32),
+        &Spill::default(),
+        40,
+    );
     assert_close(&found, &expected, "in RAM");
-    assert!(tallies.iter().all(|tally| tally.reason == DecisionReason::Disabled), "{tallies:?}");
+    assert!(
+        tallies
+            .iter()
+            .all(|tally| tally.reason == DecisionReason::Disabled),
+        "{tallies:?}"
+    );
 }

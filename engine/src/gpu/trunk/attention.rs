@@ -65,19 +65,25 @@ impl Shape {
     }
 
     fn of(self, kernel: Kernel) -> Variant {
-        (kernel.of(THREADS).with("HEADS", self.heads).with("KV_HEADS", self.kv_heads))
-            .with("HEAD_SIZE", self.head_size)
-            .with("HEAD", self.padded_head())
-            .with("STRIPS", self.padded_head() / 16)
-            .with("QUERY_RUN", self.runs[0])
-            .with("KEY_RUN", self.runs[1])
+        (kernel
+            .of(THREADS)
+            .with("HEADS", self.heads)
+            .with("KV_HEADS", self.kv_heads))
+        .with("HEAD_SIZE", self.head_size)
+        .with("HEAD", self.padded_head())
+        .with("STRIPS", self.padded_head() / 16)
+        .with("QUERY_RUN", self.runs[0])
+        .with("KEY_RUN", self.runs[1])
     }
 
     /// The tiled kernel for subgroups of at most `subgroup` threads, and the queries in its tile.
     fn tiled(self, subgroup: u32) -> (Variant, usize) {
         let queries = THREADS / subgroup as usize * 16;
         let variant = self.of(Kernel::AttendTiles).with("QUERIES", queries);
-        (variant.with("OWN", PAGE_TOKENS / 4 * queries / THREADS), queries)
+        (
+            variant.with("OWN", PAGE_TOKENS / 4 * queries / THREADS),
+            queries,
+        )
     }
 }
 
@@ -94,7 +100,12 @@ pub(super) struct GpuAttention {
 
 impl GpuAttention {
     pub(super) fn load(gpu: &Gpu, block: &Attention) -> Result<Self> {
-        let &Attention { heads, kv_heads, head_size, .. } = block;
+        let &Attention {
+            heads,
+            kv_heads,
+            head_size,
+            ..
+        } = block;
         let (queries, keys) = (padded(heads * head_size), padded(kv_heads * head_size));
         let mut constants = Constants::default();
         let in_turns = |&frequency: &f32| {
@@ -106,7 +117,10 @@ impl GpuAttention {
         });
         let mut settings = Settings {
             scale: block.scale,
-            window: block.window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX),
+            window: block
+                .window
+                .and_then(|window| window.try_into().ok())
+                .unwrap_or(u32::MAX),
             stride: (queries + 2 * keys) as u32,
             key_start: queries as u32,
             value_start: (queries + keys) as u32,
@@ -115,7 +129,12 @@ impl GpuAttention {
             output_stride: queries as u32,
             ..Default::default()
         };
-        let mut shape = Shape { heads, kv_heads, head_size, runs: [0; 2] };
+        let mut shape = Shape {
+            heads,
+            kv_heads,
+            head_size,
+            runs: [0; 2],
+        };
         for (index, norm) in block.query_key_norms.iter().flatten().enumerate() {
             shape.runs[index] = norm.gain.len();
             settings.epsilons[index] = norm.epsilon;
@@ -141,10 +160,20 @@ impl GpuAttention {
         residual: Output,
     ) -> Result<()> {
         let projected = work.rows(Scratch::Projected, table.rows, self.project.width)?;
-        self.project.apply(work, residual.view.normed(&self.norm), projected.overwritten())?;
+        self.project.apply(
+            work,
+            residual.view.normed(&self.norm),
+            projected.overwritten(),
+        )?;
         let mixed = mixed_rows(work, table.rows, self.output.input_width)?;
         let cache = self.cache.buffer();
-        let buffers = [&projected.buffer, &table.buffer, &self.constants, &cache, overflowed];
+        let buffers = [
+            &projected.buffer,
+            &table.buffer,
+            &self.constants,
+            &cache,
+            overflowed,
+        ];
         let decoding = table.spans.len() == table.rows;
         if !decoding {
             let variant = self.shape.of(Kernel::Store);
@@ -155,9 +184,21 @@ impl GpuAttention {
         let tiles = longest >= LEAST_TILE && self.shape.head_size <= LARGEST_TILED_HEAD;
         if let Some(subgroup) = work.gpu.abilities.cooperative_subgroup.filter(|_| tiles) {
             let (variant, queries) = self.shape.tiled(subgroup);
-            let settings = Settings { spans: table.spans_start(), ..self.settings };
-            let grid = [self.shape.heads, longest.div_ceil(queries), table.spans.len()];
-            work.dispatch(variant, &[&buffers[..], &[&mixed.buffer]].concat(), &settings, grid)?;
+            let settings = Settings {
+                spans: table.spans_start(),
+                ..self.settings
+            };
+            let grid = [
+                self.shape.heads,
+                longest.div_ceil(queries),
+                table.spans.len(),
+            ];
+            work.dispatch(
+                variant,
+                &[&buffers[..], &[&mixed.buffer]].concat(),
+                &settings,
+                grid,
+            )?;
         } else {
             self.attend(work, table, &buffers, decoding, &mixed)?;
         }
@@ -173,18 +214,38 @@ impl GpuAttention {
         stores: bool,
         mixed: &View,
     ) -> Result<()> {
-        let Settings { window, output_stride, .. } = self.settings;
-        let Shape { heads, kv_heads, head_size, .. } = self.shape;
+        let Settings {
+            window,
+            output_stride,
+            ..
+        } = self.settings;
+        let Shape {
+            heads,
+            kv_heads,
+            head_size,
+            ..
+        } = self.shape;
         let group = heads / kv_heads;
-        let longest =
-            table.spans.iter().map(|span| span.end).max().unwrap_or(1).min(window as usize);
+        let longest = table
+            .spans
+            .iter()
+            .map(|span| span.end)
+            .max()
+            .unwrap_or(1)
+            .min(window as usize);
         let blocks = longest.div_ceil(THREADS);
         // Heads that share a workgroup read their keys once, but leave fewer workgroups.
         let fills = |queries: usize| table.rows * heads / queries * blocks >= FULL / 2;
-        let queries =
-            (2..=4).rev().find(|&queries| group % queries == 0 && fills(queries)).unwrap_or(1);
+        let queries = (2..=4)
+            .rev()
+            .find(|&queries| group % queries == 0 && fills(queries))
+            .unwrap_or(1);
         // Merging costs as much as another block.
-        let wanted = if blocks <= 2 { 1 } else { FULL / (table.rows * heads / queries) };
+        let wanted = if blocks <= 2 {
+            1
+        } else {
+            FULL / (table.rows * heads / queries)
+        };
         let share = blocks.div_ceil(wanted.clamp(1, THREADS)) * THREADS;
         let shares = longest.div_ceil(share);
 
@@ -195,17 +256,31 @@ impl GpuAttention {
             .with("TURNS", THREADS.div_ceil(THREADS / (head / 8)))
             .with("QUERIES", queries)
             .flag("STORES", stores);
-        let settings = Settings { share: share as u32, shares: shares as u32, ..self.settings };
+        let settings = Settings {
+            share: share as u32,
+            shares: shares as u32,
+            ..self.settings
+        };
         let grid = [heads / queries, shares, table.rows];
         if shares == 1 {
-            return work.dispatch(variant, &[buffers, &[&mixed.buffer]].concat(), &settings, grid);
+            return work.dispatch(
+                variant,
+                &[buffers, &[&mixed.buffer]].concat(),
+                &settings,
+                grid,
+            );
         }
         let floats = table.rows * heads * shares * (head + 2);
         let partials = work.scratch(Scratch::Partials, floats * size_of::<f32>())?;
         work.dispatch(variant, &[buffers, &[&partials]].concat(), &settings, grid)?;
         let values = [shares as u32, head_size as u32, head as u32, output_stride];
         let buffers = [&partials, &mixed.buffer];
-        work.dispatch(Kernel::Merge.of(THREADS), &buffers, &values, [heads, table.rows, 1])
+        work.dispatch(
+            Kernel::Merge.of(THREADS),
+            &buffers,
+            &values,
+            [heads, table.rows, 1],
+        )
     }
 }
 
@@ -213,7 +288,15 @@ impl GpuAttention {
 #[test]
 fn cooperative_attention_is_valid() {
     for (subgroup, head_size) in [(32, 16), (32, LARGEST_TILED_HEAD), (64, 80)] {
-        let shape = Shape { heads: 4, kv_heads: 2, head_size, runs: [0; 2] };
-        shape.tiled(subgroup).0.validate(&crate::gpu::tests::cooperative(subgroup));
+        let shape = Shape {
+            heads: 4,
+            kv_heads: 2,
+            head_size,
+            runs: [0; 2],
+        };
+        shape
+            .tiled(subgroup)
+            .0
+            .validate(&crate::gpu::tests::cooperative(subgroup));
     }
 }

@@ -67,8 +67,15 @@ impl GpuFeedForward {
     /// Runs the whole block on one slab of the residual.
     pub(super) fn apply(&self, work: &mut Work, experts: &Experts, residual: Output) -> Result<()> {
         let mut routed = self.route(work, residual.view)?;
-        experts.apply(work, residual.view.normed(&self.norm), &mut routed, residual)?;
-        let Some(biases) = &self.down_biases else { return Ok(()) };
+        experts.apply(
+            work,
+            residual.view.normed(&self.norm),
+            &mut routed,
+            residual,
+        )?;
+        let Some(biases) = &self.down_biases else {
+            return Ok(());
+        };
         routed.choose(work, residual.view.count())?;
         add(work, biases, Some(&routed), residual)
     }
@@ -80,10 +87,17 @@ impl GpuFeedForward {
         routes: &Routes,
         residual: Output,
     ) -> Result<()> {
-        let Some(biases) = &self.down_biases else { return Ok(()) };
+        let Some(biases) = &self.down_biases else {
+            return Ok(());
+        };
         let buffer = work.scratch(Scratch::Routes, size_of_val(routes.all()))?;
         work.write(&buffer, routes.all())?;
-        add(work, biases, Some(&Routed::given(buffer, self.per_row)), residual)
+        add(
+            work,
+            biases,
+            Some(&Routed::given(buffer, self.per_row)),
+            residual,
+        )
     }
 }
 
@@ -97,7 +111,12 @@ pub(in crate::gpu) fn add(
     let variant = Kernel::Add.of(THREADS).flag("ROUTED", routed.is_some());
     let (routes, per_row) = routed.map_or((rows, 0), |routed| (&routed.routes, routed.per_row));
     let view = residual.view;
-    let values = [view.start(), view.stride(), per_row as u32, residual.scale.to_bits()];
+    let values = [
+        view.start(),
+        view.stride(),
+        per_row as u32,
+        residual.scale.to_bits(),
+    ];
     let grid = [view.width.div_ceil(4 * THREADS), view.count(), 1];
     work.dispatch(variant, &[rows, routes, &view.buffer], &values, grid)
 }

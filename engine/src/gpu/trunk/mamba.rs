@@ -80,7 +80,11 @@ impl GpuMamba {
             settings,
             taps: convolution.weight.columns(),
             state_size: block.state_size,
-            states: Growing::new(gpu, block.state_values() * size_of::<f32>(), "a layer's states")?,
+            states: Growing::new(
+                gpu,
+                block.state_values() * size_of::<f32>(),
+                "a layer's states",
+            )?,
         })
     }
 
@@ -88,18 +92,45 @@ impl GpuMamba {
         let (rows, spans) = (table.rows, table.spans.len());
         let (channels, inner) = (self.settings.channels as usize, self.output.input_width);
         let projected = work.rows(Scratch::Projected, rows, self.input.width)?;
-        self.input.apply(work, residual.view.normed(&self.norm), projected.overwritten())?;
+        self.input.apply(
+            work,
+            residual.view.normed(&self.norm),
+            projected.overwritten(),
+        )?;
         let convolved = work.scratch(Scratch::Partials, rows * channels * size_of::<f32>())?;
         let mixed = mixed_rows(work, rows, inner)?;
         let states = self.states.buffer();
-        let buffers =
-            [&projected.buffer, &table.buffer, &self.constants, &states, &convolved, &mixed.buffer];
-        let settings = Settings { spans: table.spans_start(), ..self.settings };
+        let buffers = [
+            &projected.buffer,
+            &table.buffer,
+            &self.constants,
+            &states,
+            &convolved,
+            &mixed.buffer,
+        ];
+        let settings = Settings {
+            spans: table.spans_start(),
+            ..self.settings
+        };
 
-        let convolve = Kernel::MambaConvolve.of(THREADS).with("PAST", self.taps - 1);
-        work.dispatch(convolve, &buffers, &settings, [channels.div_ceil(THREADS), spans, 1])?;
-        let scan = Kernel::MambaScan.of(SCAN_THREADS).with("STATE", self.state_size);
-        work.dispatch(scan, &buffers, &settings, [inner.div_ceil(SCAN_THREADS), spans, 1])?;
+        let convolve = Kernel::MambaConvolve
+            .of(THREADS)
+            .with("PAST", self.taps - 1);
+        work.dispatch(
+            convolve,
+            &buffers,
+            &settings,
+            [channels.div_ceil(THREADS), spans, 1],
+        )?;
+        let scan = Kernel::MambaScan
+            .of(SCAN_THREADS)
+            .with("STATE", self.state_size);
+        work.dispatch(
+            scan,
+            &buffers,
+            &settings,
+            [inner.div_ceil(SCAN_THREADS), spans, 1],
+        )?;
         let grid = [settings.groups as usize, rows, 1];
         work.dispatch(Kernel::MambaNorm.of(THREADS), &buffers, &settings, grid)?;
         self.output.apply(work, mixed.plain(), residual)

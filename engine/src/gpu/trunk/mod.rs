@@ -80,7 +80,11 @@ impl GpuTrunk {
         let room = self.gpu.memory.room();
         let ample = |needed: usize, least: usize, bytes: usize| {
             let ample = needed.saturating_add(needed / 2).max(least);
-            if ample.saturating_mul(bytes) < room / 2 { ample } else { needed }
+            if ample.saturating_mul(bytes) < room / 2 {
+                ample
+            } else {
+                needed
+            }
         };
         let ample_pages = ample(pages, FIRST_PAGES, self.model.page_bytes());
         let ample_slots = ample(slots, 1, self.model.state_bytes());
@@ -119,7 +123,11 @@ struct Growing {
 
 impl Growing {
     fn new(gpu: &Gpu, unit: usize, purpose: &'static str) -> Result<Self> {
-        Ok(Self { unit, purpose, buffer: Mutex::new(gpu.allocate(0, purpose)?) })
+        Ok(Self {
+            unit,
+            purpose,
+            buffer: Mutex::new(gpu.allocate(0, purpose)?),
+        })
     }
 
     fn buffer(&self) -> Buffer {

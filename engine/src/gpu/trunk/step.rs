@@ -71,15 +71,32 @@ impl Step {
         let reuse =
             |idle: Option<Buffer>, bytes: usize| match idle.filter(|idle| idle.bytes() >= bytes) {
                 Some(idle) => Ok(idle),
-                None => work.gpu.allocate(work.roomy(bytes), "the activations of a step"),
+                None => work
+                    .gpu
+                    .allocate(work.roomy(bytes), "the activations of a step"),
             };
         let residual = reuse(residual, rows * padded(width) * size_of::<f32>())?;
         let table = reuse(table, size_of_val(&*words))?;
-        let residual = View { buffer: residual, rows: 0..rows, width };
+        let residual = View {
+            buffer: residual,
+            rows: 0..rows,
+            width,
+        };
         work.write_rows(&residual, embedded.values())?;
         work.write(&table, &words)?;
-        let spans = batch.spans.iter().map(|span| span.start..span.start + span.tokens.len());
-        Ok(Self { trunk, residual, table: Table { buffer: table, spans: spans.collect(), rows } })
+        let spans = batch
+            .spans
+            .iter()
+            .map(|span| span.start..span.start + span.tokens.len());
+        Ok(Self {
+            trunk,
+            residual,
+            table: Table {
+                buffer: table,
+                spans: spans.collect(),
+                rows,
+            },
+        })
     }
 
     fn feed_forward_block(&self, block: usize) -> &GpuFeedForward {
@@ -102,7 +119,10 @@ impl Step {
         let span = 0..count * block.per_row * size_of::<Route>();
         let mut values = Vec::new();
         let routes = self.read(work, &input, Some((&routed.routes, span)), &mut values)?;
-        Ok((Rows::new(input.width, values)?, Routes::new(block.per_row, routes)?))
+        Ok((
+            Rows::new(input.width, values)?,
+            Routes::new(block.per_row, routes)?,
+        ))
     }
 
     /// Appends the rows of `view` to `values`, and returns the routes in `routes`.
@@ -174,8 +194,13 @@ impl Activations for Step {
         let mut work = gpu.work()?;
         let input = self.residual.normed(&block.norm).to_floats(&mut work)?;
         let output = self.residual.increased(self.trunk.model.residual_scale);
-        let sending =
-            gpu.apply_share(&mut work, share, &input, (routes.all(), routes.per_row()), output)?;
+        let sending = gpu.apply_share(
+            &mut work,
+            share,
+            &input,
+            (routes.all(), routes.per_row()),
+            output,
+        )?;
         block.add_post_reduce(&mut work, routes, output)?;
         work.flush().map(|()| sending)
     }
@@ -183,7 +208,12 @@ impl Activations for Step {
     fn add(&mut self, output: &Rows) -> Result<()> {
         let mut work = self.trunk.gpu.work()?;
         let rows = work.upload(Scratch::Input, output.values(), output.width())?;
-        add(&mut work, &rows.buffer, None, self.residual.increased(self.trunk.model.residual_scale))
+        add(
+            &mut work,
+            &rows.buffer,
+            None,
+            self.residual.increased(self.trunk.model.residual_scale),
+        )
     }
 
     fn feed_forward(&mut self, block: usize, whole: &dyn ResidentParcel) -> Result<bool> {
@@ -197,14 +227,21 @@ impl Activations for Step {
         let mut work = gpu.work()?;
         for rows in slabs(self.residual.count(), experts.slab(block.per_row)?) {
             let rows = self.residual.slice(rows);
-            block.apply(&mut work, experts, rows.increased(self.trunk.model.residual_scale))?;
+            block.apply(
+                &mut work,
+                experts,
+                rows.increased(self.trunk.model.residual_scale),
+            )?;
         }
         Ok(true)
     }
 
     fn final_rows(&mut self) -> Result<Rows> {
         let mut work = self.trunk.gpu.work()?;
-        let normed = self.residual.normed(&self.trunk.final_norm).to_floats(&mut work)?;
+        let normed = self
+            .residual
+            .normed(&self.trunk.final_norm)
+            .to_floats(&mut work)?;
         let mut values = Vec::new();
         self.read(work, &normed, None, &mut values)?;
         Rows::new(normed.width, values)
@@ -221,7 +258,11 @@ impl Activations for Step {
             let mut work = gpu.work()?;
             let logits = work.rows(Scratch::Output, rows.len(), dense.width)?;
             let rows = self.residual.slice(rows);
-            dense.apply(&mut work, rows.normed(&self.trunk.final_norm), logits.overwritten())?;
+            dense.apply(
+                &mut work,
+                rows.normed(&self.trunk.final_norm),
+                logits.overwritten(),
+            )?;
             self.read(work, &logits, None, &mut values)?;
         }
         Rows::new(dense.width, values)

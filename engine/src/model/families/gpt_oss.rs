@@ -30,7 +30,9 @@ fn build(parts: &Parts) -> Result<Model> {
     let attention = AttentionParts::new(parts)?;
     let windows = attention.windows(|index| index.is_multiple_of(2))?;
     let activation = Activation::GatedProduct(GatedProduct {
-        gate: Gate::Swish { alpha: settings.positive_or(["swiglu_alpha", ""], 1.702)? as f32 },
+        gate: Gate::Swish {
+            alpha: settings.positive_or(["swiglu_alpha", ""], 1.702)? as f32,
+        },
         limit: Some(settings.positive_or(["swiglu_limit", ""], 7.0)? as f32),
         offset: 1.0,
     });
@@ -38,17 +40,27 @@ fn build(parts: &Parts) -> Result<Model> {
     let width = settings.size(["intermediate_size", "expert_feed_forward_length"])?;
     parts.transformer(|index, layer| {
         let attention = attention.load(layer)?;
-        let sinks =
-            layer.at(["self_attn.sinks", "attn_sinks.weight"]).values(&[attention.heads], 0.0)?;
+        let sinks = layer
+            .at(["self_attn.sinks", "attn_sinks.weight"])
+            .values(&[attention.heads], 0.0)?;
         let norm = layer.at(["post_attention_layernorm", "post_attention_norm"]);
         let norm = parts.norm(norm, parts.hidden)?;
         let router = routed.router(layer, "mlp.router", true, Scoring::Softmax)?;
         let experts = match settings.is_gguf() {
             true => routed.gguf_experts(layer, width)?,
-            false => interleaved(parts, &layer.at(["mlp.experts", ""]), routed.count()?, width)?,
+            false => interleaved(
+                parts,
+                &layer.at(["mlp.experts", ""]),
+                routed.count()?,
+                width,
+            )?,
         };
         Ok((
-            Attention { window: windows[index], sinks: Some(sinks), ..attention },
+            Attention {
+                window: windows[index],
+                sinks: Some(sinks),
+                ..attention
+            },
             feed_forward(norm, Some(router), activation, experts)?,
         ))
     })
@@ -61,10 +73,21 @@ fn interleaved(parts: &Parts, place: &Loader, count: usize, width: usize) -> Res
     let stack = |name: &str, rows, columns| -> Result<Vec<Linear>> {
         let (weights, shape) = (place.at([name, ""]), [count, rows, columns]);
         let is_float = quantization.is_empty() || weights.exists();
-        let weights = if is_float { weights.transposed(shape)? } else { weights.mxfp4(shape)? };
-        let biases = place.at([&format!("{name}_bias"), ""]).values(&[count, rows], 0.0)?;
+        let weights = if is_float {
+            weights.transposed(shape)?
+        } else {
+            weights.mxfp4(shape)?
+        };
+        let biases = place
+            .at([&format!("{name}_bias"), ""])
+            .values(&[count, rows], 0.0)?;
         let pairs = weights.into_iter().zip(biases.chunks(rows));
-        Ok(pairs.map(|(weight, bias)| Linear { weight, bias: Some(bias.into()) }).collect())
+        Ok(pairs
+            .map(|(weight, bias)| Linear {
+                weight,
+                bias: Some(bias.into()),
+            })
+            .collect())
     };
     let inputs = stack("gate_up_proj", 2 * width, parts.hidden)?;
     let expert = |(input, down): (Linear, Linear)| Expert {
@@ -72,5 +95,9 @@ fn interleaved(parts: &Parts, place: &Loader, count: usize, width: usize) -> Res
         up: input.pick_rows(width, |row| 2 * row + 1),
         down,
     };
-    Ok(inputs.into_iter().zip(stack("down_proj", parts.hidden, width)?).map(expert).collect())
+    Ok(inputs
+        .into_iter()
+        .zip(stack("down_proj", parts.hidden, width)?)
+        .map(expert)
+        .collect())
 }

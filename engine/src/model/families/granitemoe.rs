@@ -39,11 +39,18 @@ fn build(parts: &Parts) -> Result<Model> {
             let stack = |name| place.at([name, ""]).weight();
             feed_forward.fused(&stack("input_linear"), &stack("output_linear"), width)?
         };
-        Ok((Attention { scale, ..attention }, feed_forward.block(layer, Some(router), experts)?))
+        Ok((
+            Attention { scale, ..attention },
+            feed_forward.block(layer, Some(router), experts)?,
+        ))
     })?;
     model.embedding_scale = multiplier(["embedding_multiplier", "embedding_scale"], 1.0)?;
     model.residual_scale = multiplier(["residual_multiplier", "residual_scale"], 1.0)?;
     let divisor = multiplier(["logits_scaling", "logit_scale"], 1.0)?;
-    model.final_norm.gain.iter_mut().for_each(|gain| *gain /= divisor);
+    model
+        .final_norm
+        .gain
+        .iter_mut()
+        .for_each(|gain| *gain /= divisor);
     Ok(model)
 }

@@ -28,10 +28,20 @@ fn build(parts: &Parts) -> Result<Model> {
     let (width, window) = (parts.settings.size(WIDTH)?, attention.window()?);
     parts.transformer(|_, layer| {
         let is_renamed = layer.at(["mlp.gate", ""]).weight().exists();
-        let place = layer.at([if is_renamed { "mlp" } else { "block_sparse_moe" }, ""]);
+        let place = layer.at([
+            if is_renamed {
+                "mlp"
+            } else {
+                "block_sparse_moe"
+            },
+            "",
+        ]);
         let router = feed_forward.router(&place, "gate", false, Scoring::Softmax)?;
         let experts = feed_forward.experts(&place, MATRICES, width)?;
-        let attention = Attention { window, ..attention.load(layer)? };
+        let attention = Attention {
+            window,
+            ..attention.load(layer)?
+        };
         Ok((attention, feed_forward.block(layer, Some(router), experts)?))
     })
 }

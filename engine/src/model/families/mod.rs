@@ -34,7 +34,10 @@ const ALIASES: &[[&str; 2]] = &[
     ["num_experts", "num_local_experts"],
     ["n_routed_experts", "num_local_experts"],
     ["layer_norm_epsilon", "rms_norm_eps"],
-    ["attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"],
+    [
+        "attention.layer_norm_epsilon",
+        "attention.layer_norm_rms_epsilon",
+    ],
     ["mlp_hidden_act", "hidden_act"],
     ["layers_block_type", "layer_types"],
     ["mamba_n_groups", "n_groups"],
@@ -64,10 +67,15 @@ impl Family {
 /// Finds the family that `settings` describe, and completes them with its defaults.
 pub(super) fn recognize(settings: &mut Settings) -> Result<&'static Family> {
     let names = |family: &'static Family| {
-        settings.container.pick([std::slice::from_ref(&family.name), family.gguf])
+        settings
+            .container
+            .pick([std::slice::from_ref(&family.name), family.gguf])
     };
     let name: String = settings.require(ARCHITECTURE)?;
-    let family = match FAMILIES.iter().find(|family| names(family).contains(&name.as_str())) {
+    let family = match FAMILIES
+        .iter()
+        .find(|family| names(family).contains(&name.as_str()))
+    {
         // GGUF has no name of its own for Mixtral.
         Some(_) if name == "llama" && settings.get(["", "expert_count"])? > Some(0) => {
             &mixtral::FAMILY
@@ -85,7 +93,9 @@ pub(super) fn recognize(settings: &mut Settings) -> Result<&'static Family> {
         let supported = "safetensors of floats; use the model's original or a GGUF file";
         return Err(quantization.unsupported(["quant_method"; 2], supported));
     }
-    ALIASES.iter().for_each(|[other, key]| settings.alias(other, key));
+    ALIASES
+        .iter()
+        .for_each(|[other, key]| settings.alias(other, key));
     settings.add_defaults(family.defaults);
     Ok(family)
 }

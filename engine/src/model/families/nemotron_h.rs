@@ -24,7 +24,11 @@ pub(super) const FAMILY: Family = Family {
     build,
 };
 
-const SHARED: [Name; 3] = [["", ""], ["up_proj", "ffn_up_shexp"], ["down_proj", "ffn_down_shexp"]];
+const SHARED: [Name; 3] = [
+    ["", ""],
+    ["up_proj", "ffn_up_shexp"],
+    ["down_proj", "ffn_down_shexp"],
+];
 
 enum Layer {
     Mamba,
@@ -37,13 +41,21 @@ enum Layer {
 
 fn build(parts: &Parts) -> Result<Model> {
     let settings = parts.settings;
-    let layers = if settings.is_gguf() { gguf_layers(parts)? } else { listed_layers(settings)? };
+    let layers = if settings.is_gguf() {
+        gguf_layers(parts)?
+    } else {
+        listed_layers(settings)?
+    };
     parts.root.at(["mtp"; 2]).skip();
     let relu2 = FeedForwardParts::relu2(parts)?;
     let biased = settings.flag(["mlp_bias", ""])?;
     let is_renamed = parts.root.at(["model.norm_f", ""]).weight().exists();
     let trunk = if is_renamed { "model" } else { "backbone" };
-    let names = Names { trunk, embedding: "embeddings", final_norm: "norm_f" };
+    let names = Names {
+        trunk,
+        embedding: "embeddings",
+        final_norm: "norm_f",
+    };
     parts.model(&names, layers.len(), |index, layer| {
         let norm = parts.norm(layer.at(["norm", "attn_norm"]), parts.hidden)?;
         let mixer = layer.at(["mixer", ""]);
@@ -53,10 +65,18 @@ fn build(parts: &Parts) -> Result<Model> {
                 let attention = AttentionParts::without_rope(parts, kv_heads)?;
                 return Ok(vec![Block::Attention(attention.load_at(norm, &mixer)?)]);
             }
-            Layer::Dense(width) => (None, vec![relu2.expert(&mixer, PROJECTIONS, width, biased)?]),
+            Layer::Dense(width) => (
+                None,
+                vec![relu2.expert(&mixer, PROJECTIONS, width, biased)?],
+            ),
             Layer::Routed => routed(settings, &relu2, &mixer, biased)?,
         };
-        Ok(vec![Block::FeedForward(feed_forward(norm, router, relu2.activation, experts)?)])
+        Ok(vec![Block::FeedForward(feed_forward(
+            norm,
+            router,
+            relu2.activation,
+            experts,
+        )?)])
     })
 }
 
@@ -68,11 +88,19 @@ fn routed(
 ) -> Result<(Option<Router>, Vec<Expert>)> {
     settings.expect_neutral(["moe_latent_size", "moe_latent_size"], ())?;
     let bias = mixer.at(["gate.e_score_correction_bias", "exp_probs_b.bias"]);
-    let scoring = Scoring::Sigmoid { selection_bias: bias.values(&[relu2.count()?], 0.0)? };
-    let router = Router { shared: 1, ..relu2.router(mixer, "gate", false, scoring)? };
+    let scoring = Scoring::Sigmoid {
+        selection_bias: bias.values(&[relu2.count()?], 0.0)?,
+    };
+    let router = Router {
+        shared: 1,
+        ..relu2.router(mixer, "gate", false, scoring)?
+    };
     let width = settings.size(["moe_intermediate_size", "expert_feed_forward_length"])?;
     let mut experts = relu2.experts(mixer, PROJECTIONS, width)?;
-    let width = ["moe_shared_expert_intermediate_size", "expert_shared_feed_forward_length"];
+    let width = [
+        "moe_shared_expert_intermediate_size",
+        "expert_shared_feed_forward_length",
+    ];
     let shared = mixer.at(["shared_experts", ""]);
     experts.push(relu2.expert(&shared, SHARED, settings.size(width)?, biased)?);
     Ok((Some(router), experts))
@@ -83,7 +111,14 @@ fn listed_layers(settings: &Settings) -> Result<Vec<Layer>> {
     let (list, pattern) = (["layer_types", ""], ["hybrid_override_pattern", ""]);
     let (name, kinds): (_, Vec<String>) = match settings.get(list)? {
         Some(kinds) => (list, kinds),
-        None => (pattern, settings.require::<String>(pattern)?.chars().map(Into::into).collect()),
+        None => (
+            pattern,
+            settings
+                .require::<String>(pattern)?
+                .chars()
+                .map(Into::into)
+                .collect(),
+        ),
     };
     if !(1..=MAX_LAYERS).contains(&kinds.len()) {
         return Err(settings.invalid(name, format!("a model has 1 to {MAX_LAYERS} layers")));
@@ -113,7 +148,10 @@ fn gguf_layers(parts: &Parts) -> Result<Vec<Layer>> {
         (_, width) => Layer::Dense(width),
     };
     // The last layers may only draft further tokens.
-    let drafting = settings.get(["", "nextn_predict_layers"])?.unwrap_or(0).min(count - 1);
+    let drafting = settings
+        .get(["", "nextn_predict_layers"])?
+        .unwrap_or(0)
+        .min(count - 1);
     (count - drafting..count).for_each(|index| parts.root.at(["", "blk"]).index(index).skip());
     let sizes = each(["", "attention.head_count_kv"])?.zip(each(WIDTH)?);
     Ok(sizes.take(count - drafting).map(layer).collect())

@@ -27,6 +27,12 @@ fn build(parts: &Parts) -> Result<Model> {
     let windows = attention.windows(|index| slides && index >= first_sliding)?;
     parts.transformer(|index, layer| {
         let attention = attention.load_normalized(layer, true)?;
-        Ok((Attention { window: windows[index], ..attention }, feed_forward.dense(layer)?))
+        Ok((
+            Attention {
+                window: windows[index],
+                ..attention
+            },
+            feed_forward.dense(layer)?,
+        ))
     })
 }

@@ -24,14 +24,20 @@ fn build(parts: &Parts) -> Result<Model> {
     let settings = parts.settings;
     let attention = AttentionParts::new(parts)?;
     let feed_forward = FeedForwardParts::gated(parts)?;
-    let window =
-        if settings.flag(["use_sliding_window", ""])? { attention.window()? } else { None };
+    let window = if settings.flag(["use_sliding_window", ""])? {
+        attention.window()?
+    } else {
+        None
+    };
     let width = settings.size(["moe_intermediate_size", "expert_feed_forward_length"])?;
 
     let dense_layers: Vec<usize> = settings.one_or_many(["mlp_only_layers", ""])?;
     let sparse_step = settings.size_or(["decoder_sparse_step", ""], 1)?;
     parts.transformer(|index, layer| {
-        let attention = Attention { window, ..attention.load_normalized(layer, true)? };
+        let attention = Attention {
+            window,
+            ..attention.load_normalized(layer, true)?
+        };
         if dense_layers.contains(&index) || !(index + 1).is_multiple_of(sparse_step) {
             return Ok((attention, feed_forward.dense(layer)?));
         }

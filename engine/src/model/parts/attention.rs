@@ -28,13 +28,19 @@ pub(crate) struct AttentionParts<'a> {
 impl<'a> AttentionParts<'a> {
     /// Attention with rope.
     pub(crate) fn new(parts: &'a Parts) -> Result<Self> {
-        Ok(Self { paired: false, ..Self::paired_in_gguf(parts)? })
+        Ok(Self {
+            paired: false,
+            ..Self::paired_in_gguf(parts)?
+        })
     }
 
     /// The same for the families whose queries and keys llama.cpp's converter reorders.
     pub(crate) fn paired_in_gguf(parts: &'a Parts) -> Result<Self> {
         let plain = Self::without_rope(parts, None)?;
-        Ok(Self { rope: Some(rope(parts, plain.head_size)?), ..plain })
+        Ok(Self {
+            rope: Some(rope(parts, plain.head_size)?),
+            ..plain
+        })
     }
 
     /// Attention that knows no positions. `kv_heads` overrides the settings.
@@ -69,24 +75,39 @@ impl<'a> AttentionParts<'a> {
 
     /// The block of `layer`, under the usual names.
     pub(crate) fn load(&self, layer: &Loader) -> Result<Attention> {
-        let norm =
-            self.parts.norm(layer.at(["input_layernorm", "attn_norm"]), self.parts.hidden)?;
+        let norm = self.parts.norm(
+            layer.at(["input_layernorm", "attn_norm"]),
+            self.parts.hidden,
+        )?;
         self.load_at(norm, &layer.at(["self_attn", ""]))
     }
 
     /// The same with norms on its queries and keys: of each head, or else of all heads together.
     pub(crate) fn load_normalized(&self, layer: &Loader, each_head: bool) -> Result<Attention> {
         let norm = |name, heads: usize| {
-            let size = if each_head { self.head_size } else { heads * self.head_size };
+            let size = if each_head {
+                self.head_size
+            } else {
+                heads * self.head_size
+            };
             self.parts.norm(layer.at(name), size)
         };
         let query = norm(["self_attn.q_norm", "attn_q_norm"], self.heads)?;
         let key = norm(["self_attn.k_norm", "attn_k_norm"], self.kv_heads)?;
-        Ok(Attention { query_key_norms: Some([query, key]), ..self.load(layer)? })
+        Ok(Attention {
+            query_key_norms: Some([query, key]),
+            ..self.load(layer)?
+        })
     }
 
     pub(crate) fn load_at(&self, norm: Norm, place: &Loader) -> Result<Attention> {
-        let Self { heads, kv_heads, head_size, biased, .. } = *self;
+        let Self {
+            heads,
+            kv_heads,
+            head_size,
+            biased,
+            ..
+        } = *self;
         let (hidden, queries, keys) = (self.parts.hidden, heads * head_size, kv_heads * head_size);
         let fused = place.at(["", "attn_qkv"]);
         let fused = fused
@@ -103,7 +124,9 @@ impl<'a> AttentionParts<'a> {
             query: self.half_split(input(["q_proj", "attn_q"], 0, queries)?),
             key: self.half_split(input(["k_proj", "attn_k"], queries, keys)?),
             value: input(["v_proj", "attn_v"], queries + keys, keys)?,
-            output: place.at(["o_proj", "attn_output"]).linear(hidden, queries, biased)?,
+            output: place
+                .at(["o_proj", "attn_output"])
+                .linear(hidden, queries, biased)?,
             heads,
             kv_heads,
             head_size,
@@ -118,13 +141,19 @@ impl<'a> AttentionParts<'a> {
     /// The sliding window, if the settings have one.
     pub(crate) fn window(&self) -> Result<Option<usize>> {
         let settings = self.parts.settings;
-        settings.has(WINDOW).then(|| settings.within(WINDOW, 1..=u32::MAX as usize)).transpose()
+        settings
+            .has(WINDOW)
+            .then(|| settings.within(WINDOW, 1..=u32::MAX as usize))
+            .transpose()
     }
 
     /// Each layer's window, as `layer_types` lists them or else as `slides` says.
     pub(crate) fn windows(&self, slides: impl Fn(usize) -> bool) -> Result<Vec<Option<usize>>> {
-        let (settings, layers, name) =
-            (self.parts.settings, self.parts.layers()?, ["layer_types", ""]);
+        let (settings, layers, name) = (
+            self.parts.settings,
+            self.parts.layers()?,
+            ["layer_types", ""],
+        );
         let listed: Option<Vec<String>> = settings.get(name)?;
         if listed.as_ref().is_some_and(|listed| listed.len() != layers) {
             return Err(settings.invalid(name, format!("there are {layers} layers")));
@@ -144,6 +173,8 @@ impl<'a> AttentionParts<'a> {
             return linear;
         }
         let (size, half, rows) = (self.head_size, self.head_size / 2, linear.weight.rows());
-        linear.pick_rows(rows, move |row| row - row % size + row % half * 2 + row % size / half)
+        linear.pick_rows(rows, move |row| {
+            row - row % size + row % half * 2 + row % size / half
+        })
     }
 }

@@ -13,8 +13,11 @@ use crate::{
 pub(crate) const WIDTH: Name = ["intermediate_size", "feed_forward_length"];
 pub(crate) const EXPERTS: Name = ["num_local_experts", "expert_count"];
 /// The usual names of the gate, up and down matrices.
-pub(crate) const PROJECTIONS: [Name; 3] =
-    [["gate_proj", "ffn_gate"], ["up_proj", "ffn_up"], ["down_proj", "ffn_down"]];
+pub(crate) const PROJECTIONS: [Name; 3] = [
+    ["gate_proj", "ffn_gate"],
+    ["up_proj", "ffn_up"],
+    ["down_proj", "ffn_down"],
+];
 const ACTIVATION: Name = ["hidden_act", "hidden_activation"];
 const GATING: Name = ["", "expert_gating_func"];
 
@@ -35,10 +38,18 @@ impl<'a> FeedForwardParts<'a> {
             None | Some("silu" | "swish") => Gate::Swish { alpha: 1.0 },
             Some("gelu_pytorch_tanh" | "gelu_new") => Gate::GeluTanh,
             Some(_) => {
-                return Err(parts.settings.unsupported(ACTIVATION, "silu and gelu_pytorch_tanh"));
+                return Err(parts
+                    .settings
+                    .unsupported(ACTIVATION, "silu and gelu_pytorch_tanh"));
             }
         };
-        Ok(Self::new(parts, Activation::GatedProduct(GatedProduct { gate, ..Default::default() })))
+        Ok(Self::new(
+            parts,
+            Activation::GatedProduct(GatedProduct {
+                gate,
+                ..Default::default()
+            }),
+        ))
     }
 
     pub(crate) fn relu2(parts: &'a Parts) -> Result<Self> {
@@ -62,7 +73,12 @@ impl<'a> FeedForwardParts<'a> {
         experts: Vec<Expert>,
     ) -> Result<FeedForward> {
         let place = layer.at(["post_attention_layernorm", "ffn_norm"]);
-        feed_forward(self.parts.norm(place, self.parts.hidden)?, router, self.activation, experts)
+        feed_forward(
+            self.parts.norm(place, self.parts.hidden)?,
+            router,
+            self.activation,
+            experts,
+        )
     }
 
     /// How many experts a router chooses from.
@@ -79,15 +95,27 @@ impl<'a> FeedForwardParts<'a> {
         scoring: Scoring,
     ) -> Result<Router> {
         let (settings, count) = (self.parts.settings, self.count()?);
-        settings.expect_neutral(GATING, if matches!(scoring, Scoring::Softmax) { 1 } else { 2 })?;
+        settings.expect_neutral(
+            GATING,
+            if matches!(scoring, Scoring::Softmax) {
+                1
+            } else {
+                2
+            },
+        )?;
         settings.expect_neutral(["n_group", "expert_group_count"], 1)?;
         let place = layer.at([name, "ffn_gate_inp"]);
         let weight = place.weight().plain(&[count, self.parts.hidden])?;
         Ok(Router {
-            scores: Linear { weight, bias: place.bias(&[count], biased)? },
+            scores: Linear {
+                weight,
+                bias: place.bias(&[count], biased)?,
+            },
             scoring,
             top_k: settings.within(["num_experts_per_tok", "expert_used_count"], 1..=count)?,
-            normalize: settings.get(["norm_topk_prob", "expert_weights_norm"])?.unwrap_or(true),
+            normalize: settings
+                .get(["norm_topk_prob", "expert_weights_norm"])?
+                .unwrap_or(true),
             scale: settings.positive_or(["routed_scaling_factor", "expert_weights_scale"], 1.0)?
                 as f32,
             shared: 0,
@@ -124,10 +152,19 @@ impl<'a> FeedForwardParts<'a> {
         let place = place.at(["experts", ""]);
         let down = place.at(["down_proj", ""]);
         if down.exists() {
-            let input = place.at([if self.is_gated() { "gate_up_proj" } else { "up_proj" }, ""]);
+            let input = place.at([
+                if self.is_gated() {
+                    "gate_up_proj"
+                } else {
+                    "up_proj"
+                },
+                "",
+            ]);
             return self.fused(&input, &down, width);
         }
-        (0..self.count()?).map(|i| self.expert(&place.index(i), names, width, false)).collect()
+        (0..self.count()?)
+            .map(|i| self.expert(&place.index(i), names, width, false))
+            .collect()
     }
 
     /// Experts in two stacks: each one's gate rows and then its up rows, and the down matrices.
@@ -156,18 +193,35 @@ impl<'a> FeedForwardParts<'a> {
             // Mixtral's first and most widespread files have a tensor for each expert.
             let single = layer.at(["", name]);
             if single.index(0).weight().exists() {
-                return (0..count).map(|i| single.index(i).linear(rows, columns, false)).collect();
+                return (0..count)
+                    .map(|i| single.index(i).linear(rows, columns, false))
+                    .collect();
             }
             let place = layer.at(["", &format!("{name}_exps")]);
             let weight = place.weight().packed(&[count, rows, columns])?;
-            let all = Linear { weight, bias: place.bias(&[count, rows], false)? };
-            Ok((0..count).map(|index| all.slice_rows(index * rows..(index + 1) * rows)).collect())
+            let all = Linear {
+                weight,
+                bias: place.bias(&[count, rows], false)?,
+            };
+            Ok((0..count)
+                .map(|index| all.slice_rows(index * rows..(index + 1) * rows))
+                .collect())
         };
-        let gates = self.is_gated().then(|| stack("ffn_gate", width, hidden)).transpose()?;
+        let gates = self
+            .is_gated()
+            .then(|| stack("ffn_gate", width, hidden))
+            .transpose()?;
         let mut gates = gates.into_iter().flatten();
-        let pairs =
-            stack("ffn_up", width, hidden)?.into_iter().zip(stack("ffn_down", hidden, width)?);
-        Ok(pairs.map(|(up, down)| Expert { gate: gates.next(), up, down }).collect())
+        let pairs = stack("ffn_up", width, hidden)?
+            .into_iter()
+            .zip(stack("ffn_down", hidden, width)?);
+        Ok(pairs
+            .map(|(up, down)| Expert {
+                gate: gates.next(),
+                up,
+                down,
+            })
+            .collect())
     }
 
     fn is_gated(&self) -> bool {
@@ -181,5 +235,9 @@ pub(crate) fn feed_forward(
     activation: Activation,
     experts: Vec<Expert>,
 ) -> Result<FeedForward> {
-    Ok(FeedForward { norm, router, experts: ExpertLayer::new(activation, experts)? })
+    Ok(FeedForward {
+        norm,
+        router,
+        experts: ExpertLayer::new(activation, experts)?,
+    })
 }

@@ -34,12 +34,21 @@ pub(crate) fn mamba(parts: &Parts, norm: Norm, place: &Loader) -> Result<Mamba> 
     let per_head = |name| place.at(name).values(&[heads], 0.0);
     let mut decay = per_head(["A_log", "ssm_a"])?;
     if !settings.is_gguf() {
-        decay.iter_mut().for_each(|logarithm| *logarithm = -logarithm.exp());
+        decay
+            .iter_mut()
+            .for_each(|logarithm| *logarithm = -logarithm.exp());
     }
-    let gain_shape = settings.container.pick([[1, inner], [groups, inner / groups]]);
-    let gain = place.at(["norm", "ssm_norm"]).weight().values(&gain_shape, 1.0)?;
+    let gain_shape = settings
+        .container
+        .pick([[1, inner], [groups, inner / groups]]);
+    let gain = place
+        .at(["norm", "ssm_norm"])
+        .weight()
+        .values(&gain_shape, 1.0)?;
     Ok(Mamba {
-        input: place.at(["in_proj", "ssm_in"]).linear(inner + channels + heads, hidden, biased)?,
+        input: place
+            .at(["in_proj", "ssm_in"])
+            .linear(inner + channels + heads, hidden, biased)?,
         convolution: Linear {
             weight: convolution.weight().plain(&[channels, taps])?,
             bias: convolution.bias(&[channels], settings.flag(["use_conv_bias", ""])?)?,
@@ -52,15 +61,22 @@ pub(crate) fn mamba(parts: &Parts, norm: Norm, place: &Loader) -> Result<Mamba> 
         step_limit: step_limit(settings)?,
         decay,
         skip: per_head(["D", "ssm_d"])?,
-        gated_norm: Norm { gain, epsilon: norm.epsilon },
-        output: place.at(["out_proj", "ssm_out"]).linear(hidden, inner, biased)?,
+        gated_norm: Norm {
+            gain,
+            epsilon: norm.epsilon,
+        },
+        output: place
+            .at(["out_proj", "ssm_out"])
+            .linear(hidden, inner, biased)?,
         norm,
     })
 }
 
 fn step_limit(settings: &Settings) -> Result<[f32; 2]> {
     let name = ["time_step_limit", ""];
-    let Some(ends) = settings.get::<[Value; 2]>(name)? else { return Ok([0.0, f32::INFINITY]) };
+    let Some(ends) = settings.get::<[Value; 2]>(name)? else {
+        return Ok([0.0, f32::INFINITY]);
+    };
     let number = |end: Value| match end["__float__"] == "Infinity" {
         true => Some(f32::INFINITY),
         false => end.as_f64().map(|end| end as f32),

@@ -56,7 +56,10 @@ impl<'a> Parts<'a> {
 
     /// The norm at `place`, over `size` values.
     pub(super) fn norm(&self, place: Loader, size: usize) -> Result<Norm> {
-        Ok(Norm { gain: place.weight().values(&[size], 1.0)?, epsilon: self.epsilon })
+        Ok(Norm {
+            gain: place.weight().values(&[size], 1.0)?,
+            epsilon: self.epsilon,
+        })
     }
 
     pub(super) fn layers(&self) -> Result<usize> {
@@ -68,10 +71,17 @@ impl<'a> Parts<'a> {
         &self,
         mut layer: impl FnMut(usize, &Loader) -> Result<(Attention, FeedForward)>,
     ) -> Result<Model> {
-        let names = Names { trunk: "model", embedding: "embed_tokens", final_norm: "norm" };
+        let names = Names {
+            trunk: "model",
+            embedding: "embed_tokens",
+            final_norm: "norm",
+        };
         self.model(&names, self.layers()?, |index, place| {
             let (attention, feed_forward) = layer(index, place)?;
-            Ok(vec![Block::Attention(attention), Block::FeedForward(feed_forward)])
+            Ok(vec![
+                Block::Attention(attention),
+                Block::FeedForward(feed_forward),
+            ])
         })
     }
 
@@ -82,7 +92,12 @@ impl<'a> Parts<'a> {
         layers: usize,
         mut layer: impl FnMut(usize, &Loader) -> Result<Vec<Block>>,
     ) -> Result<Model> {
-        let Self { settings, root, hidden, .. } = self;
+        let Self {
+            settings,
+            root,
+            hidden,
+            ..
+        } = self;
         let trunk = root.at([names.trunk, ""]);
         let table = trunk.at([names.embedding, "token_embd"]).weight();
         let vocabulary = match table.stored_shape() {
@@ -92,7 +107,11 @@ impl<'a> Parts<'a> {
         let embedding = table.embedding(&[vocabulary, *hidden])?;
         let own_head = root.at(["lm_head", "output"]).weight();
         let may_tie = settings.is_gguf() || settings.flag(["tie_word_embeddings", ""])?;
-        let head = if may_tie && table.exists() && !own_head.exists() { table } else { own_head };
+        let head = if may_tie && table.exists() && !own_head.exists() {
+            table
+        } else {
+            own_head
+        };
 
         let (mut blocks, mut experts) = (Vec::new(), 0);
         for index in 0..layers {

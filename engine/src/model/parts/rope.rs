@@ -10,7 +10,10 @@ use crate::{
 };
 
 const FACTOR: Name = ["factor"; 2];
-const ORIGINAL_CONTEXT: Name = ["original_max_position_embeddings", "original_context_length"];
+const ORIGINAL_CONTEXT: Name = [
+    "original_max_position_embeddings",
+    "original_context_length",
+];
 
 pub(super) fn rope(parts: &Parts, head_size: usize) -> Result<Rope> {
     let settings = parts.settings;
@@ -32,19 +35,28 @@ pub(super) fn rope(parts: &Parts, head_size: usize) -> Result<Rope> {
     let base = settings.positive_or(["rope_theta", "rope.freq_base"], 10_000.0)?;
     let base = scaling.positive_or(["rope_theta", ""], base)?;
     settings.expect_neutral(["", "rope.freq_base_swa"], base)?;
-    let mut frequencies: Vec<f64> =
-        (0..head_size / 2).map(|i| base.powf(-2.0 * i as f64 / head_size as f64)).collect();
+    let mut frequencies: Vec<f64> = (0..head_size / 2)
+        .map(|i| base.powf(-2.0 * i as f64 / head_size as f64))
+        .collect();
 
     let context = settings.positive(CONTEXT)?;
     let original = scaling.positive_or(ORIGINAL_CONTEXT, context)?;
     let original = settings.positive_or([ORIGINAL_CONTEXT[0], ""], original)?;
-    let kind = if scaling.has(["rope_type", ""]) { ["rope_type", ""] } else { ["type"; 2] };
+    let kind = if scaling.has(["rope_type", ""]) {
+        ["rope_type", ""]
+    } else {
+        ["type"; 2]
+    };
     let mut magnitude = scaling.positive_or(["", "attn_factor"], 1.0)?;
     match scaling.get::<String>(kind)?.as_deref() {
         // Old GGUF files give only a factor, which is linear.
         None if settings.is_gguf() => {
             let factor = settings.positive_or(["", "rope.scale_linear"], 1.0)?;
-            stretch(&mut frequencies, scaling.positive_or(FACTOR, factor)?, |_, _| 1.0);
+            stretch(
+                &mut frequencies,
+                scaling.positive_or(FACTOR, factor)?,
+                |_, _| 1.0,
+            );
         }
         None | Some("default" | "none") => {}
         Some("linear") => stretch(&mut frequencies, scaling.positive(FACTOR)?, |_, _| 1.0),
@@ -61,13 +73,23 @@ pub(super) fn rope(parts: &Parts, head_size: usize) -> Result<Rope> {
     let divisors = parts.root.at(["", "rope_freqs"]).weight();
     if settings.is_gguf() && divisors.exists() {
         let divisors = divisors.values(&[head_size / 2], 1.0)?;
-        frequencies.iter_mut().zip(divisors).for_each(|(f, divisor)| *f /= f64::from(divisor));
+        frequencies
+            .iter_mut()
+            .zip(divisors)
+            .for_each(|(f, divisor)| *f /= f64::from(divisor));
     }
     let frequencies: Vec<f32> = frequencies.into_iter().map(|f| f as f32).collect();
-    if !frequencies.iter().chain([&(magnitude as f32)]).all(|value| value.is_finite()) {
+    if !frequencies
+        .iter()
+        .chain([&(magnitude as f32)])
+        .all(|value| value.is_finite())
+    {
         return Err(scaling.invalid(kind, "its settings give frequencies that are not finite"));
     }
-    Ok(Rope { frequencies, magnitude: magnitude as f32 })
+    Ok(Rope {
+        frequencies,
+        magnitude: magnitude as f32,
+    })
 }
 
 /// Moves each frequency towards itself divided by `factor`, by `share` of the way, from 0 to 1.
@@ -106,7 +128,9 @@ fn yarn(
     }
     let (low, high) = (low.max(0.0), high.min(2.0 * count - 1.0));
     let length = if low == high { 0.001 } else { high - low };
-    stretch(frequencies, factor, |index, _| (index as f64 - low) / length);
+    stretch(frequencies, factor, |index, _| {
+        (index as f64 - low) / length
+    });
     Ok(())
 }
 

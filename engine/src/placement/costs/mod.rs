@@ -30,6 +30,8 @@ impl Cost {
     /// Whether a device could have it.
     #[doc(hidden)]
     pub fn is_sound(&self) -> bool {
-        [self.fixed, self.per_byte, self.per_operation].iter().all(|x| (0.0..60.0).contains(x))
+        [self.fixed, self.per_byte, self.per_operation]
+            .iter()
+            .all(|x| (0.0..60.0).contains(x))
     }
 }

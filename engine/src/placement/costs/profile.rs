@@ -73,14 +73,24 @@ pub(in crate::placement) struct Demand {
 impl Demand {
     /// Work on `bytes` of rows.
     pub(in crate::placement) fn on_rows(family: ProviderOperationFamily, bytes: usize) -> Self {
-        Self { family, format: None, bytes: bytes as f64, operations: 0.0 }
+        Self {
+            family,
+            format: None,
+            bytes: bytes as f64,
+            operations: 0.0,
+        }
     }
 
     /// A matrix times `rows` rows.
     pub(in crate::placement) fn product(shape: Shape, rows: usize) -> Self {
         let (bytes, operations) = (shape.bytes() as f64, (2 * rows * shape.values()) as f64);
         let family = ProviderOperationFamily::MatrixMultiply;
-        Self { family, format: Some(shape.format), bytes, operations }
+        Self {
+            family,
+            format: Some(shape.format),
+            bytes,
+            operations,
+        }
     }
 
     fn kind(&self, rows: usize) -> Kind {
@@ -95,8 +105,13 @@ impl Profile {
     }
 
     pub(in crate::placement) fn is_sound(&self) -> bool {
-        self.measurements.iter().all(|measured| measured.cost.is_sound())
-            && self.corrections.iter().all(|it| it.factor.is_normal() && it.factor > 0.0)
+        self.measurements
+            .iter()
+            .all(|measured| measured.cost.is_sound())
+            && self
+                .corrections
+                .iter()
+                .all(|it| it.factor.is_normal() && it.factor > 0.0)
     }
 
     pub(in crate::placement) fn has(
@@ -104,13 +119,16 @@ impl Profile {
         family: ProviderOperationFamily,
         format: Option<Format>,
     ) -> bool {
-        self.measurements.iter().any(|it| (it.family, it.format) == (family, format))
+        self.measurements
+            .iter()
+            .any(|it| (it.family, it.format) == (family, format))
     }
 
     /// Takes in a measurement, and forgets what was learnt about the one that it replaces.
     pub(in crate::placement) fn insert(&mut self, new: Measurement) {
         let key = |it: &Measurement| (it.family, it.format);
-        self.corrections.retain(|it| (it.kind.0, it.kind.1) != key(&new));
+        self.corrections
+            .retain(|it| (it.kind.0, it.kind.1) != key(&new));
         self.measurements.retain(|it| key(it) != key(&new));
         self.measurements.push(new);
         self.measurements.sort_by_key(key);
@@ -127,13 +145,23 @@ impl Profile {
             |it: &&Measurement| it.family == family && it.format.is_some() == format.is_some();
         let distance =
             |it: &&Measurement| (it.format != format, size(it.format).abs_diff(size(format)));
-        self.measurements.iter().filter(kin).min_by_key(distance).map(|it| it.cost)
+        self.measurements
+            .iter()
+            .filter(kin)
+            .min_by_key(distance)
+            .map(|it| it.cost)
     }
 
     /// The seconds that `demands` take beyond a call's fixed cost, uncorrected.
     pub(in crate::placement) fn variable(&self, demands: &[Demand]) -> Option<f64> {
-        let seconds = |&Demand { family, format, bytes, operations }: &Demand| {
-            self.cost(family, format).map(|cost| cost.seconds(bytes, operations) - cost.fixed)
+        let seconds = |&Demand {
+                           family,
+                           format,
+                           bytes,
+                           operations,
+                       }: &Demand| {
+            self.cost(family, format)
+                .map(|cost| cost.seconds(bytes, operations) - cost.fixed)
         };
         demands.iter().map(seconds).sum()
     }
@@ -142,17 +170,24 @@ impl Profile {
     pub(in crate::placement) fn predict(&self, demands: &[Demand], rows: usize) -> Option<f64> {
         let first = demands.first()?;
         let seconds = self.cost(first.family, first.format)?.fixed + self.variable(demands)?;
-        Some(self.correction(first, rows).map_or(seconds, |it| seconds * it.factor))
+        Some(
+            self.correction(first, rows)
+                .map_or(seconds, |it| seconds * it.factor),
+        )
     }
 
     /// As [`Profile::predict`], with the benefit of the doubt, which a few timings take away.
     pub(in crate::placement) fn hope(&self, demands: &[Demand], rows: usize) -> Option<f64> {
-        let seen = self.correction(demands.first()?, rows).map_or(0.0, |it| f64::from(it.seen));
+        let seen = self
+            .correction(demands.first()?, rows)
+            .map_or(0.0, |it| f64::from(it.seen));
         Some(self.predict(demands, rows)? / (1.0 + DOUBT * (1.0 - LEARNING_RATE).powf(seen)))
     }
 
     fn correction(&self, kind: &Demand, rows: usize) -> Option<&Correction> {
-        self.corrections.iter().find(|it| it.kind == kind.kind(rows))
+        self.corrections
+            .iter()
+            .find(|it| it.kind == kind.kind(rows))
     }
 
     /// Learns from a call that took `surprise` times its prediction.
@@ -161,11 +196,17 @@ impl Profile {
         match self.corrections.iter_mut().find(|it| it.kind == kind) {
             Some(it) if it.warm && surprise.is_normal() => {
                 it.seen = it.seen.saturating_add(1);
-                it.factor *=
-                    surprise.clamp(LARGEST_SURPRISE.recip(), LARGEST_SURPRISE).powf(LEARNING_RATE);
+                it.factor *= surprise
+                    .clamp(LARGEST_SURPRISE.recip(), LARGEST_SURPRISE)
+                    .powf(LEARNING_RATE);
             }
             Some(it) => it.warm = true,
-            None => self.corrections.push(Correction { kind, factor: 1.0, seen: 0, warm: true }),
+            None => self.corrections.push(Correction {
+                kind,
+                factor: 1.0,
+                seen: 0,
+                warm: true,
+            }),
         }
     }
 }
@@ -178,15 +219,32 @@ mod tests {
 
     fn profile() -> Profile {
         let mut profile = Profile::default();
-        for (format, per_byte) in [(Format::BF16, 1.0), (Format::Q4_0, 2.0), (Format::Q4_K, 3.0)] {
-            let cost = Cost { fixed: 0.5, per_byte, per_operation: 0.0 };
-            profile.insert(Measurement { family: MatrixMultiply, format: Some(format), cost });
+        for (format, per_byte) in [
+            (Format::BF16, 1.0),
+            (Format::Q4_0, 2.0),
+            (Format::Q4_K, 3.0),
+        ] {
+            let cost = Cost {
+                fixed: 0.5,
+                per_byte,
+                per_operation: 0.0,
+            };
+            profile.insert(Measurement {
+                family: MatrixMultiply,
+                format: Some(format),
+                cost,
+            });
         }
         profile
     }
 
     fn demand(format: Format) -> Demand {
-        Demand { family: MatrixMultiply, format: Some(format), bytes: 1.0, operations: 0.0 }
+        Demand {
+            family: MatrixMultiply,
+            format: Some(format),
+            bytes: 1.0,
+            operations: 0.0,
+        }
     }
 
     #[test]
@@ -196,7 +254,10 @@ mod tests {
             [Format::F32, Format::Q4_0, Format::Q4_K].map(predict),
             [1.5, 2.5, 3.5].map(Some)
         );
-        assert_eq!(profile().predict(&[demand(Format::BF16), Demand::on_rows(Upload, 1)], 1), None);
+        assert_eq!(
+            profile().predict(&[demand(Format::BF16), Demand::on_rows(Upload, 1)], 1),
+            None
+        );
     }
 
     #[test]

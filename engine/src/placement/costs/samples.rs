@@ -29,7 +29,11 @@ fn linear(format: Format, rows: usize, columns: usize) -> Result<Linear> {
 
 pub(super) fn expert(format: Format) -> Result<Expert> {
     let up = linear(format, WIDTH, HIDDEN)?;
-    Ok(Expert { gate: Some(up.clone()), up, down: linear(format, HIDDEN, WIDTH)? })
+    Ok(Expert {
+        gate: Some(up.clone()),
+        up,
+        down: linear(format, HIDDEN, WIDTH)?,
+    })
 }
 
 /// `count` rows, which each go to all of `experts`.
@@ -37,13 +41,24 @@ pub(super) fn operands(
     count: usize,
     experts: impl Iterator<Item = usize>,
 ) -> Result<(Rows, Routes)> {
-    let row: Vec<_> = experts.map(|expert| Route { expert: expert as u32, weight: 0.1 }).collect();
-    Ok((Rows::new(HIDDEN, vec![0.5; count * HIDDEN])?, Routes::new(row.len(), row.repeat(count))?))
+    let row: Vec<_> = experts
+        .map(|expert| Route {
+            expert: expert as u32,
+            weight: 0.1,
+        })
+        .collect();
+    Ok((
+        Rows::new(HIDDEN, vec![0.5; count * HIDDEN])?,
+        Routes::new(row.len(), row.repeat(count))?,
+    ))
 }
 
 /// One block of attention and one that routes.
 pub(super) fn model() -> Result<Arc<Model>> {
-    let norm = || Norm { gain: vec![1.0; MODEL_HIDDEN], epsilon: 1e-5 };
+    let norm = || Norm {
+        gain: vec![1.0; MODEL_HIDDEN],
+        epsilon: 1e-5,
+    };
     let (project, merge) = (
         linear(Format::BF16, HEADS * HEAD_SIZE, MODEL_HIDDEN)?,
         linear(Format::BF16, MODEL_HIDDEN, HEADS * HEAD_SIZE)?,
@@ -71,16 +86,27 @@ pub(super) fn model() -> Result<Arc<Model>> {
         scale: 1.0,
         shared: 0,
     };
-    let expert = Expert { gate: None, up: project.clone(), down: merge };
+    let expert = Expert {
+        gate: None,
+        up: project.clone(),
+        down: merge,
+    };
     let experts = ExpertLayer::new(Activation::Relu2, vec![expert; 32])?;
-    let feed_forward = FeedForward { norm: norm(), router: Some(router), experts };
+    let feed_forward = FeedForward {
+        norm: norm(),
+        router: Some(router),
+        experts,
+    };
     Ok(Arc::new(Model {
         family: "sample",
         context: usize::MAX,
         stop_tokens: Vec::new(),
         embedding: project.weight.clone(),
         embedding_scale: 1.0,
-        blocks: vec![Block::Attention(attention), Block::FeedForward(feed_forward)],
+        blocks: vec![
+            Block::Attention(attention),
+            Block::FeedForward(feed_forward),
+        ],
         residual_scale: 0.01,
         final_norm: norm(),
         head: project.weight,
@@ -90,6 +116,15 @@ pub(super) fn model() -> Result<Arc<Model>> {
 /// One sequence's `count` rows from `start` on, for the [`model`].
 pub(super) fn batch(start: usize, count: usize) -> Result<(Batch, Rows)> {
     let pages = (0..(start + count).div_ceil(PAGE_TOKENS) as u32).collect();
-    let span = Span { tokens: vec![0; count], start, pages, state: 0, outputs: count };
-    Ok((Batch { spans: vec![span] }, Rows::new(MODEL_HIDDEN, vec![0.5; count * MODEL_HIDDEN])?))
+    let span = Span {
+        tokens: vec![0; count],
+        start,
+        pages,
+        state: 0,
+        outputs: count,
+    };
+    Ok((
+        Batch { spans: vec![span] },
+        Rows::new(MODEL_HIDDEN, vec![0.5; count * MODEL_HIDDEN])?,
+    ))
 }

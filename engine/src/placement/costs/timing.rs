@@ -55,7 +55,11 @@ impl Bench<'_> {
         let by_rows = |seconds: &dyn Fn(usize) -> Result<f64>| {
             let fixed = seconds(1)?;
             let (rows, seconds) = grown(fixed, [32, MOST_ROWS], seconds)?;
-            Ok(Cost { fixed, per_byte: seconds / (rows as f64 * row_bytes), per_operation: 0.0 })
+            Ok(Cost {
+                fixed,
+                per_byte: seconds / (rows as f64 * row_bytes),
+                per_operation: 0.0,
+            })
         };
         let of_call = |call: Call| by_rows(&|rows| time(0, rows, call));
         let adding = of_call(&|step, rows| step.add(rows))?;
@@ -68,7 +72,11 @@ impl Bench<'_> {
         let width = (HEADS * HEAD_SIZE) as f64;
         let operations = rows as f64 * width * (2 * rows + 8 * MODEL_HIDDEN) as f64;
         let per_byte = beyond(fixed, time(rows - 1, 1, attend)?) / (4.0 * width * rows as f64);
-        let attending = Cost { fixed, per_byte, per_operation: prefill / operations };
+        let attending = Cost {
+            fixed,
+            per_byte,
+            per_operation: prefill / operations,
+        };
 
         let mut costs = vec![
             (Elementwise, adding),
@@ -78,23 +86,35 @@ impl Bench<'_> {
         ];
         if self.device.0.accelerator().is_some() {
             const BLOCKS: usize = 16;
-            let all = time(0, 1, &|step, _| (0..BLOCKS).try_for_each(|_| step.mix(ATTENTION)))?;
+            let all = time(0, 1, &|step, _| {
+                (0..BLOCKS).try_for_each(|_| step.mix(ATTENTION))
+            })?;
             let block = beyond(fixed, all) / (BLOCKS - 1) as f64;
-            let graph = Cost { fixed: beyond(block, fixed), per_byte: 0.0, per_operation: block };
+            let graph = Cost {
+                fixed: beyond(block, fixed),
+                per_byte: 0.0,
+                per_operation: block,
+            };
             let upload = by_rows(&|rows| self.mean(GLANCE, || Ok(begin(0, rows)?.1)))?;
             // Beside the copy, the norm takes no time.
             costs.extend([(Upload, upload), (Download, norming), (Graph, graph)]);
         }
         Ok(costs
             .into_iter()
-            .map(|(family, cost)| Measurement { family, format: None, cost })
+            .map(|(family, cost)| Measurement {
+                family,
+                format: None,
+                cost,
+            })
             .collect())
     }
 
     /// Products with weights in `format`, and on a GPU the streaming of those from RAM.
     pub(in crate::placement) fn weights(&self, format: Format) -> Result<Vec<Measurement>> {
         let (products, parcel) = self.products(format)?;
-        let upload = self.streaming(&parcel)?.map(|cost| measured(Upload, format, cost));
+        let upload = self
+            .streaming(&parcel)?
+            .map(|cost| measured(Upload, format, cost));
         Ok([products].into_iter().chain(upload).collect())
     }
 
@@ -115,15 +135,26 @@ impl Bench<'_> {
             let (rows, routes) = samples::operands(rows, experts)?;
             self.mean(duration, || {
                 let start = Instant::now();
-                loaded.partial(&rows, &routes).map(|_| start.elapsed().as_secs_f64())
+                loaded
+                    .partial(&rows, &routes)
+                    .map(|_| start.elapsed().as_secs_f64())
             })
         };
 
         let fixed = time(GLANCE, 1, experts..experts + 1)?;
         let reading = beyond(fixed, time(LOOK, 1, 0..experts)?);
         // What the rows cost by themselves is another family's, and is taken off.
-        let routes = experts.min(if self.device.0.accelerator().is_some() { 32 } else { 8 });
-        let further = |rows| Ok(beyond(time(GLANCE, rows, 0..1)?, time(LOOK, rows, 0..routes)?));
+        let routes = experts.min(if self.device.0.accelerator().is_some() {
+            32
+        } else {
+            8
+        });
+        let further = |rows| {
+            Ok(beyond(
+                time(GLANCE, rows, 0..1)?,
+                time(LOOK, rows, 0..routes)?,
+            ))
+        };
         let (rows, computing) = grown(0.0, [32, MOST_ROWS], further)?;
         let operations = rows * (routes - 1) * 2 * 3 * expert.up.weight.shape().values();
         let cost = Cost {
@@ -135,29 +166,49 @@ impl Bench<'_> {
     }
 
     fn streaming(&self, parcel: &Parcel) -> Result<Option<Cost>> {
-        let Some(gpu) = self.device.0.accelerator() else { return Ok(None) };
+        let Some(gpu) = self.device.0.accelerator() else {
+            return Ok(None);
+        };
         let in_ram = self.cpu.0.load_parcel(parcel)?;
         let streamed = in_ram.in_ram().filter(|weights| gpu.can_stream(*weights));
-        let Some(share) = streamed.map(|_| Share { resident: None, streamed }) else {
+        let Some(share) = streamed.map(|_| Share {
+            resident: None,
+            streamed,
+        }) else {
             return Ok(None);
         };
         let time = |duration, experts| {
             let (rows, routes) = samples::operands(1, 0..experts)?;
             self.mean(duration, || {
-                Ok(self.timed(|| gpu.partial(share, (&rows, &routes), &mut || ()))?.1)
+                Ok(self
+                    .timed(|| gpu.partial(share, (&rows, &routes), &mut || ()))?
+                    .1)
             })
         };
         // In this order, so that all buffers have been made before the short calls.
         let (all, one) = (time(LOOK, parcel.pieces().len())?, time(GLANCE, 1)?);
         let per_byte = beyond(one, all) / parcel.bytes() as f64;
         let fixed = beyond(per_byte * parcel.pieces()[0].1.bytes() as f64, one);
-        Ok(Some(Cost { fixed, per_byte, per_operation: 0.0 }))
+        Ok(Some(Cost {
+            fixed,
+            per_byte,
+            per_operation: 0.0,
+        }))
     }
 
     /// After a warm-up, the mean of samples for `duration` seconds, without the slowest.
     fn mean(&self, duration: f64, mut sample: impl FnMut() -> Result<f64>) -> Result<f64> {
-        let busy = || Error::Device { device: self.device.name(), problem: "it is busy".into() };
-        let mut sample = || if (self.interrupted)() { Err(busy()) } else { sample() };
+        let busy = || Error::Device {
+            device: self.device.name(),
+            problem: "it is busy".into(),
+        };
+        let mut sample = || {
+            if (self.interrupted)() {
+                Err(busy())
+            } else {
+                sample()
+            }
+        };
         sample()?;
         let (start, mut samples) = (Instant::now(), Vec::new());
         while samples.len() < 2 || start.elapsed().as_secs_f64() < duration {
@@ -171,13 +222,20 @@ impl Bench<'_> {
     fn timed<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
         let start = Instant::now();
         let result = call()?;
-        self.device.0.accelerator().map_or(Ok(()), |gpu| gpu.wait())?;
+        self.device
+            .0
+            .accelerator()
+            .map_or(Ok(()), |gpu| gpu.wait())?;
         Ok((result, start.elapsed().as_secs_f64()))
     }
 }
 
 fn measured(family: ProviderOperationFamily, format: Format, cost: Cost) -> Measurement {
-    Measurement { family, format: Some(format), cost }
+    Measurement {
+        family,
+        format: Some(format),
+        cost,
+    }
 }
 
 /// `seconds` less `fixed`, but never so little that noise makes work look free.
@@ -193,6 +251,12 @@ fn grown(
     seconds: impl Fn(usize) -> Result<f64>,
 ) -> Result<(usize, f64)> {
     let first = beyond(fixed, seconds(least)?);
-    let size = ((least as f64 * LONG_CALL / first) as usize).min(most).next_power_of_two();
-    if size <= least { Ok((least, first)) } else { Ok((size, beyond(fixed, seconds(size)?))) }
+    let size = ((least as f64 * LONG_CALL / first) as usize)
+        .min(most)
+        .next_power_of_two();
+    if size <= least {
+        Ok((least, first))
+    } else {
+        Ok((size, beyond(fixed, seconds(size)?)))
+    }
 }

@@ -22,8 +22,10 @@ impl GpuBudget {
     /// The decoder's weights, with so many pages of KV cache and recurrent states.
     pub fn decoder_bytes(model: &Model, pages: usize, states: usize) -> u64 {
         let block = |block: &Block| {
-            let matrices =
-                block.trunk_linears().into_iter().map(|it| matrix_bytes(it.weight.shape()));
+            let matrices = block
+                .trunk_linears()
+                .into_iter()
+                .map(|it| matrix_bytes(it.weight.shape()));
             let own = match block {
                 Block::Attention(it) => {
                     let head = it.head_size.next_multiple_of(16);
@@ -52,14 +54,24 @@ impl GpuBudget {
         let (mut hidden, mut width, mut routes, mut experts) = (0, 0, 0, 0);
         for (layer, per_row) in workload.layers() {
             hidden = hidden.max(row_bytes(layer.hidden()));
-            width = layer.experts().iter().map(|it| row_bytes(it.width())).fold(width, u64::max);
+            width = layer
+                .experts()
+                .iter()
+                .map(|it| row_bytes(it.width()))
+                .fold(width, u64::max);
             routes = routes.max(*per_row as u64);
             experts = experts.max(layer.experts().len() as u64);
         }
         let in_slabs = |row: u64| (rows * row).min(slab.max(row));
-        let vocabulary = workload.model().map_or(0, |model| row_bytes(model.vocabulary()));
+        let vocabulary = workload
+            .model()
+            .map_or(0, |model| row_bytes(model.vocabulary()));
         let logits = in_slabs(vocabulary).min(vocabulary.max(LOGIT_BYTES as u64));
-        let input = if with_decoder { rows * hidden } else { in_slabs(hidden) };
+        let input = if with_decoder {
+            rows * hidden
+        } else {
+            in_slabs(hidden)
+        };
         let [projected, mixed, attended] = match workload.model() {
             Some(model) if with_decoder => decoder_temporaries(model, rows),
             _ => [0; 3],
@@ -81,23 +93,38 @@ impl GpuBudget {
             stream,
         ];
         let small = 8 * spare_bytes(rows * routes * 8, self.0);
-        temporaries.iter().map(|&bytes| bytes + spare_bytes(bytes, self.0)).sum::<u64>() + small
+        temporaries
+            .iter()
+            .map(|&bytes| bytes + spare_bytes(bytes, self.0))
+            .sum::<u64>()
+            + small
     }
 
     /// The buffers through which experts stream from RAM.
     pub fn streaming_bytes(self, workload: &Workload) -> u64 {
         let shapes = |expert: &Expert| -> Vec<Shape> {
-            expert.linears().map(|linear| linear.weight.shape()).collect()
+            expert
+                .linears()
+                .map(|linear| linear.weight.shape())
+                .collect()
         };
         let layer = |layer: &ExpertLayer| {
-            let experts = layer.experts().iter().map(|expert| shapes(expert).into_iter());
+            let experts = layer
+                .experts()
+                .iter()
+                .map(|expert| shapes(expert).into_iter());
             let bytes = Streaming::new(self.0, experts).map(|sizes| sizes.bytes());
             // Slices of the experts may be small enough where whole ones are not.
             bytes.map_or(Streaming::most_bytes(self.0), |bytes| {
                 bytes + 3 * spare_bytes(bytes, self.0)
             })
         };
-        workload.layers().iter().map(|(experts, _)| layer(experts)).max().unwrap_or(0)
+        workload
+            .layers()
+            .iter()
+            .map(|(experts, _)| layer(experts))
+            .max()
+            .unwrap_or(0)
     }
 }
 
@@ -109,11 +136,18 @@ fn decoder_temporaries(model: &Model, rows: u64) -> [u64; 3] {
             // A context is shared out only until a few thousand workgroups have some of it.
             let shares = (rows * (it.heads * model.context.div_ceil(128)) as u64).min(2048);
             let attended = shares * 4 * (it.head_size.next_multiple_of(16) + 2) as u64;
-            [rows * projected.iter().sum::<u64>(), rows * projected[0], attended]
+            [
+                rows * projected.iter().sum::<u64>(),
+                rows * projected[0],
+                attended,
+            ]
         }
         Block::Mamba(it) => {
-            let widths =
-                [it.input.weight.rows(), it.gated_norm.gain.len(), it.convolution.weight.rows()];
+            let widths = [
+                it.input.weight.rows(),
+                it.gated_norm.gain.len(),
+                it.convolution.weight.rows(),
+            ];
             widths.map(|width| rows * row_bytes(width))
         }
         Block::FeedForward(it) => [rows * row_bytes(it.experts.experts().len()), 0, 0],

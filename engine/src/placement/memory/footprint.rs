@@ -68,17 +68,25 @@ impl Streaming {
         for shapes in experts.map(Vec::from_iter) {
             bank = bank.max(shapes.iter().copied().map(matrix_bytes).sum());
             terms = terms.max(shapes.iter().copied().map(Self::term_bytes).sum());
-            let strips = shapes.iter().map(|&shape| matrix_bytes(Shape { rows: 1, ..shape }));
+            let strips = shapes
+                .iter()
+                .map(|&shape| matrix_bytes(Shape { rows: 1, ..shape }));
             staging = strips.fold(staging, u64::max);
             formats.extend(shapes.iter().map(|shape| shape.format));
         }
-        let tiles = formats.into_iter().map(|format| match format.block_values() {
-            256 => 12 * format.bytes(256 * PADDING),
-            _ => 6 * format.bytes(PADDING * PADDING),
-        });
+        let tiles = formats
+            .into_iter()
+            .map(|format| match format.block_values() {
+                256 => 12 * format.bytes(256 * PADDING),
+                _ => 6 * format.bytes(PADDING * PADDING),
+            });
         let moves = tiles.sum::<usize>() as u64;
-        let sizes =
-            Self { bank: bank + table, terms, staging: staging.next_multiple_of(16), moves };
+        let sizes = Self {
+            bank: bank + table,
+            terms,
+            staging: staging.next_multiple_of(16),
+            moves,
+        };
         (sizes.bytes() <= Self::most_bytes(budget)).then_some(sizes)
     }
 

@@ -54,7 +54,8 @@ impl Spill {
             let mut own = Claim::all(workload, index, stage, part)?;
             if let Part::Pieces(_) = part {
                 let frequencies = usage.frequencies(workload, stage);
-                own.iter_mut().for_each(|claim| claim.worth = frequencies[claim.expert]);
+                own.iter_mut()
+                    .for_each(|claim| claim.worth = frequencies[claim.expert]);
                 own.sort_by(|a, b| b.worth.total_cmp(&a.worth));
                 if with_decoder && *part == workload.whole(stage) {
                     reward_completion(&mut own);
@@ -65,7 +66,13 @@ impl Spill {
         // Equals stay in order of stage, so that they fill whole layers.
         claims.sort_by(|a, b| b.worth.total_cmp(&a.worth));
         let mut spills = vec![Self::default(); parts.len()];
-        for Claim { part, expert, bytes, .. } in claims {
+        for Claim {
+            part,
+            expert,
+            bytes,
+            ..
+        } in claims
+        {
             match room.checked_sub(bytes) {
                 Some(left) => room = left,
                 None => _ = spills[part].0.insert(expert),
@@ -77,13 +84,22 @@ impl Spill {
     /// The most that the rest of `part` takes on a GPU.
     pub fn gpu_bytes(&self, workload: &Workload, stage: usize, part: &Part) -> Result<u64> {
         let claims = Claim::all(workload, 0, stage, part)?;
-        Ok(claims.iter().filter(|claim| !self.has(claim.expert)).map(|claim| claim.bytes).sum())
+        Ok(claims
+            .iter()
+            .filter(|claim| !self.has(claim.expert))
+            .map(|claim| claim.bytes)
+            .sum())
     }
 }
 
 impl Claim {
     fn all(workload: &Workload, index: usize, stage: usize, part: &Part) -> Result<Vec<Self>> {
-        let claim = |expert, bytes| Self { part: index, expert, bytes, worth: 1.0 };
+        let claim = |expert, bytes| Self {
+            part: index,
+            expert,
+            bytes,
+            worth: 1.0,
+        };
         Ok(match workload.cargo(stage, part)? {
             Cargo::Head(head) => vec![claim(0, matrix_bytes(head.shape()) + table_bytes(0))],
             Cargo::Experts(parcel) => {
@@ -109,7 +125,9 @@ fn reward_completion(claims: &mut [Claim]) {
         bytes += claims[first].bytes as f64;
     }
     let worth = f64::min(spared / bytes, 1.0f64.next_down());
-    claims[first..].iter_mut().for_each(|claim| claim.worth = worth);
+    claims[first..]
+        .iter_mut()
+        .for_each(|claim| claim.worth = worth);
 }
 
 #[cfg(test)]
@@ -121,8 +139,16 @@ mod tests {
 
     /// Two layers of 16 experts of 64 MiB and, last, a dense one.
     fn spills(usage: &Usage, experts_that_fit: u64, with_decoder: bool) -> Vec<Vec<usize>> {
-        let matrix = || Matrix::random(Format::BF16, 4096, 4096, 0, 1.0).unwrap().into();
-        let expert = Expert { gate: None, up: matrix(), down: matrix() };
+        let matrix = || {
+            Matrix::random(Format::BF16, 4096, 4096, 0, 1.0)
+                .unwrap()
+                .into()
+        };
+        let expert = Expert {
+            gate: None,
+            up: matrix(),
+            down: matrix(),
+        };
         let layer =
             |count| ExpertLayer::new(Activation::Relu2, vec![expert.clone(); count]).unwrap();
         let workload = &Workload::of_layers(vec![layer(16), layer(16), layer(1)]);
@@ -135,24 +161,43 @@ mod tests {
             .zip(&spills)
             .map(|(&(stage, part), it)| it.gpu_bytes(workload, stage, part));
         assert!(held.sum::<Result<u64>>().unwrap() <= room);
-        spills.into_iter().map(|spill| Vec::from_iter(spill.0)).collect()
+        spills
+            .into_iter()
+            .map(|spill| Vec::from_iter(spill.0))
+            .collect()
     }
 
     #[test]
     fn what_every_token_reads_goes_first_and_equals_fill_whole_layers() {
         let all = Vec::from_iter(0..16);
-        assert_eq!(spills(&Usage::default(), 1, true), [all.clone(), all, vec![]]);
-        assert_eq!(spills(&Usage::default(), 31, true), [vec![], vec![14, 15], vec![]]);
+        assert_eq!(
+            spills(&Usage::default(), 1, true),
+            [all.clone(), all, vec![]]
+        );
+        assert_eq!(
+            spills(&Usage::default(), 31, true),
+            [vec![], vec![14, 15], vec![]]
+        );
     }
 
     #[test]
     fn the_most_used_experts_come_next() {
         let mut usage = Usage::default();
         for (layer, favourite) in [(0, 11), (1, 5)] {
-            let routes = vec![Route { expert: favourite, weight: 1.0 }; 1000];
+            let routes = vec![
+                Route {
+                    expert: favourite,
+                    weight: 1.0
+                };
+                1000
+            ];
             usage.count(layer, &Routes::new(1, routes).unwrap());
         }
-        let but = |favourite| (0..16).filter(|&expert| expert != favourite).collect::<Vec<_>>();
+        let but = |favourite| {
+            (0..16)
+                .filter(|&expert| expert != favourite)
+                .collect::<Vec<_>>()
+        };
         for with_decoder in [true, false] {
             assert_eq!(spills(&usage, 3, with_decoder), [but(11), but(5), vec![]]);
         }

@@ -70,7 +70,15 @@ impl Calibrator {
     pub(super) fn new(machine: Arc<Machine>) -> Self {
         let real_gpu = machine.accelerator().is_some_and(|gpu| !gpu.is_software());
         let (formats, wanted, closing) = (Mutex::default(), real_gpu.into(), false.into());
-        Self { wishes: Arc::new(Wishes { machine, formats, wanted, closing }), thread: None.into() }
+        Self {
+            wishes: Arc::new(Wishes {
+                machine,
+                formats,
+                wanted,
+                closing,
+            }),
+            thread: None.into(),
+        }
     }
 
     /// Says that weights in `format` were loaded, and whether placing them `needs` a profile.
@@ -100,7 +108,10 @@ impl Drop for Calibrator {
             thread.thread().unpark();
             _ = thread.join();
         }
-        self.wishes.machine.units().for_each(|unit| self.wishes.machine.save(unit));
+        self.wishes
+            .machine
+            .units()
+            .for_each(|unit| self.wishes.machine.save(unit));
     }
 }
 
@@ -151,12 +162,20 @@ impl Wishes {
 
         let (machine, _alone) = (&*self.machine, lock(&MEASURING));
         let unit = machine.unit(wish.0);
-        let stored = machine.store.as_ref().and_then(|it| it.read(&unit.device.0.identity()));
+        let stored = machine
+            .store
+            .as_ref()
+            .and_then(|it| it.read(&unit.device.0.identity()));
         if let Some(stored) = stored.filter(|it| it.is_sound() && grants(it, wish)) {
-            stored.measurements().iter().for_each(|it| unit.profile().insert(*it));
+            stored
+                .measurements()
+                .iter()
+                .for_each(|it| unit.profile().insert(*it));
             return true;
         }
-        let Ok(_turn) = machine.turn.try_write() else { return false };
+        let Ok(_turn) = machine.turn.try_write() else {
+            return false;
+        };
         if let Err(cause) = machine.measure(unit, wish.1, interrupted) {
             tracing::info!("a device cannot be measured now: {cause}");
         }
@@ -173,18 +192,28 @@ impl Machine {
         interrupted: &dyn Fn() -> bool,
     ) -> Result<()> {
         let tidy = || unit.device.0.accelerator().map_or(Ok(()), |gpu| gpu.tidy());
-        let bench = Bench { device: &unit.device, cpu: &self.cpu.device, interrupted };
+        let bench = Bench {
+            device: &unit.device,
+            cpu: &self.cpu.device,
+            interrupted,
+        };
         tidy()?;
         let measured = format.map_or_else(|| bench.rows(), |format| bench.weights(format));
         tidy()?;
-        measured?.into_iter().for_each(|measurement| unit.profile().insert(measurement));
+        measured?
+            .into_iter()
+            .for_each(|measurement| unit.profile().insert(measurement));
         self.save(unit);
         Ok(())
     }
 
     fn save(&self, unit: &Unit) {
         let profile = unit.profile().clone();
-        if let Some(store) = self.store.as_ref().filter(|_| !profile.measurements().is_empty()) {
+        if let Some(store) = self
+            .store
+            .as_ref()
+            .filter(|_| !profile.measurements().is_empty())
+        {
             store.write(&unit.device.0.identity(), &profile);
         }
     }
@@ -210,7 +239,11 @@ impl Placer {
             }
         }
         let costs = unit.profile().measurements().to_vec();
-        Ok(Calibration { device, name: unit.device.name(), costs })
+        Ok(Calibration {
+            device,
+            name: unit.device.name(),
+            costs,
+        })
     }
 
     /// Its profiles' costs for experts in `format`, first brought up to date: a machine may be
@@ -219,22 +252,39 @@ impl Placer {
         let machine = &*self.machine;
         let _turn = machine.loading();
         let refresh = |unit: &Unit| {
-            let bench =
-                Bench { device: &unit.device, cpu: &machine.cpu.device, interrupted: &|| false };
+            let bench = Bench {
+                device: &unit.device,
+                cpu: &machine.cpu.device,
+                interrupted: &|| false,
+            };
             let measured = bench.products(format).map(|(measurement, _)| measurement);
-            unit.device.0.accelerator().map_or(Ok(()), |gpu| gpu.tidy())?;
+            unit.device
+                .0
+                .accelerator()
+                .map_or(Ok(()), |gpu| gpu.tidy())?;
             unit.profile().insert(measured?);
             machine.save(unit);
-            Ok(unit.profile().cost(MatrixMultiply, Some(format)).unwrap_or_default())
+            Ok(unit
+                .profile()
+                .cost(MatrixMultiply, Some(format))
+                .unwrap_or_default())
         };
         let on_gpu = machine.try_gpu(true, |_| refresh(machine.unit(Processor::Gpu)))?;
-        Ok(Speeds { in_ram: refresh(&machine.cpu)?, on_gpu })
+        Ok(Speeds {
+            in_ram: refresh(&machine.cpu)?,
+            on_gpu,
+        })
     }
 
     /// Whether its GPU was measured to both read and multiply more slowly than its CPU.
     pub fn gpu_is_slower(&self) -> bool {
         let cost = |unit: &Unit| unit.profile().cost(MatrixMultiply, Some(Format::Q4_K));
-        let costs = self.machine.gpu.as_ref().and_then(cost).zip(cost(&self.machine.cpu));
+        let costs = self
+            .machine
+            .gpu
+            .as_ref()
+            .and_then(cost)
+            .zip(cost(&self.machine.cpu));
         costs.is_some_and(|(gpu, cpu)| {
             gpu.per_byte > cpu.per_byte && gpu.per_operation > cpu.per_operation
         })

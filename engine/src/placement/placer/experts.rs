@@ -53,17 +53,30 @@ impl Half {
     fn new(parcel: &Parcel, weights: Box<dyn ResidentParcel>) -> Self {
         let mut sizes = vec![[0; 2]; parcel.layer_experts()];
         for (expert, piece) in parcel.pieces() {
-            let values = piece.linears().map(|linear| linear.weight.shape().values()).sum();
+            let values = piece
+                .linears()
+                .map(|linear| linear.weight.shape().values())
+                .sum();
             sizes[*expert] = [piece.bytes(), values];
         }
-        let format = parcel.pieces().first().map_or(Format::F32, |(_, it)| it.up.weight.format());
-        Self { weights, format, sizes }
+        let format = parcel
+            .pieces()
+            .first()
+            .map_or(Format::F32, |(_, it)| it.up.weight.format());
+        Self {
+            weights,
+            format,
+            sizes,
+        }
     }
 
     /// What `routes` ask of it, if anything, with the numbers of routes and experts that it has.
     fn demand(&self, routes: &Routes) -> Option<(Demand, [usize; 2])> {
         let mut visits = vec![0; self.sizes.len()];
-        routes.all().iter().for_each(|route| visits[route.expert as usize] += 1);
+        routes
+            .all()
+            .iter()
+            .for_each(|route| visits[route.expert as usize] += 1);
         let (mut demand, mut counts) = (self.product(0.0, 0.0), [0; 2]);
         for (&visits, &[bytes, values]) in visits.iter().zip(&self.sizes) {
             if visits > 0 && bytes > 0 {
@@ -83,7 +96,12 @@ impl Half {
     }
 
     fn product(&self, bytes: f64, operations: f64) -> Demand {
-        Demand { family: MatrixMultiply, format: Some(self.format), bytes, operations }
+        Demand {
+            family: MatrixMultiply,
+            format: Some(self.format),
+            bytes,
+            operations,
+        }
     }
 }
 
@@ -95,19 +113,36 @@ impl PlacedParcel {
         let on_gpu = machine.try_gpu(!favoured.pieces().is_empty(), |gpu| {
             Ok(Half::new(&favoured, gpu.0.load_parcel(&favoured)?))
         })?;
-        let rest =
-            parcel.only(|expert| on_gpu.as_ref().is_none_or(|half| half.sizes[expert][0] == 0));
+        let rest = parcel.only(|expert| {
+            on_gpu
+                .as_ref()
+                .is_none_or(|half| half.sizes[expert][0] == 0)
+        });
         let in_ram = (on_gpu.is_none() || !rest.pieces().is_empty())
             .then(|| Ok(Half::new(&rest, machine.cpu.device.0.load_parcel(&rest)?)))
             .transpose()?;
         let lent = in_ram.as_ref().and_then(|half| half.weights.in_ram());
-        let gpu = machine.accelerator().filter(|_| machine.experts != ExpertsOn::Cpu);
-        let streamable = gpu.zip(lent).is_some_and(|(gpu, weights)| gpu.can_stream(weights));
-        Ok(Self { machine: machine.clone(), hidden: parcel.hidden(), on_gpu, in_ram, streamable })
+        let gpu = machine
+            .accelerator()
+            .filter(|_| machine.experts != ExpertsOn::Cpu);
+        let streamable = gpu
+            .zip(lent)
+            .is_some_and(|(gpu, weights)| gpu.can_stream(weights));
+        Ok(Self {
+            machine: machine.clone(),
+            hidden: parcel.hidden(),
+            on_gpu,
+            in_ram,
+            streamable,
+        })
     }
 
     pub(super) fn format(&self) -> Format {
-        self.on_gpu.iter().chain(&self.in_ram).next().map_or(Format::F32, |half| half.format)
+        self.on_gpu
+            .iter()
+            .chain(&self.in_ram)
+            .next()
+            .map_or(Format::F32, |half| half.format)
     }
 
     /// Whether profiles have anything to decide for it.
@@ -127,7 +162,10 @@ impl PlacedParcel {
     /// Decides who computes what for `routes`, whose rows now lie on `rows_on`.
     pub(super) fn divide(&self, routes: &Routes, rows_on: Processor) -> Division<'_> {
         let rows = routes.count();
-        let resident = self.on_gpu.as_ref().and_then(|half| Some(half.demand(routes)?.0));
+        let resident = self
+            .on_gpu
+            .as_ref()
+            .and_then(|half| Some(half.demand(routes)?.0));
         let spilled = self.in_ram.as_ref().and_then(|half| half.demand(routes));
         let spilled = spilled.map(|(product, [visits, experts])| {
             // Rows that go to the GPU anyway cost streaming nothing more.
@@ -145,14 +183,30 @@ impl PlacedParcel {
                 on_cpu: &[product],
                 on_gpu: &self.gpu_demands(Some(product), None, rows * usize::from(travel)),
             };
-            (product, self.machine.decide(&operation, Location::Host, self.streamable))
+            (
+                product,
+                self.machine
+                    .decide(&operation, Location::Host, self.streamable),
+            )
         });
         let streams = spilled.is_some_and(|(_, decision)| decision.processor == Processor::Gpu);
         let share = Share {
-            resident: self.on_gpu.as_ref().filter(|_| resident.is_some()).map(|it| &*it.weights),
-            streamed: self.in_ram.as_ref().filter(|_| streams).and_then(|it| it.weights.in_ram()),
+            resident: self
+                .on_gpu
+                .as_ref()
+                .filter(|_| resident.is_some())
+                .map(|it| &*it.weights),
+            streamed: self
+                .in_ram
+                .as_ref()
+                .filter(|_| streams)
+                .and_then(|it| it.weights.in_ram()),
         };
-        Division { share, resident, spilled }
+        Division {
+            share,
+            resident,
+            spilled,
+        }
     }
 
     /// What the GPU is asked for some products, with the way there and back of `travelling` rows.
@@ -162,10 +216,19 @@ impl PlacedParcel {
         resident: Option<Demand>,
         travelling: usize,
     ) -> Vec<Demand> {
-        let upload = streamed.map(|product| Demand { family: Upload, operations: 0.0, ..product });
+        let upload = streamed.map(|product| Demand {
+            family: Upload,
+            operations: 0.0,
+            ..product
+        });
         let bytes = travelling * self.hidden * size_of::<f32>();
         let rows = [Upload, Download].map(|family| Demand::on_rows(family, bytes));
-        upload.into_iter().chain(streamed).chain(resident).chain(rows).collect()
+        upload
+            .into_iter()
+            .chain(streamed)
+            .chain(resident)
+            .chain(rows)
+            .collect()
     }
 
     /// The reducible sum of the pieces in RAM, if the CPU is to compute any.
@@ -175,10 +238,19 @@ impl PlacedParcel {
         rows: &Rows,
         routes: &Routes,
     ) -> Result<Option<Rows>> {
-        let work = self.in_ram.as_ref().zip(division.spilled).filter(|_| division.uses_cpu());
+        let work = self
+            .in_ram
+            .as_ref()
+            .zip(division.spilled)
+            .filter(|_| division.uses_cpu());
         let compute = |(half, (product, decision)): (&Half, _)| {
-            let call = Call { decision, rows: rows.count(), demands: &[product] };
-            self.machine.run(call, || half.weights.partial(rows, routes))
+            let call = Call {
+                decision,
+                rows: rows.count(),
+                demands: &[product],
+            };
+            self.machine
+                .run(call, || half.weights.partial(rows, routes))
         };
         work.map(compute).transpose()
     }
@@ -189,14 +261,27 @@ impl PlacedParcel {
         let bytes = size_of_val(first.values());
         let on_gpu = &[Elementwise, Upload, Download].map(|family| Demand::on_rows(family, bytes));
         let (on_cpu, complexity) = (&on_gpu[..1], OpComplexity::Low);
-        let operation = Operation { rows, complexity, elements, fused_with: None, on_cpu, on_gpu };
+        let operation = Operation {
+            rows,
+            complexity,
+            elements,
+            fused_with: None,
+            on_cpu,
+            on_gpu,
+        };
         let decision = self.machine.decide(&operation, Location::Host, true);
-        let call = |demands| Call { decision, rows, demands };
+        let call = |demands| Call {
+            decision,
+            rows,
+            demands,
+        };
         match decision.processor {
-            Processor::Gpu => self.machine.run(call(on_gpu), || gpu.add([&first, &second])),
-            Processor::Cpu => {
-                self.machine.run(call(on_cpu), || Ok(Partial(first).merge(&Partial(second))?.0))
-            }
+            Processor::Gpu => self
+                .machine
+                .run(call(on_gpu), || gpu.add([&first, &second])),
+            Processor::Cpu => self.machine.run(call(on_cpu), || {
+                Ok(Partial(first).merge(&Partial(second))?.0)
+            }),
         }
     }
 
@@ -212,20 +297,45 @@ impl PlacedParcel {
         let streamed = division.spilled.filter(|_| !division.uses_cpu());
         let demands = &self.gpu_demands(streamed.map(|it| it.0), division.resident, travelling);
         let decision = streamed.map_or_else(|| machine.follow(Processor::Gpu, rows), |it| it.1);
-        let call = Call { decision, rows, demands };
+        let call = Call {
+            decision,
+            rows,
+            demands,
+        };
         // Time that was hidden behind the CPU's says nothing about the GPU.
         let predicted = match division.uses_cpu() {
-            true => machine.unit(Processor::Gpu).profile().predict(demands, rows),
+            true => machine
+                .unit(Processor::Gpu)
+                .profile()
+                .predict(demands, rows),
             false => machine.learn(&call, duration),
         };
         if streamed.is_none() {
             return machine.enter(&call, predicted, start, duration);
         }
-        let products = machine.unit(Processor::Gpu).profile().variable(&demands[1..]);
-        let products = predicted.zip(products).map(|(all, products)| products.min(all));
-        machine.enter(&call, predicted.zip(products).map(|(all, it)| all - it), start, sending);
-        let call = Call { demands: &demands[1..], ..call };
-        machine.enter(&call, products, start + sending, duration.saturating_sub(sending));
+        let products = machine
+            .unit(Processor::Gpu)
+            .profile()
+            .variable(&demands[1..]);
+        let products = predicted
+            .zip(products)
+            .map(|(all, products)| products.min(all));
+        machine.enter(
+            &call,
+            predicted.zip(products).map(|(all, it)| all - it),
+            start,
+            sending,
+        );
+        let call = Call {
+            demands: &demands[1..],
+            ..call
+        };
+        machine.enter(
+            &call,
+            products,
+            start + sending,
+            duration.saturating_sub(sending),
+        );
     }
 }
 
@@ -253,7 +363,12 @@ impl ResidentParcel for PlacedParcel {
             from_cpu = self.on_cpu(&division, rows, routes);
             hidden = start.elapsed();
         })?;
-        self.enter_share(&division, [count; 2], start, [start.elapsed() - hidden, sending]);
+        self.enter_share(
+            &division,
+            [count; 2],
+            start,
+            [start.elapsed() - hidden, sending],
+        );
         match from_cpu? {
             Some(from_cpu) => self.merge(gpu, sums, from_cpu),
             None => Ok(sums),

@@ -60,11 +60,20 @@ impl Unit {
 impl Machine {
     pub(super) fn new(
         cpu: Device,
-        PlacerOptions { gpu, experts, profiles }: PlacerOptions,
+        PlacerOptions {
+            gpu,
+            experts,
+            profiles,
+        }: PlacerOptions,
     ) -> Self {
         let unit = |device: Device| {
-            let stored = profiles.as_ref().and_then(|store| store.read(&device.0.identity()));
-            Unit { device, profile: stored.filter(Profile::is_sound).unwrap_or_default().into() }
+            let stored = profiles
+                .as_ref()
+                .and_then(|store| store.read(&device.0.identity()));
+            Unit {
+                device,
+                profile: stored.filter(Profile::is_sound).unwrap_or_default().into(),
+            }
         };
         Self {
             cpu: unit(cpu),
@@ -83,7 +92,10 @@ impl Machine {
     }
 
     pub(super) fn unit(&self, processor: Processor) -> &Unit {
-        self.gpu.as_ref().filter(|_| processor == Processor::Gpu).unwrap_or(&self.cpu)
+        self.gpu
+            .as_ref()
+            .filter(|_| processor == Processor::Gpu)
+            .unwrap_or(&self.cpu)
     }
 
     pub(super) fn accelerator(&self) -> Option<&dyn Accelerator> {
@@ -111,17 +123,36 @@ impl Machine {
 
     /// Places `operation`. It is as if there were no GPU unless that is `able` to take it.
     pub(super) fn decide(&self, operation: &Operation, location: Location, able: bool) -> Decision {
-        let (cpu, gpu) =
-            (self.cpu.profile(), self.gpu.as_ref().filter(|_| able).map(Unit::profile));
-        decide(operation, location, Profiles { cpu: &cpu, gpu: gpu.as_deref() })
+        let (cpu, gpu) = (
+            self.cpu.profile(),
+            self.gpu.as_ref().filter(|_| able).map(Unit::profile),
+        );
+        decide(
+            operation,
+            location,
+            Profiles {
+                cpu: &cpu,
+                gpu: gpu.as_deref(),
+            },
+        )
     }
 
     /// Places an operation that goes with the weights or the residual on `home`.
     pub(super) fn follow(&self, home: Processor, rows: usize) -> Decision {
         let (complexity, fused_with) = (OpComplexity::Low, Some(home));
-        let operation =
-            Operation { rows, complexity, elements: 0, fused_with, on_cpu: &[], on_gpu: &[] };
-        let location = if home == Processor::Gpu { Location::Gpu } else { Location::Host };
+        let operation = Operation {
+            rows,
+            complexity,
+            elements: 0,
+            fused_with,
+            on_cpu: &[],
+            on_gpu: &[],
+        };
+        let location = if home == Processor::Gpu {
+            Location::Gpu
+        } else {
+            Location::Host
+        };
         self.decide(&operation, location, true)
     }
 
@@ -138,7 +169,11 @@ impl Machine {
     pub(super) fn learn(&self, call: &Call, duration: Duration) -> Option<f64> {
         let mut profile = self.unit(call.decision.processor).profile();
         let predicted = profile.predict(call.demands, call.rows)?;
-        profile.observe(&call.demands[0], call.rows, duration.as_secs_f64() / predicted);
+        profile.observe(
+            &call.demands[0],
+            call.rows,
+            duration.as_secs_f64() / predicted,
+        );
         Some(predicted)
     }
 
@@ -150,7 +185,11 @@ impl Machine {
         duration: Duration,
     ) {
         if let Some(ledger) = &mut *self.ledger() {
-            let &Call { decision, rows, demands } = call;
+            let &Call {
+                decision,
+                rows,
+                demands,
+            } = call;
             ledger.enter(Entry {
                 family: demands[0].family,
                 decision,

@@ -75,12 +75,20 @@ impl Placer {
     /// Reads the devices' profiles, if they have any.
     pub fn new(cpu: Device, options: PlacerOptions) -> Self {
         let machine = Arc::new(Machine::new(cpu, options));
-        Self { calibrator: Arc::new(Calibrator::new(machine.clone())), machine }
+        Self {
+            calibrator: Arc::new(Calibrator::new(machine.clone())),
+            machine,
+        }
     }
 
     /// The GPU if there is one, or else the CPU.
     pub fn main_device(&self) -> &Device {
-        &self.machine.gpu.as_ref().unwrap_or(&self.machine.cpu).device
+        &self
+            .machine
+            .gpu
+            .as_ref()
+            .unwrap_or(&self.machine.cpu)
+            .device
     }
 
     /// The CPU alone.
@@ -95,7 +103,10 @@ impl Placer {
 
     /// A number that keeps growing while either device works.
     pub fn progress(&self) -> u64 {
-        self.machine.units().map(|unit| unit.device.progress()).sum()
+        self.machine
+            .units()
+            .map(|unit| unit.device.progress())
+            .sum()
     }
 
     /// Makes a parcel resident: `spill` in RAM and the rest, if it fits, on the GPU.
@@ -108,12 +119,18 @@ impl Placer {
     /// Makes some rows of an output head resident: on the GPU, unless they spill or do not fit.
     pub fn load_head(&self, head: &Matrix, spill: &Spill) -> Result<LoadedHead> {
         let placed = head::PlacedHead::load(&self.machine, head, spill)?;
-        Ok(LoadedHead { hidden: head.columns(), resident: Box::new(placed) })
+        Ok(LoadedHead {
+            hidden: head.columns(),
+            resident: Box::new(placed),
+        })
     }
 
     /// Loads all of `model` but its experts and its head.
     pub fn load_decoder(&self, model: &Arc<Model>, site: DecoderSite) -> Result<Decoder> {
-        Ok(Decoder::new(model, Arc::new(step::PlacedTrunk::load(&self.machine, model, site)?)))
+        Ok(Decoder::new(
+            model,
+            Arc::new(step::PlacedTrunk::load(&self.machine, model, site)?),
+        ))
     }
 
     /// Forgets the account so far, and starts a new one.
@@ -126,7 +143,11 @@ impl Placer {
 
     /// What has run since [`Placer::record`].
     pub fn account(&self) -> Account {
-        self.machine.ledger().as_ref().map(Ledger::account).unwrap_or_default()
+        self.machine
+            .ledger()
+            .as_ref()
+            .map(Ledger::account)
+            .unwrap_or_default()
     }
 
     /// The routes that its decoders have handed to the host since the last call.
@@ -142,7 +163,13 @@ impl Machine {
         wanted: bool,
         on_gpu: impl FnOnce(&Device) -> Result<T>,
     ) -> Result<Option<T>> {
-        match self.gpu.as_ref().filter(|_| wanted).map(|gpu| on_gpu(&gpu.device)).transpose() {
+        match self
+            .gpu
+            .as_ref()
+            .filter(|_| wanted)
+            .map(|gpu| on_gpu(&gpu.device))
+            .transpose()
+        {
             Err(cause @ Error::OutOfMemory { .. }) => {
                 tracing::info!("some weights stay in RAM: {cause}");
                 Ok(None)

@@ -48,16 +48,32 @@ impl PlacedTrunk {
         }
         let is_layer = |&block: &usize| matches!(model.blocks[block], Block::FeedForward(_));
         let layers = (0..model.blocks.len()).filter(is_layer).collect();
-        Ok(Self { machine: machine.clone(), model: model.clone(), layers, home, inner })
+        Ok(Self {
+            machine: machine.clone(),
+            model: model.clone(),
+            layers,
+            home,
+            inner,
+        })
     }
 }
 
 impl Trunk for PlacedTrunk {
     fn begin(self: Arc<Self>, batch: &Batch, embedded: Rows) -> Result<Box<dyn Activations>> {
         let recorded = self.machine.ledger().is_some();
-        let spans = batch.spans.iter().map(|span| [span.start, span.tokens.len()]).collect();
+        let spans = batch
+            .spans
+            .iter()
+            .map(|span| [span.start, span.tokens.len()])
+            .collect();
         let (trunk, rows) = (self.clone(), batch.rows());
-        let mut meter = Meter { trunk, recorded, rows, spans, graph: None };
+        let mut meter = Meter {
+            trunk,
+            recorded,
+            rows,
+            spans,
+            graph: None,
+        };
         let begin = || self.inner.clone().begin(batch, embedded);
         let inner = match self.home {
             Processor::Cpu => begin()?,
@@ -85,7 +101,10 @@ struct Meter {
 
 impl Meter {
     fn on_rows(&self, family: ProviderOperationFamily) -> Demand {
-        Demand::on_rows(family, self.rows * self.trunk.model.hidden() * size_of::<f32>())
+        Demand::on_rows(
+            family,
+            self.rows * self.trunk.model.hidden() * size_of::<f32>(),
+        )
     }
 
     /// `family`'s part of a block, and then its products.
@@ -93,9 +112,15 @@ impl Meter {
         let (block, mut own) = (&self.trunk.model.blocks[block], self.on_rows(family));
         if let Block::Attention(it) = block {
             let seen = |position: usize| position.min(it.window.unwrap_or(usize::MAX)) as f64;
-            let cached: f64 = self.spans.iter().map(|[start, rows]| seen(start + rows)).sum();
-            let pairs =
-                self.spans.iter().map(|[start, rows]| *rows as f64 * seen(start + rows / 2));
+            let cached: f64 = self
+                .spans
+                .iter()
+                .map(|[start, rows]| seen(start + rows))
+                .sum();
+            let pairs = self
+                .spans
+                .iter()
+                .map(|[start, rows]| *rows as f64 * seen(start + rows / 2));
             own.bytes = cached * (4 * it.kv_heads * it.head_size) as f64;
             own.operations = pairs.sum::<f64>() * (4 * it.heads * it.head_size) as f64;
         }
@@ -117,16 +142,26 @@ impl Meter {
         if !self.recorded {
             return work();
         }
-        let (demands, gpu) =
-            (demands(self), machine.accelerator().filter(|_| *home == Processor::Gpu));
+        let (demands, gpu) = (
+            demands(self),
+            machine.accelerator().filter(|_| *home == Processor::Gpu),
+        );
         if gpu.is_some() && self.rows < SMALL_BATCH {
-            let block = Demand { operations: 1.0, ..Demand::on_rows(Graph, 0) };
-            let (_, graph) = self.graph.get_or_insert_with(|| (Instant::now(), Vec::new()));
+            let block = Demand {
+                operations: 1.0,
+                ..Demand::on_rows(Graph, 0)
+            };
+            let (_, graph) = self
+                .graph
+                .get_or_insert_with(|| (Instant::now(), Vec::new()));
             graph.extend([block].into_iter().chain(demands));
             return work();
         }
-        let call =
-            Call { decision: machine.follow(*home, self.rows), rows: self.rows, demands: &demands };
+        let call = Call {
+            decision: machine.follow(*home, self.rows),
+            rows: self.rows,
+            demands: &demands,
+        };
         machine.run(call, || {
             let result = work()?;
             gpu.map_or(Ok(()), |gpu| gpu.wait()).map(|()| result)
@@ -143,14 +178,21 @@ impl Meter {
         if let Some((start, demands)) = self.graph.take() {
             let (machine, duration) = (&self.trunk.machine, start.elapsed());
             let decision = machine.follow(Processor::Gpu, self.rows);
-            let call = Call { decision, rows: self.rows, demands: &demands };
+            let call = Call {
+                decision,
+                rows: self.rows,
+                demands: &demands,
+            };
             machine.enter(&call, machine.learn(&call, duration), start, duration);
         }
         Ok(result)
     }
 
     fn count(&self, block: usize, routes: &Routes) {
-        let layer = self.trunk.layers.partition_point(|&earlier| earlier < block);
+        let layer = self
+            .trunk
+            .layers
+            .partition_point(|&earlier| earlier < block);
         self.trunk.machine.usage().count(layer, routes);
     }
 }
@@ -162,7 +204,9 @@ impl PlacedStep {
         // Rows are slow to fetch, and the CPU needs none if the weights stream.
         let (rows, routes) = match parcel.may_stream(count) {
             true => (None, self.routes(block)?),
-            false => self.route(block).map(|(rows, routes)| (Some(rows), routes))?,
+            false => self
+                .route(block)
+                .map(|(rows, routes)| (Some(rows), routes))?,
         };
         let division = parcel.divide(&routes, Processor::Gpu);
         let rows = match rows {
@@ -182,8 +226,12 @@ impl PlacedStep {
             Some(product) => meter.queue(|_| vec![product], add_share)?,
             None => add_share()?,
         };
-        let (Some(rows), start) = (rows, Instant::now()) else { return Ok(()) };
-        let Some(sums) = parcel.on_cpu(&division, &rows, &routes)? else { return Ok(()) };
+        let (Some(rows), start) = (rows, Instant::now()) else {
+            return Ok(());
+        };
+        let Some(sums) = parcel.on_cpu(&division, &rows, &routes)? else {
+            return Ok(());
+        };
         if let Some((began, _)) = &mut meter.graph {
             *began += start.elapsed();
         }
@@ -201,7 +249,10 @@ impl PlacedStep {
 
 impl Activations for PlacedStep {
     fn mix(&mut self, block: usize) -> Result<()> {
-        self.meter.queue(|meter| meter.block(Library, block), || self.inner.mix(block))
+        self.meter.queue(
+            |meter| meter.block(Library, block),
+            || self.inner.mix(block),
+        )
     }
 
     fn keep(&mut self, rows: &[usize]) -> Result<()> {
@@ -210,21 +261,32 @@ impl Activations for PlacedStep {
     }
 
     fn route(&mut self, block: usize) -> Result<(Rows, Routes)> {
-        self.fetch_rows(block).inspect(|(_, routes)| self.meter.count(block, routes))
+        self.fetch_rows(block)
+            .inspect(|(_, routes)| self.meter.count(block, routes))
     }
 
     fn routes(&mut self, block: usize) -> Result<Routes> {
-        let routes =
-            self.meter.fetch(|meter| meter.block(Fusion, block), || self.inner.routes(block));
+        let routes = self.meter.fetch(
+            |meter| meter.block(Fusion, block),
+            || self.inner.routes(block),
+        );
         routes.inspect(|routes| self.meter.count(block, routes))
     }
 
     fn add(&mut self, output: &Rows) -> Result<()> {
-        self.meter.queue(|meter| vec![meter.on_rows(Elementwise)], || self.inner.add(output))
+        self.meter.queue(
+            |meter| vec![meter.on_rows(Elementwise)],
+            || self.inner.add(output),
+        )
     }
 
     fn feed_forward(&mut self, block: usize, whole: &dyn ResidentParcel) -> Result<bool> {
-        let PlacedTrunk { machine, model, home, .. } = &*self.meter.trunk.clone();
+        let PlacedTrunk {
+            machine,
+            model,
+            home,
+            ..
+        } = &*self.meter.trunk.clone();
         let beside = |parcel: &&PlacedParcel| *home == Processor::Gpu && parcel.is_on(machine);
         let parcel = (whole as &dyn Any).downcast_ref().filter(beside);
         let (Some(parcel), Block::FeedForward(layer)) = (parcel, &model.blocks[block]) else {
@@ -235,7 +297,8 @@ impl Activations for PlacedStep {
             (Some(all), None) => {
                 let product =
                     |meter: &Meter| vec![all.expected_demand(meter.rows * layer.routes_per_row())];
-                self.meter.queue(product, || self.inner.feed_forward(block, &*all.weights))
+                self.meter
+                    .queue(product, || self.inner.feed_forward(block, &*all.weights))
             }
             (None, _) if !parcel.may_stream(self.meter.rows) => Ok(false),
             _ => self.split(block, parcel).map(|()| true),
@@ -243,16 +306,20 @@ impl Activations for PlacedStep {
     }
 
     fn final_rows(&mut self) -> Result<Rows> {
-        self.meter.fetch(|meter| vec![meter.on_rows(Reduction)], || self.inner.final_rows())
+        self.meter.fetch(
+            |meter| vec![meter.on_rows(Reduction)],
+            || self.inner.final_rows(),
+        )
     }
 
     fn logits(&mut self, head: &dyn ResidentHead) -> Result<Rows> {
         let on_gpu =
             |head: &&PlacedHead| [head.processor, self.meter.trunk.home] == [Processor::Gpu; 2];
         match (head as &dyn Any).downcast_ref().filter(on_gpu) {
-            Some(head) => {
-                self.meter.fetch(|it| head.demands(it.rows), || self.inner.logits(&*head.weights))
-            }
+            Some(head) => self.meter.fetch(
+                |it| head.demands(it.rows),
+                || self.inner.logits(&*head.weights),
+            ),
             None => head.logits(&self.final_rows()?),
         }
     }

@@ -37,7 +37,10 @@ struct Family {
 
 impl Family {
     fn named(name: &str, architecture: &str) -> Option<Self> {
-        let splitting = |patterns| Self { patterns, ..Self::default() };
+        let splitting = |patterns| Self {
+            patterns,
+            ..Self::default()
+        };
         Some(match name {
             // Granite 3 is filed under this name, but does not split digits first.
             "refact" if architecture.starts_with("granite") => splitting(vec![GPT2.into()]),
@@ -45,15 +48,25 @@ impl Family {
                 splitting(vec![DIGIT.into(), GPT2.into()])
             }
             "gpt-2" | "phi-2" | "granite-docling" => splitting(vec![GPT2.into()]),
-            "olmo" | "mpt" => Self { composes: true, ..splitting(vec![GPT2.into()]) },
-            "qwen2" | "deepseek-r1-qwen" => Self { composes: true, ..splitting(words(DIGIT)) },
+            "olmo" | "mpt" => Self {
+                composes: true,
+                ..splitting(vec![GPT2.into()])
+            },
+            "qwen2" | "deepseek-r1-qwen" => Self {
+                composes: true,
+                ..splitting(words(DIGIT))
+            },
             "dbrx" | "smaug-bpe" => splitting(words(THREE_DIGITS)),
-            "llama-bpe" | "llama3" | "llama-v3" => {
-                Self { whole_words: true, adds_bos: true, ..splitting(words(THREE_DIGITS)) }
-            }
-            "tekken" | "pixtral" => {
-                Self { whole_words: true, adds_bos: true, ..splitting(cased_words("", DIGIT)) }
-            }
+            "llama-bpe" | "llama3" | "llama-v3" => Self {
+                whole_words: true,
+                adds_bos: true,
+                ..splitting(words(THREE_DIGITS))
+            },
+            "tekken" | "pixtral" => Self {
+                whole_words: true,
+                adds_bos: true,
+                ..splitting(cased_words("", DIGIT))
+            },
             "gpt-4o" => Self {
                 whole_words: true,
                 ..splitting(cased_words(&format!("{CONTRACTION}?"), THREE_DIGITS))
@@ -65,26 +78,41 @@ impl Family {
 
 /// GPT-4's pattern.
 fn words(number: &str) -> Vec<String> {
-    vec![format!(r"{CONTRACTION}|{BEFORE_WORD}\p{{L}}+|{number}|{SYMBOLS}[\r\n]*|{SPACES}")]
+    vec![format!(
+        r"{CONTRACTION}|{BEFORE_WORD}\p{{L}}+|{number}|{SYMBOLS}[\r\n]*|{SPACES}"
+    )]
 }
 
 /// GPT-4o's pattern, which also starts a word at a capital.
 fn cased_words(ending: &str, number: &str) -> Vec<String> {
     let lower = format!("{BEFORE_WORD}{UPPER}*{LOWER}+{ending}");
     let upper = format!("{BEFORE_WORD}{UPPER}+{LOWER}*{ending}");
-    vec![format!(r"{lower}|{upper}|{number}|{SYMBOLS}[\r\n/]*|{SPACES}")]
+    vec![format!(
+        r"{lower}|{upper}|{number}|{SYMBOLS}[\r\n/]*|{SPACES}"
+    )]
 }
 
 /// The pipeline, and whether its family starts a raw prompt with the beginning-of-text token.
 pub(super) fn build(tokens: &Tokens) -> tokenizers::Result<(tokenizers::Tokenizer, bool)> {
     let metadata = tokens.metadata;
-    let name = metadata.string("tokenizer.ggml.pre").filter(|name| *name != "default");
+    let name = metadata
+        .string("tokenizer.ggml.pre")
+        .filter(|name| *name != "default");
     let name = name.ok_or("it does not name its pre-tokenizer: get a newer conversion")?;
-    let family = Family::named(name, metadata.string("general.architecture").unwrap_or_default())
-        .ok_or_else(|| format!("its pre-tokenizer, {name:?}, is not supported"))?;
+    let family = Family::named(
+        name,
+        metadata.string("general.architecture").unwrap_or_default(),
+    )
+    .ok_or_else(|| format!("its pre-tokenizer, {name:?}, is not supported"))?;
 
-    let longest = tokens.used().map(|(_, text, _)| text.len()).max().unwrap_or(0);
-    let merges = metadata.strings("tokenizer.ggml.merges").ok_or("its tokenizer has no merges")?;
+    let longest = tokens
+        .used()
+        .map(|(_, text, _)| text.len())
+        .max()
+        .unwrap_or(0);
+    let merges = metadata
+        .strings("tokenizer.ggml.merges")
+        .ok_or("its tokenizer has no merges")?;
     let merges = merges.iter().map(|merge| match merge.split_once(' ') {
         Some((left, right)) if merge.len() <= longest + 1 => Ok((left.into(), right.into())),
         _ => Err(format!("its merge {merge:.100} makes no token")),
@@ -95,11 +123,17 @@ pub(super) fn build(tokens: &Tokens) -> tokenizers::Result<(tokenizers::Tokenize
 
     let bytes = ByteLevel::new(false, false, false);
     let split = |pattern| Ok(Split::new(SplitPattern::Regex(pattern), Isolated, false)?.into());
-    let steps = family.patterns.into_iter().map(split).chain([Ok(bytes.into())]);
+    let steps = family
+        .patterns
+        .into_iter()
+        .map(split)
+        .chain([Ok(bytes.into())]);
     let mut pipeline = tokenizers::Tokenizer::new(model.build()?);
     pipeline
         .with_normalizer(family.composes.then_some(NFC))?
-        .with_pre_tokenizer(Some(Sequence::new(steps.collect::<tokenizers::Result<_>>()?)))
+        .with_pre_tokenizer(Some(Sequence::new(
+            steps.collect::<tokenizers::Result<_>>()?,
+        )))
         .with_decoder(Some(bytes));
     Ok((pipeline, family.adds_bos))
 }

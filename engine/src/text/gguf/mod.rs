@@ -22,8 +22,10 @@ const USER_DEFINED: i64 = 4;
 const UNUSED: i64 = 5;
 
 pub(super) fn open(path: &Path) -> Result<Option<Tokenizer>> {
-    build(&Metadata::read(path)?)
-        .map_err(|problem| Error::Checkpoint { path: path.into(), problem: problem.to_string() })
+    build(&Metadata::read(path)?).map_err(|problem| Error::Checkpoint {
+        path: path.into(),
+        problem: problem.to_string(),
+    })
 }
 
 fn build(metadata: &Metadata) -> tokenizers::Result<Option<Tokenizer>> {
@@ -49,12 +51,21 @@ fn build(metadata: &Metadata) -> tokenizers::Result<Option<Tokenizer>> {
         always_leads_with_space: model == "llama" && sentence_piece::leads_with_space(metadata),
         ..Settings::default()
     };
-    for (name, role) in [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")] {
+    for (name, role) in [
+        ("bos", "bos"),
+        ("eos", "eos"),
+        ("unk", "unknown"),
+        ("pad", "padding"),
+    ] {
         if let Some((_, text)) = tokens.with_role(role)? {
-            settings.named_tokens.insert(format!("{name}_token"), text.into());
+            settings
+                .named_tokens
+                .insert(format!("{name}_token"), text.into());
         }
     }
-    settings.stop_tokens.extend(tokens.with_role("eos")?.map(|(id, _)| id));
+    settings
+        .stop_tokens
+        .extend(tokens.with_role("eos")?.map(|(id, _)| id));
     Tokenizer::assemble(pipeline, settings).map(Some)
 }
 
@@ -67,29 +78,40 @@ struct Tokens<'a> {
 
 impl<'a> Tokens<'a> {
     fn read(metadata: &'a Metadata) -> tokenizers::Result<Self> {
-        let texts =
-            metadata.strings("tokenizer.ggml.tokens").ok_or("its tokenizer has no tokens")?;
+        let texts = metadata
+            .strings("tokenizer.ggml.tokens")
+            .ok_or("its tokenizer has no tokens")?;
         let kinds = metadata.integers("tokenizer.ggml.token_type");
         let kinds = kinds.unwrap_or_else(|| vec![NORMAL; texts.len()]);
         if kinds.len() != texts.len() {
             return Err(format!("it has {} tokens but {} types", texts.len(), kinds.len()).into());
         }
-        Ok(Self { metadata, texts, kinds })
+        Ok(Self {
+            metadata,
+            texts,
+            kinds,
+        })
     }
 
     /// Each token's id, text and kind, without those that only pad the vocabulary.
     fn used(&self) -> impl Iterator<Item = (u32, &'a str, i64)> {
         let all = (0..).zip(self.texts).zip(&self.kinds);
-        all.map(|((id, text), &kind)| (id, text.as_str(), kind)).filter(|token| token.2 != UNUSED)
+        all.map(|((id, text), &kind)| (id, text.as_str(), kind))
+            .filter(|token| token.2 != UNUSED)
     }
 
     fn vocab(&self) -> Vocab {
-        self.used().map(|(id, text, _)| (text.to_owned(), id)).collect()
+        self.used()
+            .map(|(id, text, _)| (text.to_owned(), id))
+            .collect()
     }
 
     /// The tokens that are found in a text before it is split into words.
     fn added(&self) -> impl Iterator<Item = AddedToken> {
-        let role = |role| self.metadata.integer(&format!("tokenizer.ggml.{role}_token_id"));
+        let role = |role| {
+            self.metadata
+                .integer(&format!("tokenizer.ggml.{role}_token_id"))
+        };
         let ends = [role("bos"), role("eos")];
         self.used().filter_map(move |(id, text, kind)| {
             let special = matches!(kind, UNKNOWN | CONTROL) || ends.contains(&Some(id.into()));
@@ -99,10 +121,16 @@ impl<'a> Tokens<'a> {
     }
 
     fn with_role(&self, role: &str) -> tokenizers::Result<Option<(u32, &'a str)>> {
-        let Some(id) = self.metadata.integer(&format!("tokenizer.ggml.{role}_token_id")) else {
+        let Some(id) = self
+            .metadata
+            .integer(&format!("tokenizer.ggml.{role}_token_id"))
+        else {
             return Ok(None);
         };
-        match u32::try_from(id).ok().and_then(|id| Some((id, self.texts.get(id as usize)?))) {
+        match u32::try_from(id)
+            .ok()
+            .and_then(|id| Some((id, self.texts.get(id as usize)?)))
+        {
             Some((id, text)) => Ok(Some((id, text))),
             // Converters write -1, signed or not, for a token that the model lacks.
             None if id == -1 || id == i64::from(u32::MAX) => Ok(None),
@@ -114,12 +142,17 @@ impl<'a> Tokens<'a> {
     fn framing(&self, usually_adds_bos: bool) -> tokenizers::Result<TemplateProcessing> {
         let (mut order, mut tokens) = (vec!["$A"], Vec::new());
         for (role, usually) in [("bos", usually_adds_bos), ("eos", false)] {
-            let wanted = self.metadata.boolean(&format!("tokenizer.ggml.add_{role}_token"));
+            let wanted = self
+                .metadata
+                .boolean(&format!("tokenizer.ggml.add_{role}_token"));
             if let Some((id, text)) = self.with_role(role)?.filter(|_| wanted.unwrap_or(usually)) {
                 order.insert(if role == "bos" { 0 } else { order.len() }, role);
                 tokens.push(SpecialToken::new(role.into(), vec![id], vec![text.into()])?);
             }
         }
-        Ok(TemplateProcessing::builder().try_single(order)?.special_tokens(tokens).build()?)
+        Ok(TemplateProcessing::builder()
+            .try_single(order)?
+            .special_tokens(tokens)
+            .build()?)
     }
 }

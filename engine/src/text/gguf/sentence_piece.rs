@@ -15,12 +15,15 @@ use crate::checkpoint::gguf::Metadata;
 const MAX_TOKEN_BYTES: usize = 2048;
 
 pub(super) fn leads_with_space(metadata: &Metadata) -> bool {
-    metadata.boolean("tokenizer.ggml.add_space_prefix").unwrap_or(true)
+    metadata
+        .boolean("tokenizer.ggml.add_space_prefix")
+        .unwrap_or(true)
 }
 
 pub(super) fn build(tokens: &Tokens) -> tokenizers::Result<tokenizers::Tokenizer> {
-    let mut model =
-        BPE::builder().vocab_and_merges(tokens.vocab(), merges(tokens)?).byte_fallback(true);
+    let mut model = BPE::builder()
+        .vocab_and_merges(tokens.vocab(), merges(tokens)?)
+        .byte_fallback(true);
     if let Some((_, text, _)) = tokens.used().find(|(_, _, kind)| *kind == UNKNOWN) {
         model = model.unk_token(text.into()).fuse_unk(true);
     }
@@ -35,7 +38,10 @@ pub(super) fn build(tokens: &Tokens) -> tokenizers::Result<tokenizers::Tokenizer
     let mut pipeline = tokenizers::Tokenizer::new(model.build()?);
     pipeline
         .with_pre_tokenizer(Some(spaces.clone()))
-        .with_decoder(Some(Sequence::new(vec![spaces.into(), ByteFallback::new().into()])));
+        .with_decoder(Some(Sequence::new(vec![
+            spaces.into(),
+            ByteFallback::new().into(),
+        ])));
     Ok(pipeline)
 }
 
@@ -59,5 +65,8 @@ fn merges(tokens: &Tokens) -> tokenizers::Result<Merges> {
     // Runs of spaces share one score. Taking the longest first grows a run from its left.
     let sizes = |&(_, left, right): &(f32, &str, &str)| (left.len(), right.len());
     merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(sizes(b).cmp(&sizes(a))));
-    Ok(merges.into_iter().map(|(_, left, right)| (left.into(), right.into())).collect())
+    Ok(merges
+        .into_iter()
+        .map(|(_, left, right)| (left.into(), right.into()))
+        .collect())
 }

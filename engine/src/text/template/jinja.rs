@@ -25,7 +25,9 @@ pub(super) fn environment() -> Environment<'static> {
     environment.add_filter("length", length);
     environment.add_filter("count", length);
     environment.add_filter("items", items);
-    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("iterable", |value: &Value| {
+        !value.is_none() && value.try_iter().is_ok()
+    });
     environment.add_test("sequence", |value: &Value| {
         use ValueKind::{Iterable, Map, Seq, String, Undefined};
         matches!(value.kind(), Iterable | Map | Seq | String | Undefined)
@@ -61,15 +63,21 @@ fn raise_exception(reason: String) -> Result<Value, Error> {
 
 /// What the template said, if it was `raise_exception` that caused this error.
 pub(super) fn refusal(error: &Error) -> Option<&str> {
-    let mut causes =
-        std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
-    causes.find_map(|cause| cause.downcast_ref()).map(|Refusal(reason)| reason.as_str())
+    let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| {
+        error.source()
+    });
+    causes
+        .find_map(|cause| cause.downcast_ref())
+        .map(|Refusal(reason)| reason.as_str())
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {
     let mut text = String::new();
     write!(text, "{}", chrono::Local::now().format(format)).map_err(|_| {
-        Error::new(ErrorKind::InvalidOperation, format!("{format:?} is not a date format"))
+        Error::new(
+            ErrorKind::InvalidOperation,
+            format!("{format:?} is not a date format"),
+        )
     })?;
     Ok(text)
 }
@@ -82,10 +90,21 @@ fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<
         Some([comma, colon]) => (comma.as_str(), colon.as_str()),
         _ => (if indent.is_some() { "," } else { ", " }, ": "),
     };
-    let ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii) == Some(true);
+    let ascii = options
+        .get::<Option<bool>>("ensure_ascii")?
+        .or(ensure_ascii)
+        == Some(true);
     let sort_keys = options.get::<Option<bool>>("sort_keys")? == Some(true);
     options.assert_all_used()?;
-    python::Style { json: true, ascii, sort_keys, indent, comma, colon }.print(value)
+    python::Style {
+        json: true,
+        ascii,
+        sort_keys,
+        indent,
+        comma,
+        colon,
+    }
+    .print(value)
 }
 
 fn trim(value: &Value, characters: Option<&str>) -> Result<String, Error> {
@@ -95,7 +114,11 @@ fn trim(value: &Value, characters: Option<&str>) -> Result<String, Error> {
 
 /// In Jinja, what is undefined is empty.
 fn length(value: &Value) -> Result<usize, Error> {
-    if value.is_undefined() { Ok(0) } else { minijinja::filters::length(value) }
+    if value.is_undefined() {
+        Ok(0)
+    } else {
+        minijinja::filters::length(value)
+    }
 }
 
 fn items(value: &Value) -> Result<Value, Error> {

@@ -33,16 +33,27 @@ const NAME: &str = "chat template";
 impl Template {
     pub(in crate::text) fn new(sources: &TemplateSources) -> Option<Self> {
         let default = compile(sources.default.as_deref()?);
-        Some(Self { default, tool_use: sources.tool_use.as_deref().map(compile) })
+        Some(Self {
+            default,
+            tool_use: sources.tool_use.as_deref().map(compile),
+        })
     }
 
     pub(in crate::text) fn render(&self, variables: &Map<String, Value>) -> Result<String> {
         let has_tools = variables.get("tools").is_some_and(|tools| !tools.is_null());
-        let compiled = self.tool_use.as_ref().filter(|_| has_tools).unwrap_or(&self.default);
+        let compiled = self
+            .tool_use
+            .as_ref()
+            .filter(|_| has_tools)
+            .unwrap_or(&self.default);
         let environment = compiled.as_ref().map_err(|problem| {
-            Error::Unsupported(format!("the model's chat template cannot be read: {problem}"))
+            Error::Unsupported(format!(
+                "the model's chat template cannot be read: {problem}"
+            ))
         })?;
-        let rendered = environment.get_template(NAME).and_then(|found| found.render(variables));
+        let rendered = environment
+            .get_template(NAME)
+            .and_then(|found| found.render(variables));
         rendered.map_err(|problem| {
             Error::Input(match (problem.kind(), jinja::refusal(&problem)) {
                 (_, Some(reason)) => {

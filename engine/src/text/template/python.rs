@@ -55,7 +55,10 @@ impl Style<'_> {
 
     fn collection(&self, value: &Value, depth: usize, out: &mut String) -> Result<(), Error> {
         if depth > 2 * MAX_NESTING {
-            return Err(Error::new(ErrorKind::InvalidOperation, "a value is nested too deeply"));
+            return Err(Error::new(
+                ErrorKind::InvalidOperation,
+                "a value is nested too deeply",
+            ));
         }
         let is_map = value.kind() == ValueKind::Map;
         let mut entries: Vec<Value> = value.try_iter()?.collect();
@@ -69,7 +72,11 @@ impl Style<'_> {
             }
             self.new_line(depth + 1, out);
             if is_map {
-                let key = if self.json { str(entry)?.into() } else { entry.clone() };
+                let key = if self.json {
+                    str(entry)?.into()
+                } else {
+                    entry.clone()
+                };
                 self.value(&key, depth + 1, out)?;
                 out.push_str(self.colon);
                 self.value(&value.get_item(entry)?, depth + 1, out)?;
@@ -120,7 +127,10 @@ impl Style<'_> {
 /// Rust turns to exponents at the same sizes as Python, but gives them no sign or padding.
 fn float(number: f64, out: &mut String) -> std::fmt::Result {
     let text = format!("{number:?}");
-    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
+    match text
+        .split_once('e')
+        .map(|(digits, exponent)| (digits, exponent.parse::<i32>()))
+    {
         Some((digits, Ok(exponent))) => write!(out, "{digits}e{exponent:+03}"),
         _ => out.write_str(&text),
     }

@@ -28,8 +28,11 @@ fn any_tokens_stream_as_their_bytes_decode() {
     let (tokenizer, mut random) = (byte_level(""), StdRng::seed_from_u64(3));
     for _ in 0..500 {
         let ids: Vec<u32> = (0..20).map(|_| random.random_range(0..258)).collect();
-        let bytes: Vec<u8> =
-            ids.iter().flat_map(|&id| tokenizer.token_bytes(id)).copied().collect();
+        let bytes: Vec<u8> = ids
+            .iter()
+            .flat_map(|&id| tokenizer.token_bytes(id))
+            .copied()
+            .collect();
         assert_eq!(tokenizer.decode(&ids), String::from_utf8_lossy(&bytes));
     }
 }
@@ -38,8 +41,14 @@ fn any_tokens_stream_as_their_bytes_decode() {
 fn special_and_unknown_ids_give_nothing() {
     let tokenizer = byte_level("");
     assert_eq!(tokenizer.len(), 262);
-    assert_eq!(tokenizer.decode(&[258, 256, 262, u32::MAX, 261]), "hi</think>");
-    assert_eq!(tokenizer.stream(&[]).keeping_special_tokens().push(259), "<|im_end|>");
+    assert_eq!(
+        tokenizer.decode(&[258, 256, 262, u32::MAX, 261]),
+        "hi</think>"
+    );
+    assert_eq!(
+        tokenizer.stream(&[]).keeping_special_tokens().push(259),
+        "<|im_end|>"
+    );
 }
 
 #[test]

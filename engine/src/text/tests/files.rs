@@ -13,13 +13,21 @@ fn open(files: &[(&str, &str)]) -> crate::Result<Option<Tokenizer>> {
 
 #[test]
 fn templates_are_found_wherever_they_are_kept() {
-    let config = ("tokenizer_config.json", "\u{feff}{\"chat_template\": \"config\"}");
+    let config = (
+        "tokenizer_config.json",
+        "\u{feff}{\"chat_template\": \"config\"}",
+    );
     let json = ("chat_template.json", r#"{"chat_template": "json"}"#);
     let jinja = ("chat_template.jinja", "jinja");
-    for (files, expected) in
-        [(&[config][..], "config"), (&[config, json], "json"), (&[config, json, jinja], "jinja")]
-    {
-        assert_eq!(open(files).unwrap().unwrap().template_source(), Some(expected));
+    for (files, expected) in [
+        (&[config][..], "config"),
+        (&[config, json], "json"),
+        (&[config, json, jinja], "jinja"),
+    ] {
+        assert_eq!(
+            open(files).unwrap().unwrap().template_source(),
+            Some(expected)
+        );
     }
 }
 
@@ -32,7 +40,9 @@ fn the_config_names_tokens_and_templates() {
             {"name": "default", "template": "{{ bos_token }}"},
         ],
     });
-    let tokenizer = open(&[("tokenizer_config.json", &config.to_string())]).unwrap().unwrap();
+    let tokenizer = open(&[("tokenizer_config.json", &config.to_string())])
+        .unwrap()
+        .unwrap();
     assert_eq!(tokenizer.stop_tokens(), [259]);
     let mut chat = asking("hi");
     assert_eq!(tokenizer.encode_chat(&chat).unwrap(), [258]);
@@ -42,7 +52,11 @@ fn the_config_names_tokens_and_templates() {
 
 #[test]
 fn a_missing_tokenizer_is_none_and_a_damaged_one_is_named() {
-    assert!(Tokenizer::open(tempfile::tempdir().unwrap().path()).unwrap().is_none());
+    assert!(
+        Tokenizer::open(tempfile::tempdir().unwrap().path())
+            .unwrap()
+            .is_none()
+    );
     let huge_id = r#"{"model": {"type": "BPE", "vocab": {"a": 4000000000}, "merges": []}}"#;
     let bad_merge = r#"{"model": {"type": "BPE", "vocab": {"a": 0}, "merges": ["a a"]}}"#;
     for file in [

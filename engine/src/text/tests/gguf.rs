@@ -11,7 +11,15 @@ fn encode(value: &Value) -> (u32, Vec<u8>) {
         list => {
             let (kinds, items): (Vec<_>, Vec<_>) =
                 list.as_array().unwrap().iter().map(encode).unzip();
-            (9, [&kinds[0].to_le_bytes()[..], &count(items.len()), &items.concat()].concat())
+            (
+                9,
+                [
+                    &kinds[0].to_le_bytes()[..],
+                    &count(items.len()),
+                    &items.concat(),
+                ]
+                .concat(),
+            )
         }
     }
 }
@@ -21,10 +29,18 @@ fn open(base: Value, changes: Value) -> crate::Result<Option<Tokenizer>> {
     let mut entries = object(base);
     entries.extend(object(changes));
     entries.retain(|_, value| !value.is_null());
-    let mut bytes =
-        [&b"GGUF\x03\0\0\0"[..], &[0; 8], &(entries.len() as u64).to_le_bytes()].concat();
+    let mut bytes = [
+        &b"GGUF\x03\0\0\0"[..],
+        &[0; 8],
+        &(entries.len() as u64).to_le_bytes(),
+    ]
+    .concat();
     for (key, value) in entries {
-        let key = if key.contains('.') { key } else { format!("tokenizer.ggml.{key}") };
+        let key = if key.contains('.') {
+            key
+        } else {
+            format!("tokenizer.ggml.{key}")
+        };
         let (kind, body) = encode(&value);
         bytes.extend([encode(&key.into()).1, kind.to_le_bytes().into(), body].concat());
     }
@@ -68,7 +84,11 @@ fn each_family_splits_in_its_own_way() {
         let tokenizer = open(byte_level_keys(), changes).unwrap().unwrap();
         let ids = tokenizer.encode("aB  111a's").unwrap();
         let pieces: Vec<&[u8]> = ids.iter().map(|&id| tokenizer.token_bytes(id)).collect();
-        assert_eq!(String::from_utf8_lossy(&pieces.join(&b'/')), expected, "{family}");
+        assert_eq!(
+            String::from_utf8_lossy(&pieces.join(&b'/')),
+            expected,
+            "{family}"
+        );
     }
 }
 
@@ -90,7 +110,9 @@ fn sentence_piece_merges_by_score() {
     assert_eq!(tokenizer.decode(&[1, 4, 7, 3]), " a\n");
     assert_eq!(tokenizer.encode_chat(&asking("")).unwrap(), [1, 7, 2, 7]);
 
-    let bare = open(sentence_piece_keys(), json!({"add_space_prefix": false})).unwrap().unwrap();
+    let bare = open(sentence_piece_keys(), json!({"add_space_prefix": false}))
+        .unwrap()
+        .unwrap();
     assert_eq!(bare.encode("a a").unwrap(), [1, 5, 7]);
     assert_eq!(bare.decode(&[7]), " a");
 }

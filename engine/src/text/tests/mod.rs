@@ -24,7 +24,10 @@ fn numbered(tokens: impl IntoIterator<Item = String>) -> Value {
 
 /// One token for each byte, two merges, and Qwen's control tokens from id 258 on.
 fn byte_level_json() -> String {
-    let mut letters: Vec<String> = ByteLevel::alphabet().into_iter().map(String::from).collect();
+    let mut letters: Vec<String> = ByteLevel::alphabet()
+        .into_iter()
+        .map(String::from)
+        .collect();
     letters.sort();
     letters.extend(["hi".into(), "Ġhi".into()]);
     let level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});

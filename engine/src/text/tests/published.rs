@@ -13,11 +13,17 @@ fn read_json(path: impl AsRef<Path>) -> Value {
 }
 
 fn chat_of(case: &Value) -> Chat {
-    let mut chat = Chat::new(case["messages"].as_array().unwrap().iter().map(|fields| Message {
-        role: fields["role"].as_str().unwrap().into(),
-        content: fields["content"].as_str().unwrap().into(),
-        extra: object(fields.clone()),
-    }));
+    let mut chat = Chat::new(
+        case["messages"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|fields| Message {
+                role: fields["role"].as_str().unwrap().into(),
+                content: fields["content"].as_str().unwrap().into(),
+                extra: object(fields.clone()),
+            }),
+    );
     chat.tools = case["tools"].as_array().cloned().unwrap_or_default();
     chat.variables = case["variables"].as_object().cloned().unwrap_or_default();
     chat
@@ -26,7 +32,9 @@ fn chat_of(case: &Value) -> Chat {
 #[test]
 #[ignore = "needs PARTITA_TOKENIZER, a checkpoint, and PARTITA_REFERENCE, its reference answers"]
 fn a_checkpoint_gives_the_reference_ids() {
-    let tokenizer = Tokenizer::open(variable("PARTITA_TOKENIZER").as_ref()).unwrap().unwrap();
+    let tokenizer = Tokenizer::open(variable("PARTITA_TOKENIZER").as_ref())
+        .unwrap()
+        .unwrap();
     let reference = read_json(variable("PARTITA_REFERENCE"));
     for case in reference["texts"].as_array().unwrap() {
         let text = case["text"].as_str().unwrap();
@@ -35,7 +43,10 @@ fn a_checkpoint_gives_the_reference_ids() {
         assert_eq!(tokenizer.decode(&ids), text);
     }
     for case in reference["chats"].as_array().unwrap() {
-        assert_eq!(json!(tokenizer.encode_chat(&chat_of(case)).unwrap()), case["prompt_ids"]);
+        assert_eq!(
+            json!(tokenizer.encode_chat(&chat_of(case)).unwrap()),
+            case["prompt_ids"]
+        );
     }
 }
 
@@ -48,7 +59,10 @@ fn templates_render_as_in_transformers() {
         let rendered = byte_level(case["template"].as_str().unwrap()).render_chat(&chat_of(case));
         if rendered.as_deref().ok() != case["text"].as_str() {
             differences += 1;
-            println!("{}\n  ours:   {rendered:?}\n  theirs: {}", case["name"], case["text"]);
+            println!(
+                "{}\n  ours:   {rendered:?}\n  theirs: {}",
+                case["name"], case["text"]
+            );
         }
     }
     assert_eq!(differences, 0);
@@ -58,8 +72,16 @@ fn templates_render_as_in_transformers() {
 #[ignore = "needs PARTITA_VOCABULARIES, the models folder of the llama.cpp source"]
 fn gguf_vocabularies_give_the_expected_ids() {
     let folder = variable("PARTITA_VOCABULARIES");
-    let names =
-        ["qwen2", "llama-spm", "llama-bpe", "refact", "starcoder", "gpt-2", "mpt", "command-r"];
+    let names = [
+        "qwen2",
+        "llama-spm",
+        "llama-bpe",
+        "refact",
+        "starcoder",
+        "gpt-2",
+        "mpt",
+        "command-r",
+    ];
     for name in names {
         let path = format!("{folder}/ggml-vocab-{name}.gguf");
         let tokenizer = Tokenizer::open(path.as_ref()).unwrap().unwrap();
@@ -69,9 +91,15 @@ fn gguf_vocabularies_give_the_expected_ids() {
         assert_eq!(texts.len(), answers.lines().count());
         let beginning = tokenizer.encode("").unwrap().len();
         for (text, answer) in texts.into_iter().zip(answers.lines()) {
-            let expected: Vec<u32> =
-                answer.split_whitespace().map(|id| id.parse().unwrap()).collect();
-            assert_eq!(tokenizer.encode(text).unwrap()[beginning..], expected, "{name}: {text:?}");
+            let expected: Vec<u32> = answer
+                .split_whitespace()
+                .map(|id| id.parse().unwrap())
+                .collect();
+            assert_eq!(
+                tokenizer.encode(text).unwrap()[beginning..],
+                expected,
+                "{name}: {text:?}"
+            );
             assert_eq!(tokenizer.decode(&expected), text, "{name}");
         }
     }

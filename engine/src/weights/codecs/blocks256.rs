@@ -7,7 +7,9 @@ pub(crate) fn q2_k(block: &[u8; 84], values: &mut [f32; 256]) {
     for (group, values) in values.chunks_mut(16).enumerate() {
         let scale = half(block, 80) * f32::from(block[group] & 15);
         let minimum = half(block, 82) * f32::from(block[group] >> 4);
-        fill(values, |i| scale * f32::from(field::<2, 32>(&block[16..], group * 16 + i)) - minimum);
+        fill(values, |i| {
+            scale * f32::from(field::<2, 32>(&block[16..], group * 16 + i)) - minimum
+        });
     }
 }
 
@@ -44,9 +46,15 @@ fn groups_of_32(block: &[u8], values: &mut [f32; 256], code: impl Fn(usize) -> u
         let [scale, minimum] = [0, 1].map(|which| {
             let byte = packed[which * 4 + group % 4];
             let low = field::<4, 4>(&packed[8..], which * 4 + group % 4);
-            let steps = if group < 4 { byte & 63 } else { byte >> 6 << 4 | low };
+            let steps = if group < 4 {
+                byte & 63
+            } else {
+                byte >> 6 << 4 | low
+            };
             half(block, which * 2) * f32::from(steps)
         });
-        fill(values, |i| scale * f32::from(code(group * 32 + i)) - minimum);
+        fill(values, |i| {
+            scale * f32::from(code(group * 32 + i)) - minimum
+        });
     }
 }

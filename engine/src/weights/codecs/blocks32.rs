@@ -9,12 +9,16 @@ pub(crate) fn q8_0(block: &[u8; 34], values: &mut [f32; 32]) {
 
 pub(crate) fn q4_0(block: &[u8; 18], values: &mut [f32; 32]) {
     let scale = half(block, 0);
-    fill(values, |i| scale * (f32::from(field::<4, 16>(&block[2..], i)) - 8.0));
+    fill(values, |i| {
+        scale * (f32::from(field::<4, 16>(&block[2..], i)) - 8.0)
+    });
 }
 
 pub(crate) fn q4_1(block: &[u8; 20], values: &mut [f32; 32]) {
     let (scale, offset) = (half(block, 0), half(block, 2));
-    fill(values, |i| scale * f32::from(field::<4, 16>(&block[4..], i)) + offset);
+    fill(values, |i| {
+        scale * f32::from(field::<4, 16>(&block[4..], i)) + offset
+    });
 }
 
 pub(crate) fn q5_0(block: &[u8; 22], values: &mut [f32; 32]) {

@@ -30,5 +30,8 @@ fn field<const BITS: usize, const RUN: usize>(bytes: &[u8], index: usize) -> u8 
 /// Sets value `i` to `value(i)`.
 #[inline(always)]
 fn fill(values: &mut [f32], value: impl Fn(usize) -> f32) {
-    values.iter_mut().enumerate().for_each(|(i, to)| *to = value(i));
+    values
+        .iter_mut()
+        .enumerate()
+        .for_each(|(i, to)| *to = value(i));
 }

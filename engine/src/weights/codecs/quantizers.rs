@@ -29,13 +29,24 @@ fn ratio(a: f32, b: f32) -> f32 {
 
 /// The value that is furthest from zero.
 fn peak(values: &[f32]) -> f32 {
-    let magnitude = values.iter().map(|x| x.abs().to_bits()).max().map_or(0.0, f32::from_bits);
-    if values.contains(&magnitude) { magnitude } else { -magnitude }
+    let magnitude = values
+        .iter()
+        .map(|x| x.abs().to_bits())
+        .max()
+        .map_or(0.0, f32::from_bits);
+    if values.contains(&magnitude) {
+        magnitude
+    } else {
+        -magnitude
+    }
 }
 
 pub(crate) fn q8_0(values: &[f32; 32], block: &mut [u8; 34]) {
     let inverse = ratio(1.0, put_half(block, 0, peak(values).abs() / 127.0));
-    block[2..].iter_mut().zip(values).for_each(|(to, x)| *to = code(x * inverse, -127.0, 127.0));
+    block[2..]
+        .iter_mut()
+        .zip(values)
+        .for_each(|(to, x)| *to = code(x * inverse, -127.0, 127.0));
 }
 
 pub(crate) fn q4_0(values: &[f32; 32], block: &mut [u8; 18]) {
@@ -54,7 +65,10 @@ pub(crate) fn q4_0(values: &[f32; 32], block: &mut [u8; 18]) {
     let best = (1..8).fold(0, |a, b| if explained(b) > explained(a) { b } else { a });
     let inverse = ratio(1.0, put_half(block, 0, scales[best]));
     let nibble = |i: usize| code(values[i] * inverse + 8.0, 0.0, 15.0);
-    block[2..].iter_mut().enumerate().for_each(|(i, to)| *to = nibble(i) | nibble(i + 16) << 4);
+    block[2..]
+        .iter_mut()
+        .enumerate()
+        .for_each(|(i, to)| *to = nibble(i) | nibble(i + 16) << 4);
 }
 
 /// One number for each group of a Q4_K block.
@@ -68,7 +82,11 @@ struct Lines {
 }
 
 impl Lines {
-    const NONE: Self = Self { scales: [0.0; 8], minimums: [0.0; 8], errors: [f32::INFINITY; 8] };
+    const NONE: Self = Self {
+        scales: [0.0; 8],
+        minimums: [0.0; 8],
+        errors: [f32::INFINITY; 8],
+    };
 
     fn offer(&mut self, group: usize, scale: f32, minimum: f32, error: f32) {
         if error < self.errors[group] {
@@ -101,7 +119,11 @@ impl Moments {
         let [q, qq, qx] = self.0.map(|lanes| lanes[group]);
         let scale = ratio(32.0 * qx - q * sum, 32.0 * qq - q * q);
         let minimum = (scale * q - sum) / 32.0;
-        if minimum < 0.0 { (ratio(qx, qq), 0.0) } else { (scale, minimum) }
+        if minimum < 0.0 {
+            (ratio(qx, qq), 0.0)
+        } else {
+            (scale, minimum)
+        }
     }
 
     /// A line's squared error, less the values' own squares, which no line changes.
@@ -114,13 +136,21 @@ impl Moments {
 pub(crate) fn q4_k(values: &[f32; 256], block: &mut [u8; 144]) {
     let rows: [Lanes; 32] = from_fn(|i| from_fn(|group| values[group * 32 + i]));
     let fold = |with: fn(f32, f32) -> f32| {
-        rows.iter().fold([0.0; 8], |all: Lanes, row| from_fn(|group| with(all[group], row[group])))
+        rows.iter().fold([0.0; 8], |all: Lanes, row| {
+            from_fn(|group| with(all[group], row[group]))
+        })
     };
     let (lows, highs, sums) = (fold(f32::min), fold(f32::max), fold(|a, b| a + b));
 
     // Each trial clips this many steps off the low and the high end of the range.
-    const CLIPS: [(f32, f32); 6] =
-        [(0.0, 0.0), (0.4, 0.0), (0.0, 0.4), (0.4, 0.4), (-0.3, 0.1), (0.1, -0.3)];
+    const CLIPS: [(f32, f32); 6] = [
+        (0.0, 0.0),
+        (0.4, 0.0),
+        (0.0, 0.4),
+        (0.4, 0.4),
+        (-0.3, 0.1),
+        (0.1, -0.3),
+    ];
     let mut ideal = Lines::NONE;
     for (below, above) in CLIPS {
         let scales: Lanes = from_fn(|group| (highs[group] - lows[group]) / (15.0 + below + above));
@@ -128,7 +158,12 @@ pub(crate) fn q4_k(values: &[f32; 256], block: &mut [u8; 144]) {
         let moments = Moments::new(&rows, scales, minimums);
         for (group, sum) in sums.into_iter().enumerate() {
             let (scale, minimum) = moments.fit(group, sum);
-            ideal.offer(group, scale, minimum, moments.error(group, sum, scale, minimum));
+            ideal.offer(
+                group,
+                scale,
+                minimum,
+                moments.error(group, sum, scale, minimum),
+            );
         }
     }
 
@@ -145,12 +180,19 @@ pub(crate) fn q4_k(values: &[f32; 256], block: &mut [u8; 144]) {
         let moments = Moments::new(&rows, scales, minimums);
         for (group, sum) in sums.into_iter().enumerate() {
             let (scale, minimum) = (scales[group], minimums[group]);
-            stored.offer(group, scale, minimum, moments.error(group, sum, scale, minimum));
+            stored.offer(
+                group,
+                scale,
+                minimum,
+                moments.error(group, sum, scale, minimum),
+            );
         }
     }
 
     let scales = stored.scales.map(|x| code(ratio(x, scale_unit), 0.0, 63.0));
-    let minimums = stored.minimums.map(|x| code(ratio(x, minimum_unit), 0.0, 63.0));
+    let minimums = stored
+        .minimums
+        .map(|x| code(ratio(x, minimum_unit), 0.0, 63.0));
     for i in 0..4 {
         block[4 + i] = scales[i] | scales[i + 4] >> 4 << 6;
         block[8 + i] = minimums[i] | minimums[i + 4] >> 4 << 6;
@@ -158,7 +200,11 @@ pub(crate) fn q4_k(values: &[f32; 256], block: &mut [u8; 144]) {
     }
     let inverses = stored.scales.map(|scale| ratio(1.0, scale));
     let nibble = |group: usize, i: usize| {
-        code((values[group * 32 + i] + stored.minimums[group]) * inverses[group], 0.0, 15.0)
+        code(
+            (values[group * 32 + i] + stored.minimums[group]) * inverses[group],
+            0.0,
+            15.0,
+        )
     };
     for (pair, bytes) in block[16..].as_chunks_mut::<32>().0.iter_mut().enumerate() {
         *bytes = from_fn(|i| nibble(2 * pair, i) | nibble(2 * pair + 1, i) << 4);

@@ -2,8 +2,9 @@
 
 use super::{field, fill, half};
 
-const NON_LINEAR: [i8; 16] =
-    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+const NON_LINEAR: [i8; 16] = [
+    -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
+];
 /// The values of a 4-bit float, doubled.
 const FLOAT4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
@@ -22,10 +23,16 @@ pub(crate) fn iq4_xs(block: &[u8; 136], values: &mut [f32; 256]) {
 pub(crate) fn mxfp4(block: &[u8; 17], values: &mut [f32; 32]) {
     // 2^(exponent - 128), which is subnormal for the two lowest.
     let exponent = u32::from(block[0]);
-    let bits = if exponent < 2 { 1 << (21 + exponent) } else { (exponent - 1) << 23 };
+    let bits = if exponent < 2 {
+        1 << (21 + exponent)
+    } else {
+        (exponent - 1) << 23
+    };
     look_up(&FLOAT4, f32::from_bits(bits), &block[1..], values);
 }
 
 fn look_up(table: &[i8; 16], scale: f32, nibbles: &[u8], values: &mut [f32]) {
-    fill(values, |i| scale * f32::from(table[usize::from(field::<4, 16>(nibbles, i))]));
+    fill(values, |i| {
+        scale * f32::from(table[usize::from(field::<4, 16>(nibbles, i))])
+    });
 }

@@ -25,16 +25,29 @@ pub(in crate::cli) struct Launch {
 
 impl Launch {
     pub(in crate::cli) async fn execute(self) -> Result<()> {
-        let Self { file, mut serve, mut batch, load } = self;
+        let Self {
+            file,
+            mut serve,
+            mut batch,
+            load,
+        } = self;
         let cluster = Load::cluster_file(&file)?;
         let load = load.with_cluster(file.clone());
         match cluster.job().cloned() {
-            Some(Job::Serve { listen, api_key, .. }) => {
+            Some(Job::Serve {
+                listen, api_key, ..
+            }) => {
                 serve.listen = serve.listen.or(listen);
                 serve.api_key = serve.api_key.or(api_key);
                 serve.serve(&load).await
             }
-            Some(Job::Batch { input, output, concurrency, shard, .. }) => {
+            Some(Job::Batch {
+                input,
+                output,
+                concurrency,
+                shard,
+                ..
+            }) => {
                 let shard = shard.map(|shard| shard.parse()).transpose();
                 batch.shard = batch.shard.or(shard.map_err(Report::msg::<String>)?);
                 batch.concurrency = batch.concurrency.or(concurrency.and_then(NonZero::new));

@@ -31,7 +31,12 @@ pub(super) struct ServeFlags {
     #[arg(long, value_name = "ADDRESS")]
     pub listen: Option<String>,
     /// What clients must send as their bearer token
-    #[arg(long, value_name = "KEY", env = "PARTITA_API_KEY", hide_env_values = true)]
+    #[arg(
+        long,
+        value_name = "KEY",
+        env = "PARTITA_API_KEY",
+        hide_env_values = true
+    )]
     pub api_key: Option<String>,
     /// The most requests in one step, up to 128
     #[arg(long, value_name = "N", default_value_t = 64)]
@@ -54,8 +59,14 @@ impl ServeFlags {
     pub(super) async fn serve(self, load: &Load) -> Result<()> {
         // HTTP drops the white space around a header, and a key read from a file ends in some.
         let api_key = self.api_key.map(|key| key.trim().to_owned());
-        ensure!(api_key.as_deref() != Some(""), "the API key is empty; give one or leave it out");
-        let builder = load.builder()?.max_sequences(self.max_sequences).max_queue(self.max_queue);
+        ensure!(
+            api_key.as_deref() != Some(""),
+            "the API key is empty; give one or leave it out"
+        );
+        let builder = load
+            .builder()?
+            .max_sequences(self.max_sequences)
+            .max_queue(self.max_queue);
         // Before the model, so that a port that is taken costs no wait.
         let wanted = self.listen.as_deref().unwrap_or(DEFAULT_ADDRESS);
         let listener = TcpListener::bind(wanted).await.map_err(|cause| {

@@ -23,11 +23,18 @@ pub(super) struct Mistake {
 
 impl Mistake {
     pub(super) fn new(span: impl Into<Option<Range<usize>>>, problem: impl Into<String>) -> Self {
-        Self { span: span.into(), problem: problem.into(), help: None }
+        Self {
+            span: span.into(),
+            problem: problem.into(),
+            help: None,
+        }
     }
 
     pub(super) fn help(self, help: impl Into<String>) -> Self {
-        Self { help: Some(help.into()), ..self }
+        Self {
+            help: Some(help.into()),
+            ..self
+        }
     }
 }
 

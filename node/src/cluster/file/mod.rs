@@ -52,8 +52,12 @@ impl Cluster {
         };
         let text = read(path).map_err(|mistake| error(String::new(), mistake))?;
         let absolute = std::path::absolute(path).unwrap_or_else(|_| path.into());
-        let reader = Reader { folder: absolute.parent().unwrap_or(&absolute) };
-        reader.cluster(&text).map_err(|mistake| error(text, mistake))
+        let reader = Reader {
+            folder: absolute.parent().unwrap_or(&absolute),
+        };
+        reader
+            .cluster(&text)
+            .map_err(|mistake| error(text, mistake))
     }
 }
 
@@ -75,16 +79,29 @@ fn read(path: &Path) -> Result<String, Mistake> {
 
 fn syntax(source: &str, cause: &toml::de::Error) -> Mistake {
     let at = cause.span().map_or(0, |span| span.start);
-    let line = source.lines().nth(source.bytes().take(at).filter(|&byte| byte == b'\n').count());
+    let line = source.lines().nth(
+        source
+            .bytes()
+            .take(at)
+            .filter(|&byte| byte == b'\n')
+            .count(),
+    );
     let unseen = |c: &char| (c.is_whitespace() || c.is_control()) && !matches!(c, ' ' | '\t');
     let help = match line.unwrap_or_default().chars().find(unseen) {
         Some('\r') => "save the file with LF or CRLF line endings".into(),
-        Some(c) => format!("the line has the invisible character U+{:04X}: retype it", c as u32),
+        Some(c) => format!(
+            "the line has the invisible character U+{:04X}: retype it",
+            c as u32
+        ),
         None => "a line is a [table], a # comment or key = \"text\", with straight quotes \
                  ('single' ones around backslashes)"
             .to_owned(),
     };
-    Mistake::new(cause.span(), format!("this is not TOML: {}", cause.message())).help(help)
+    Mistake::new(
+        cause.span(),
+        format!("this is not TOML: {}", cause.message()),
+    )
+    .help(help)
 }
 
 struct Reader<'a> {
@@ -95,14 +112,20 @@ impl Reader<'_> {
     fn cluster(&self, source: &str) -> Result<Cluster, Mistake> {
         let document = toml::de::DeTable::parse(source).map_err(|e| syntax(source, &e))?;
         let top = Table::top(document.get_ref());
-        if let Some(version) = top.get("version", count)?.filter(|&version| version != FORMAT) {
+        if let Some(version) = top
+            .get("version", count)?
+            .filter(|&version| version != FORMAT)
+        {
             let problem =
                 format!("this file has format {version}, and this Partita reads {FORMAT}");
             return Err(Mistake::new(top.span("version"), problem).help("upgrade Partita"));
         }
         refuse_unknown(&top, TOP)?;
         let tables = top.tables("rank")?;
-        let ranks = tables.iter().enumerate().map(|(index, table)| self.rank(index, table));
+        let ranks = tables
+            .iter()
+            .enumerate()
+            .map(|(index, table)| self.rank(index, table));
         let defaults = Cluster::new(ranks.collect::<Result<Vec<_>, _>>()?);
         let cluster = Cluster {
             model: top.get("model", |name| self.model(name))?,
@@ -112,11 +135,17 @@ impl Reader<'_> {
             cache: top.get("cache", |path| self.path(path))?,
             cache_size: top.get("cache_size", size)?,
             timeout: top.get("timeout", duration)?.unwrap_or(defaults.timeout),
-            job: top.table("job")?.map(|table| self.job(&table)).transpose()?,
+            job: top
+                .table("job")?
+                .map(|table| self.job(&table))
+                .transpose()?,
             ..defaults
         };
         cluster.check().map_err(|flaw| {
-            Mistake::new(flaw.rank.map_or(&top, |rank| &tables[rank]).span(flaw.key), flaw.problem)
+            Mistake::new(
+                flaw.rank.map_or(&top, |rank| &tables[rank]).span(flaw.key),
+                flaw.problem,
+            )
         })?;
         Ok(cluster)
     }
@@ -129,13 +158,28 @@ impl Reader<'_> {
         let start = start(table)?;
         // Another machine's paths are not relative to this file.
         let remote = matches!(start, Start::Ssh(_));
-        let path =
-            |path: &str| if remote { text(path).map(PathBuf::from) } else { self.path(path) };
-        let program =
-            |name: &str| if name.contains('/') { path(name) } else { text(name).map(Into::into) };
-        let device = |name: &str| name.parse().map_err(|cause: crate::Error| cause.to_string());
+        let path = |path: &str| {
+            if remote {
+                text(path).map(PathBuf::from)
+            } else {
+                self.path(path)
+            }
+        };
+        let program = |name: &str| {
+            if name.contains('/') {
+                path(name)
+            } else {
+                text(name).map(Into::into)
+            }
+        };
+        let device = |name: &str| {
+            name.parse()
+                .map_err(|cause: crate::Error| cause.to_string())
+        };
         Ok(RankSpec {
-            name: table.get("name", text)?.unwrap_or_else(|| index.to_string()),
+            name: table
+                .get("name", text)?
+                .unwrap_or_else(|| index.to_string()),
             share: table.get("share", number)?,
             options: RankOptions {
                 device: table.get("device", device)?,
@@ -158,11 +202,21 @@ impl Reader<'_> {
         const BATCH: &[&str] = &["kind", "input", "output", "concurrency", "shard"];
         refuse_unknown(table, &[SERVE, &BATCH[1..]].concat())?;
         if table.require("kind", "serve", word(&["serve", "batch"]))? == "serve" {
-            refuse_misplaced(table, SERVE, "a server", "remove it, or make the kind \"batch\"")?;
+            refuse_misplaced(
+                table,
+                SERVE,
+                "a server",
+                "remove it, or make the kind \"batch\"",
+            )?;
             let (listen, api_key) = (table.get("listen", text)?, table.get("api_key", text)?);
             return Ok(Job::Serve { listen, api_key });
         }
-        refuse_misplaced(table, BATCH, "a batch", "remove it, or make the kind \"serve\"")?;
+        refuse_misplaced(
+            table,
+            BATCH,
+            "a batch",
+            "remove it, or make the kind \"serve\"",
+        )?;
         let path = |path: &str| self.path(path).map(|path| folders::expand(&path));
         Ok(Job::Batch {
             input: table.require("input", "requests.jsonl", path)?,
@@ -175,14 +229,22 @@ impl Reader<'_> {
     /// A leading `~` is left for the machine that uses the path.
     fn path(&self, path: &str) -> Parsed<PathBuf> {
         let path = PathBuf::from(text(path)?);
-        Ok(if path.starts_with("~") { path } else { self.folder.join(path) })
+        Ok(if path.starts_with("~") {
+            path
+        } else {
+            self.folder.join(path)
+        })
     }
 
     /// A path if it looks like one or something is there, and otherwise a name on the hub.
     fn model(&self, name: &str) -> Parsed<String> {
         let path = folders::expand(&self.path(name)?);
         let is_path = name.starts_with(['.', '~']) || name.ends_with(".gguf") || path.exists();
-        Ok(if is_path { path.to_string_lossy().into() } else { name.into() })
+        Ok(if is_path {
+            path.to_string_lossy().into()
+        } else {
+            name.into()
+        })
     }
 }
 
@@ -205,11 +267,21 @@ fn start(table: &Table) -> Result<Start, Mistake> {
             only(&[HARDWARE, STARTED], "a child process", other_start).map(|()| Start::Process)
         }
         Some("ssh") => {
-            only(&[HARDWARE, STARTED, SSH], "a rank that ssh starts", other_start)?;
-            table.require("host", "me@tower.local", text).map(Start::Ssh)
+            only(
+                &[HARDWARE, STARTED, SSH],
+                "a rank that ssh starts",
+                other_start,
+            )?;
+            table
+                .require("host", "me@tower.local", text)
+                .map(Start::Ssh)
         }
         Some(_) => {
-            only(&[HARDWARE, STARTED, SLURM], "a rank that Slurm starts", other_start)?;
+            only(
+                &[HARDWARE, STARTED, SLURM],
+                "a rank that Slurm starts",
+                other_start,
+            )?;
             Ok(Start::Slurm(Slurm {
                 per_socket: table.get("per", word(&["node", "socket"]))? == Some("socket"),
                 other_nodes_only: table.get("nodes", word(&["all", "others"]))? == Some("others"),
@@ -219,7 +291,9 @@ fn start(table: &Table) -> Result<Start, Mistake> {
 }
 
 fn refuse_unknown(table: &Table, known: &[&str]) -> Result<(), Mistake> {
-    let Some((key, span)) = table.stranger(known) else { return Ok(()) };
+    let Some((key, span)) = table.stranger(known) else {
+        return Ok(());
+    };
     let help = match TOP.contains(&key) {
         true => "it is a setting of the whole cluster: move it above the first table".into(),
         false => suggest(key, known),
@@ -233,6 +307,8 @@ fn refuse_misplaced(
     kind: &str,
     help: &str,
 ) -> Result<(), Mistake> {
-    let Some((key, span)) = table.stranger(fitting) else { return Ok(()) };
+    let Some((key, span)) = table.stranger(fitting) else {
+        return Ok(());
+    };
     Err(Mistake::new(span, format!("`{key}` does not apply to {kind}")).help(help))
 }

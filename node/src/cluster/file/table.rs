@@ -18,18 +18,28 @@ pub(super) struct Table<'a> {
 
 impl<'a> Table<'a> {
     pub(super) fn top(entries: &'a DeTable<'a>) -> Self {
-        Self { entries, header: None }
+        Self {
+            entries,
+            header: None,
+        }
     }
 
     /// Where `key`'s value stands, or else the table.
     pub(super) fn span(&self, key: &str) -> Option<Range<usize>> {
-        self.entries.get(key).map(Spanned::span).or(self.header.clone())
+        self.entries
+            .get(key)
+            .map(Spanned::span)
+            .or(self.header.clone())
     }
 
     /// The first key that is not `known`, and its place.
     pub(super) fn stranger(&self, known: &[&str]) -> Option<(&'a str, Range<usize>)> {
-        let keys = self.entries.keys().map(|key| (&**key.get_ref(), key.span()));
-        keys.filter(|(key, _)| !known.contains(key)).min_by_key(|(_, span)| span.start)
+        let keys = self
+            .entries
+            .keys()
+            .map(|key| (&**key.get_ref(), key.span()));
+        keys.filter(|(key, _)| !known.contains(key))
+            .min_by_key(|(_, span)| span.start)
     }
 
     /// A number means the same with quotes or without.
@@ -38,16 +48,21 @@ impl<'a> Table<'a> {
         key: &str,
         parse: impl FnOnce(&str) -> Parsed<T>,
     ) -> Result<Option<T>, Mistake> {
-        let Some(value) = self.entries.get(key) else { return Ok(None) };
+        let Some(value) = self.entries.get(key) else {
+            return Ok(None);
+        };
         let parsed = match value.get_ref() {
             DeValue::String(text) => parse(text.trim()),
             DeValue::Integer(number) => parse(&number.to_string()),
             DeValue::Float(number) => parse(number.as_str()),
-            other => {
-                Err(format!("`{key}` takes one text or number, not this {}", other.type_str()))
-            }
+            other => Err(format!(
+                "`{key}` takes one text or number, not this {}",
+                other.type_str()
+            )),
         };
-        parsed.map(Some).map_err(|problem| Mistake::new(value.span(), problem))
+        parsed
+            .map(Some)
+            .map_err(|problem| Mistake::new(value.span(), problem))
     }
 
     pub(super) fn require<T>(
@@ -64,13 +79,20 @@ impl<'a> Table<'a> {
 
     /// The table `[key]`.
     pub(super) fn table(&self, key: &str) -> Result<Option<Self>, Mistake> {
-        self.entries.get(key).map(|value| Self::of(value, &format!("[{key}]"))).transpose()
+        self.entries
+            .get(key)
+            .map(|value| Self::of(value, &format!("[{key}]")))
+            .transpose()
     }
 
     /// The tables `[[key]]`.
     pub(super) fn tables(&self, key: &str) -> Result<Vec<Self>, Mistake> {
         let header = format!("[[{key}]]");
-        match self.entries.get(key).map(|value| (value.get_ref(), value.span())) {
+        match self
+            .entries
+            .get(key)
+            .map(|value| (value.get_ref(), value.span()))
+        {
             None => Ok(Vec::new()),
             Some((DeValue::Array(all), _)) => {
                 all.iter().map(|one| Self::of(one, &header)).collect()
@@ -82,7 +104,10 @@ impl<'a> Table<'a> {
 
     fn of(value: &'a Spanned<DeValue<'a>>, header: &str) -> Result<Self, Mistake> {
         match value.get_ref() {
-            DeValue::Table(entries) => Ok(Self { entries, header: Some(value.span()) }),
+            DeValue::Table(entries) => Ok(Self {
+                entries,
+                header: Some(value.span()),
+            }),
             _ => Err(Mistake::new(value.span(), "a table belongs here")
                 .help(format!("begin it with the line {header}"))),
         }

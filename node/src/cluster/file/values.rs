@@ -20,13 +20,19 @@ pub(super) fn count(text: &str) -> Parsed<usize> {
 }
 
 pub(super) fn number(text: &str) -> Parsed<f64> {
-    text.parse().map_err(|_| format!("`{text}` is not a number such as 1 or 2.5"))
+    text.parse()
+        .map_err(|_| format!("`{text}` is not a number such as 1 or 2.5"))
 }
 
 pub(super) fn size(text: &str) -> Parsed<u64> {
     // Nobody means so few bytes.
-    if text.parse().is_ok_and(|bare: f64| bare > 0.0 && bare < 1000.0) {
-        return Err(format!("{text} of what? Give the unit, as in \"{text} GiB\""));
+    if text
+        .parse()
+        .is_ok_and(|bare: f64| bare > 0.0 && bare < 1000.0)
+    {
+        return Err(format!(
+            "{text} of what? Give the unit, as in \"{text} GiB\""
+        ));
     }
     let size = ByteSize::from_str(text).map(|size| size.0);
     size.map_err(|_| format!("`{text}` is not a size such as \"20 GiB\" or \"1.5GB\""))
@@ -40,7 +46,12 @@ pub(super) fn duration(text: &str) -> Parsed<Duration> {
         "m" | "min" | "minute" | "minutes" => Some(60.0),
         _ => None,
     };
-    let seconds = number.trim().parse::<f64>().ok().zip(unit).map(|(number, unit)| number * unit);
+    let seconds = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(unit)
+        .map(|(number, unit)| number * unit);
     (seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()))
         .ok_or_else(|| format!("`{text}` is not a time such as \"5 s\" or \"800 ms\""))
 }
@@ -49,14 +60,19 @@ pub(super) fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
     let (first, last) = text.split_once(['-', '–']).unwrap_or((text, text));
     match (first.trim().parse(), last.trim().parse()) {
         (Ok(first @ 1..), Ok(last)) if first <= last => Ok(first..=last),
-        _ => Err(format!("`{text}` is not a port or a range such as \"7400-7409\"")),
+        _ => Err(format!(
+            "`{text}` is not a port or a range such as \"7400-7409\""
+        )),
     }
 }
 
 /// One of `words`, in either letter case.
 pub(super) fn word(words: &[&'static str]) -> impl Fn(&str) -> Parsed<&'static str> {
     move |text| {
-        let found = words.iter().copied().find(|word| word.eq_ignore_ascii_case(text));
+        let found = words
+            .iter()
+            .copied()
+            .find(|word| word.eq_ignore_ascii_case(text));
         found.ok_or_else(|| format!("`{text}` is not known here: {}", suggest(text, words)))
     }
 }
@@ -64,7 +80,9 @@ pub(super) fn word(words: &[&'static str]) -> impl Fn(&str) -> Parsed<&'static s
 /// Names the one of `known` that `typed` was likely meant to be, or else all of them.
 pub(super) fn suggest(typed: &str, known: &[&str]) -> String {
     let likeness = |word: &str| strsim::jaro_winkler(&typed.to_lowercase(), word);
-    let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let nearest = known
+        .iter()
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
     match nearest.filter(|word| likeness(word) > 0.8) {
         Some(word) => format!("did you mean `{word}`?"),
         None => format!("use one of {}", known.join(", ")),

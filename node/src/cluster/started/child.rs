@@ -22,20 +22,37 @@ impl Listener {
     /// to it through standard input and output. This is what `partita rank --started-as` does.
     pub async fn serve_parent() -> Result<()> {
         let (mut input, mut line) = (BufReader::new(stdin()), String::new());
-        let read = (&mut input).take(MAX_BRIEFING_BYTES).read_line(&mut line).await;
+        let read = (&mut input)
+            .take(MAX_BRIEFING_BYTES)
+            .read_line(&mut line)
+            .await;
         let briefing = read.ok().and_then(|_| serde_json::from_str(&line).ok());
-        let Briefing { keys, options, spin, interface, ports } = briefing.ok_or_else(|| {
-            Error::Rank(format!("its orders make no sense to a rank of {}", version()))
+        let Briefing {
+            keys,
+            options,
+            spin,
+            interface,
+            ports,
+        } = briefing.ok_or_else(|| {
+            Error::Rank(format!(
+                "its orders make no sense to a rank of {}",
+                version()
+            ))
         })?;
-        let ip =
-            interface.map(|name| interface_address(&name, false)).transpose()?.or_else(ssh_address);
+        let ip = interface
+            .map(|name| interface_address(&name, false))
+            .transpose()?
+            .or_else(ssh_address);
         let socket = move || bind(ip, ports.unwrap_or(0..=0));
         let (hardware, cache) = (options.hardware(spin), options.weights_cache());
         let serve = async {
             let listener = Self::start(hardware, cache, Keys::from_pem(&keys)?, socket).await?;
             let name = || sysinfo::System::host_name().unwrap_or_default();
             let host = ip.map_or_else(name, |ip| ip.to_string());
-            let ready = serde_json::json!(Ready { host, port: listener.address().port() });
+            let ready = serde_json::json!(Ready {
+                host,
+                port: listener.address().port()
+            });
             writeln!(std::io::stdout(), "{READY}{ready}").map_err(|_| Error::Stopped)?;
             // Behind a cut cable the input stays open for hours, but the link ends.
             listener.one_visit(START_PATIENCE).await;
@@ -54,5 +71,7 @@ impl Listener {
 fn ssh_address() -> Option<IpAddr> {
     let connection = std::env::var("SSH_CONNECTION").ok()?;
     let ip: IpAddr = connection.split(' ').nth(2)?.parse().ok()?;
-    std::env::var_os("SLURM_STEP_ID").is_none().then_some(ip.to_canonical())
+    std::env::var_os("SLURM_STEP_ID")
+        .is_none()
+        .then_some(ip.to_canonical())
 }

@@ -65,7 +65,12 @@ impl Connector for Started {
             }));
 
             let hosts = [host].into_iter().chain(self.host.clone());
-            let places: Vec<_> = hosts.map(|host| Address { host, port: Some(port) }).collect();
+            let places: Vec<_> = hosts
+                .map(|host| Address {
+                    host,
+                    port: Some(port),
+                })
+                .collect();
             let advice = "it has started, so UDP is blocked; choose `ports` in the cluster file \
                           and open them in its firewall, or choose another `interface`";
             let link = self.dialer.dial_any(&places, patience, advice).await?;
@@ -74,7 +79,10 @@ impl Connector for Started {
                 let _lifeline = input;
                 end_of(&program, &mut child).await
             };
-            Ok(Connection { link, ended: ended.boxed() })
+            Ok(Connection {
+                link,
+                ended: ended.boxed(),
+            })
         })
     }
 }
@@ -87,11 +95,16 @@ impl Started {
     fn spawn(&self) -> Result<Child> {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).kill_on_drop(true);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         // Ctrl-C is for the coordinator, which may have requests to finish.
         #[cfg(unix)]
         command.process_group(0);
-        command.spawn().map_err(|e| Error::Rank(format!("cannot run {}: {e}", self.program())))
+        command
+            .spawn()
+            .map_err(|e| Error::Rank(format!("cannot run {}: {e}", self.program())))
     }
 
     /// Also gives what the command has said so far, which is logged only if the start succeeds:
@@ -119,13 +132,27 @@ impl Started {
             }
             said.drain(..said.len().saturating_sub(KEPT_LINES));
         };
-        said.extend(log.take(KEPT_LINES).take_until(sleep(LAST_WORDS)).collect::<Vec<_>>().await);
-        let advice = match child.try_wait().ok().flatten().and_then(|status| status.code()) {
+        said.extend(
+            log.take(KEPT_LINES)
+                .take_until(sleep(LAST_WORDS))
+                .collect::<Vec<_>>()
+                .await,
+        );
+        let advice = match child
+            .try_wait()
+            .ok()
+            .flatten()
+            .and_then(|status| status.code())
+        {
             Some(255) if self.host.is_some() => "; ssh must log in there without any question",
             Some(126 | 127) => "; install partita there, or give its path as `binary`",
             _ => "",
         };
-        let said = if said.is_empty() { String::new() } else { format!(": {}", said.join(" ")) };
+        let said = if said.is_empty() {
+            String::new()
+        } else {
+            format!(": {}", said.join(" "))
+        };
         Err(Error::Rank(format!("{failure}{said}{advice}")))
     }
 }
@@ -141,8 +168,13 @@ async fn end_of(program: &str, child: &mut Child) -> String {
 fn lines(pipe: impl AsyncRead + Send + Unpin + 'static) -> Lines {
     let next = |mut pipe: BufReader<_>| async move {
         let mut line = Vec::new();
-        let read = (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await;
-        let line = String::from_utf8_lossy(&line).trim().replace(char::is_control, " ");
+        let read = (&mut pipe)
+            .take(MAX_LINE_BYTES)
+            .read_until(b'\n', &mut line)
+            .await;
+        let line = String::from_utf8_lossy(&line)
+            .trim()
+            .replace(char::is_control, " ");
         (read.ok()? > 0).then_some((line, pipe))
     };
     stream::unfold(BufReader::new(pipe), next).fuse().boxed()

@@ -23,7 +23,10 @@ fn sharded() -> Hub {
         "consolidated.safetensors",
         "README.md",
     ]);
-    hub.put(INDEX, r#"{"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}}"#);
+    hub.put(
+        INDEX,
+        r#"{"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}}"#,
+    );
     hub
 }
 
@@ -34,12 +37,26 @@ fn only_what_the_model_needs_is_fetched() {
     assert_eq!(hub.downloads(), ["config.json"]);
 
     let folder = hub.fetch("own/model").unwrap();
-    let rest = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", INDEX];
-    assert_eq!(hub.downloads(), [&rest[..], &["a.safetensors", "b.safetensors"]].concat());
+    let rest = [
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+        INDEX,
+    ];
+    assert_eq!(
+        hub.downloads(),
+        [&rest[..], &["a.safetensors", "b.safetensors"]].concat()
+    );
     let commit = hub.server.state().commit();
     assert_eq!(folder, hub.repository().join("snapshots").join(&commit));
-    assert_eq!(fs::read_to_string(hub.repository().join("refs/main")).unwrap(), commit);
-    assert_eq!(fs::read(folder.join("b.safetensors")).unwrap(), content("b.safetensors"));
+    assert_eq!(
+        fs::read_to_string(hub.repository().join("refs/main")).unwrap(),
+        commit
+    );
+    assert_eq!(
+        fs::read(folder.join("b.safetensors")).unwrap(),
+        content("b.safetensors")
+    );
     assert!(hub.blob("b.safetensors").is_file());
 }
 
@@ -64,25 +81,45 @@ fn a_cached_model_makes_no_request_even_without_its_listing() {
 #[test]
 fn a_quantisation_picks_its_files() {
     let hub = Hub::with(&GGUFS);
-    for (asked, file) in [("q4_k_m", 2), ("UD-Q4_K_M", 3), ("Q8_0", 4), ("small-Q2_K.gguf", 7)] {
+    for (asked, file) in [
+        ("q4_k_m", 2),
+        ("UD-Q4_K_M", 3),
+        ("Q8_0", 4),
+        ("small-Q2_K.gguf", 7),
+    ] {
         let path = hub.fetch(&format!("own/model:{asked}")).unwrap();
         assert!(path.ends_with(GGUFS[file]), "{asked}: {path:?}");
         assert_eq!(fs::read(path).unwrap(), content(GGUFS[file]));
         assert_eq!(hub.downloads().len(), if asked == "Q8_0" { 2 } else { 1 });
     }
-    assert!(Hub::with(&["one.gguf"]).fetch("own/model").unwrap().ends_with("one.gguf"));
+    assert!(
+        Hub::with(&["one.gguf"])
+            .fetch("own/model")
+            .unwrap()
+            .ends_with("one.gguf")
+    );
 }
 
 #[test]
 fn a_wrong_choice_lists_the_right_ones() {
     let hub = Hub::with(&GGUFS);
     for model in ["own/model", "own/model:F16"] {
-        assert!(hub.problem(model).ends_with("from BF16, Q2_K, Q4_K_M, Q8_0, UD-Q4_K_M"));
+        assert!(
+            hub.problem(model)
+                .ends_with("from BF16, Q2_K, Q4_K_M, Q8_0, UD-Q4_K_M")
+        );
     }
-    assert!(hub.problem("own/model:Q2_K").ends_with("large-Q2_K.gguf, small-Q2_K.gguf"));
+    assert!(
+        hub.problem("own/model:Q2_K")
+            .ends_with("large-Q2_K.gguf, small-Q2_K.gguf")
+    );
     assert_eq!(hub.downloads(), [""; 0]);
     assert!(sharded().problem("own/model:Q4_0").contains("no GGUF file"));
-    assert!(Hub::with(&["pytorch_model.bin"]).problem("own/model").contains("neither"));
+    assert!(
+        Hub::with(&["pytorch_model.bin"])
+            .problem("own/model")
+            .contains("neither")
+    );
 }
 
 #[test]

@@ -15,7 +15,11 @@ fn starts(hub: &Hub) -> Vec<usize> {
     let folder = hub.fetch("own/model").unwrap();
     assert_eq!(fs::read(folder.join(WEIGHTS)).unwrap(), content(WEIGHTS));
     let requests = std::mem::take(&mut hub.server.state().requests);
-    requests.iter().filter(|(path, _)| path.ends_with(WEIGHTS)).map(|(_, start)| *start).collect()
+    requests
+        .iter()
+        .filter(|(path, _)| path.ends_with(WEIGHTS))
+        .map(|(_, start)| *start)
+        .collect()
 }
 
 #[test]
@@ -33,12 +37,19 @@ fn a_silent_or_busy_server_is_asked_again() {
 
 #[test]
 fn a_server_without_ranges_starts_again() {
-    assert_eq!(starts(&failing([Fault::HangUpAfter(10), Fault::IgnoreRange])), [0, 10]);
+    assert_eq!(
+        starts(&failing([Fault::HangUpAfter(10), Fault::IgnoreRange])),
+        [0, 10]
+    );
 }
 
 #[test]
 fn the_next_run_completes_a_download_that_was_given_up() {
-    let mut hub = failing([Fault::HangUpAfter(10)].into_iter().chain([Fault::Status(500); 4]));
+    let mut hub = failing(
+        [Fault::HangUpAfter(10)]
+            .into_iter()
+            .chain([Fault::Status(500); 4]),
+    );
     assert!(hub.problem("own/model").contains("500"));
     hub.downloads();
 
@@ -93,9 +104,13 @@ fn a_private_model_needs_the_token() {
 fn progress_runs_from_nothing_to_all() {
     let seen = Mutex::new(Vec::new());
     let note = |name: &str, done, total| {
-        seen.lock().unwrap().extend((name == WEIGHTS).then_some((done, total)));
+        seen.lock()
+            .unwrap()
+            .extend((name == WEIGHTS).then_some((done, total)));
     };
-    failing([Fault::HangUpAfter(10)]).fetch_with("own/model", false, &note).unwrap();
+    failing([Fault::HangUpAfter(10)])
+        .fetch_with("own/model", false, &note)
+        .unwrap();
     let (seen, size) = (seen.into_inner().unwrap(), content(WEIGHTS).len() as u64);
     assert!(seen.is_sorted() && seen.contains(&(10, size)), "{seen:?}");
     assert_eq!((seen[0], seen[seen.len() - 1]), ((0, size), (size, size)));

@@ -26,7 +26,10 @@ fn content(name: &str) -> Vec<u8> {
 impl Hub {
     fn with(names: &[&str]) -> Self {
         let (server, cache) = (Server::start(), tempfile::tempdir().unwrap());
-        server.state().files.extend(names.iter().map(|name| (name.to_string(), content(name))));
+        server
+            .state()
+            .files
+            .extend(names.iter().map(|name| (name.to_string(), content(name))));
         let settings = Settings {
             endpoint: server.endpoint.clone(),
             cache: cache.path().into(),
@@ -34,7 +37,11 @@ impl Hub {
             offline: false,
             timeout: Duration::from_secs(120),
         };
-        Self { server, settings, _cache: cache }
+        Self {
+            server,
+            settings,
+            _cache: cache,
+        }
     }
 
     fn put(&self, name: &str, text: &str) {
@@ -42,7 +49,14 @@ impl Hub {
     }
 
     fn fetch_with(&self, model: &str, config_only: bool, progress: Progress) -> Result<PathBuf> {
-        fetch(&Request { name: &ModelName::parse(model)?, config_only }, &self.settings, progress)
+        fetch(
+            &Request {
+                name: &ModelName::parse(model)?,
+                config_only,
+            },
+            &self.settings,
+            progress,
+        )
     }
 
     fn fetch(&self, model: &str) -> Result<PathBuf> {
@@ -56,8 +70,12 @@ impl Hub {
     /// The files that were asked for since the last call.
     fn downloads(&self) -> Vec<String> {
         let requests = std::mem::take(&mut self.server.state().requests);
-        let files = requests.iter().filter(|(path, _)| !path.starts_with("/api/"));
-        files.map(|(path, _)| path.rsplit('/').next().unwrap().to_owned()).collect()
+        let files = requests
+            .iter()
+            .filter(|(path, _)| !path.starts_with("/api/"));
+        files
+            .map(|(path, _)| path.rsplit('/').next().unwrap().to_owned())
+            .collect()
     }
 
     fn repository(&self) -> PathBuf {
@@ -65,7 +83,9 @@ impl Hub {
     }
 
     fn blob(&self, weights: &str) -> PathBuf {
-        self.repository().join("blobs").join(sha256(&content(weights)))
+        self.repository()
+            .join("blobs")
+            .join(sha256(&content(weights)))
     }
 }
 
@@ -74,5 +94,8 @@ impl Hub {
 fn a_published_model_is_fetched() {
     let model = std::env::var("PARTITA_MODEL").expect("set PARTITA_MODEL");
     let path = resolve(&model, false, &|_, _, _| {}).unwrap_or_else(|error| panic!("{error}"));
-    assert!(path.is_file() || path.join("config.json").is_file(), "{path:?}");
+    assert!(
+        path.is_file() || path.join("config.json").is_file(),
+        "{path:?}"
+    );
 }

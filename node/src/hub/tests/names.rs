@@ -4,7 +4,10 @@ use super::*;
 
 #[test]
 fn an_existing_path_is_returned_as_it_is() {
-    assert_eq!(resolve("src", false, &|_, _, _| {}).unwrap(), Path::new("src"));
+    assert_eq!(
+        resolve("src", false, &|_, _, _| {}).unwrap(),
+        Path::new("src")
+    );
 }
 
 #[test]
@@ -25,17 +28,34 @@ fn a_missing_path_is_not_a_name() {
         "src/model",
     ] {
         let problem = ModelName::parse(text).unwrap_err().to_string();
-        assert!(problem.starts_with("there is no file or folder"), "{text}: {problem}");
+        assert!(
+            problem.starts_with("there is no file or folder"),
+            "{text}: {problem}"
+        );
     }
 }
 
 #[test]
 fn names_are_read_as_people_paste_them() {
-    for text in ["a/b-3.1", " a/b-3.1\n", "hf://a/b-3.1", "https://huggingface.co/a/b-3.1/"] {
+    for text in [
+        "a/b-3.1",
+        " a/b-3.1\n",
+        "hf://a/b-3.1",
+        "https://huggingface.co/a/b-3.1/",
+    ] {
         assert_eq!(ModelName::parse(text).unwrap().to_string(), "a/b-3.1");
     }
-    assert_eq!(ModelName::parse("hf://src/model").unwrap().repo, "src/model");
-    assert_eq!(ModelName::parse("a/b:c.gguf").unwrap().quantisation.unwrap(), "c.gguf");
+    assert_eq!(
+        ModelName::parse("hf://src/model").unwrap().repo,
+        "src/model"
+    );
+    assert_eq!(
+        ModelName::parse("a/b:c.gguf")
+            .unwrap()
+            .quantisation
+            .unwrap(),
+        "c.gguf"
+    );
 }
 
 #[test]
@@ -50,13 +70,29 @@ fn settings_follow_the_standard_variables() {
     let plain = read(&[("HF_HOME", ""), ("HF_HUB_OFFLINE", "0")]);
     assert_eq!(plain.cache, home.path().join(".cache/huggingface/hub"));
     assert_eq!((plain.token, plain.offline), (None, false));
-    assert_eq!(read(&[("XDG_CACHE_HOME", "/x")]).cache, Path::new("/x/huggingface/hub"));
+    assert_eq!(
+        read(&[("XDG_CACHE_HOME", "/x")]).cache,
+        Path::new("/x/huggingface/hub")
+    );
 
     let moved = read(&[("HF_HOME", "~"), ("HF_HUB_OFFLINE", "True")]);
     assert_eq!(moved.cache, home.path().join("hub"));
-    assert_eq!((moved.token.as_deref(), moved.offline), (Some("from-file"), true));
+    assert_eq!(
+        (moved.token.as_deref(), moved.offline),
+        (Some("from-file"), true)
+    );
 
-    let explicit = read(&[("HF_HOME", "~"), ("HF_HUB_CACHE", "/c"), ("HF_TOKEN", "typed")]);
-    assert_eq!((&*explicit.cache, explicit.token.as_deref()), (Path::new("/c"), Some("typed")));
-    assert_eq!(read(&[("HF_ENDPOINT", "http://mirror/")]).endpoint, "http://mirror");
+    let explicit = read(&[
+        ("HF_HOME", "~"),
+        ("HF_HUB_CACHE", "/c"),
+        ("HF_TOKEN", "typed"),
+    ]);
+    assert_eq!(
+        (&*explicit.cache, explicit.token.as_deref()),
+        (Path::new("/c"), Some("typed"))
+    );
+    assert_eq!(
+        read(&[("HF_ENDPOINT", "http://mirror/")]).endpoint,
+        "http://mirror"
+    );
 }

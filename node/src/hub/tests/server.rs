@@ -44,7 +44,9 @@ impl Server {
         let state = Arc::new(Mutex::new(State::default()));
         let shared = Arc::clone(&state);
         thread::spawn(move || {
-            listener.incoming().for_each(|stream| shared.lock().unwrap().answer(stream.unwrap()));
+            listener
+                .incoming()
+                .for_each(|stream| shared.lock().unwrap().answer(stream.unwrap()));
         });
         Self { endpoint, state }
     }
@@ -55,7 +57,11 @@ impl Server {
 }
 
 fn hex(bytes: impl AsRef<[u8]>) -> String {
-    bytes.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    bytes
+        .as_ref()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }
 
 pub(super) fn sha256(bytes: &[u8]) -> String {
@@ -86,8 +92,11 @@ impl State {
         let mut send = |status: u16, headers: &str, body: &[u8], sent: usize| {
             let length = body.len();
             let head = format!("HTTP/1.1 {status} X\r\n{headers}content-length: {length}\r\n");
-            let message =
-                [head.as_bytes(), b"connection: close\r\n\r\n", &body[..sent.min(length)]];
+            let message = [
+                head.as_bytes(),
+                b"connection: close\r\n\r\n",
+                &body[..sent.min(length)],
+            ];
             let _ = stream.write_all(&message.concat());
         };
         const ALL: usize = usize::MAX;
@@ -101,10 +110,21 @@ impl State {
             send(200, link, page.as_bytes(), ALL);
         } else if let Some(name) = path.strip_prefix(&format!("/own/model/resolve/{commit}/")) {
             let mut body = self.files[&name.replace("%20", " ")].clone();
-            let fault = if is_weights(name) { self.faults.pop_front() } else { None };
-            let start = if fault == Some(Fault::IgnoreRange) { 0 } else { start };
-            let range =
-                format!("content-range: bytes {start}-{}/{}\r\n", body.len() - 1, body.len());
+            let fault = if is_weights(name) {
+                self.faults.pop_front()
+            } else {
+                None
+            };
+            let start = if fault == Some(Fault::IgnoreRange) {
+                0
+            } else {
+                start
+            };
+            let range = format!(
+                "content-range: bytes {start}-{}/{}\r\n",
+                body.len() - 1,
+                body.len()
+            );
             let mut sent = ALL;
             match fault {
                 Some(Fault::Status(status)) => return send(status, "", b"", ALL),
@@ -114,7 +134,12 @@ impl State {
                 Some(Fault::AddByte) => body.push(0),
                 Some(Fault::IgnoreRange) | None => {}
             }
-            send(if start > 0 { 206 } else { 200 }, &range, &body[start..], sent);
+            send(
+                if start > 0 { 206 } else { 200 },
+                &range,
+                &body[start..],
+                sent,
+            );
             if fault == Some(Fault::Stall) {
                 self.stalled.push(stream);
             }
@@ -133,6 +158,9 @@ impl State {
         if second {
             return ("", json!(later).to_string());
         }
-        ("link: </elsewhere?cursor=2>; rel=\"next\"\r\n", json!(entries).to_string())
+        (
+            "link: </elsewhere?cursor=2>; rel=\"next\"\r\n",
+            json!(entries).to_string(),
+        )
     }
 }

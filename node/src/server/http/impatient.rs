@@ -21,7 +21,11 @@ pub(super) struct Impatient<S> {
 
 impl<S> Impatient<S> {
     pub(super) fn new(stream: S, patience: Duration) -> Self {
-        Self { stream, patience, blocked: None }
+        Self {
+            stream,
+            patience,
+            blocked: None,
+        }
     }
 }
 
@@ -41,12 +45,21 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Impatient<S> {
         context: &mut Context,
         bytes: &[u8],
     ) -> Poll<Result<usize>> {
-        let Self { stream, patience, blocked } = self.get_mut();
+        let Self {
+            stream,
+            patience,
+            blocked,
+        } = self.get_mut();
         if let Poll::Ready(written) = Pin::new(stream).poll_write(context, bytes) {
             *blocked = None;
             return Poll::Ready(written);
         }
-        ready!(blocked.get_or_insert_with(|| Box::pin(sleep(*patience))).as_mut().poll(context));
+        ready!(
+            blocked
+                .get_or_insert_with(|| Box::pin(sleep(*patience)))
+                .as_mut()
+                .poll(context)
+        );
         Poll::Ready(Err(ErrorKind::TimedOut.into()))
     }
 

@@ -27,7 +27,10 @@ type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
 impl Server {
     pub(super) async fn respond(&self, request: Request) -> Response {
         let asks = Endpoint::at(request.uri().path()).is_some();
-        let response = self.route(request).await.unwrap_or_else(|error| refusal(&error));
+        let response = self
+            .route(request)
+            .await
+            .unwrap_or_else(|error| refusal(&error));
         if asks {
             self.service.metrics.responded(response.status().as_u16());
         }
@@ -71,8 +74,13 @@ impl Server {
     }
 
     fn authorise(&self, request: &Request) -> Result<()> {
-        let Some(key) = &self.api_key else { return Ok(()) };
-        let sent = request.headers().get(header::AUTHORIZATION).map(HeaderValue::as_bytes);
+        let Some(key) = &self.api_key else {
+            return Ok(());
+        };
+        let sent = request
+            .headers()
+            .get(header::AUTHORIZATION)
+            .map(HeaderValue::as_bytes);
         let token = (sent.and_then(|sent| sent.split_at_checked("Bearer ".len())))
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "))
             .map_or(&[][..], |(_, token)| token);
@@ -82,7 +90,11 @@ impl Server {
             return Ok(());
         }
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
-        Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
+        Err(ApiError::new(
+            StatusCode::UNAUTHORIZED,
+            "invalid_api_key",
+            message,
+        ))
     }
 
     fn health(&self) -> Response {
@@ -91,12 +103,21 @@ impl Server {
             Health::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::OK,
         };
-        let ranks = status.ranks.iter().map(|rank| json!({"name": rank.name, "state": rank.state}));
-        with_json(code, &json!({"status": status.health, "ranks": ranks.collect::<Value>()}))
+        let ranks = status
+            .ranks
+            .iter()
+            .map(|rank| json!({"name": rank.name, "state": rank.state}));
+        with_json(
+            code,
+            &json!({"status": status.health, "ranks": ranks.collect::<Value>()}),
+        )
     }
 
     async fn answer(&self, endpoint: Endpoint, body: Incoming) -> Result<Response> {
-        let reply = self.service.ask(endpoint, self.read_json(body).await?).await?;
+        let reply = self
+            .service
+            .ask(endpoint, self.read_json(body).await?)
+            .await?;
         if !reply.is_streamed() {
             return Ok(with_json(StatusCode::OK, &reply.whole().await?));
         }
@@ -144,7 +165,11 @@ fn expect_method(request: &Request, method: Method) -> Result<()> {
         return Ok(());
     }
     let message = format!("{} takes {method} requests", request.uri().path());
-    Err(ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message))
+    Err(ApiError::new(
+        StatusCode::METHOD_NOT_ALLOWED,
+        "method_not_allowed",
+        message,
+    ))
 }
 
 fn refusal(error: &ApiError) -> Response {
@@ -154,7 +179,9 @@ fn refusal(error: &ApiError) -> Response {
         StatusCode::TOO_MANY_REQUESTS => (header::RETRY_AFTER, "1"),
         _ => return response,
     };
-    response.headers_mut().insert(name, HeaderValue::from_static(value));
+    response
+        .headers_mut()
+        .insert(name, HeaderValue::from_static(value));
     response
 }
 
@@ -169,6 +196,8 @@ fn typed(
     body: impl Body<Data = Bytes, Error = Infallible> + Send + 'static,
 ) -> Response {
     let mut response = Response::new(body.boxed_unsync());
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }

@@ -53,10 +53,19 @@ impl Choice {
         service: Arc<Service>,
         asked: Instant,
     ) -> impl Stream<Item = Result<Update>> + Send + Unpin {
-        let Self { answer, mut parser, mut echo } = self;
+        let Self {
+            answer,
+            mut parser,
+            mut echo,
+        } = self;
         let (mut asked, mut calls, mut offset) = (Some(asked), 0, 0);
         answer.map(move |delta| {
-            let Delta { token, text, finish, .. } = delta?;
+            let Delta {
+                token,
+                text,
+                finish,
+                ..
+            } = delta?;
             if let Some(asked) = asked.take() {
                 service.metrics.began(asked.elapsed());
             }
@@ -64,7 +73,10 @@ impl Choice {
                 Some(parser) => parser.push(&service.visible(text, &token), finish.is_some()),
                 None => vec![Part::Content(take(&mut echo) + &text)],
             };
-            let mut update = Update { index, ..Update::default() };
+            let mut update = Update {
+                index,
+                ..Update::default()
+            };
             for part in parts {
                 match part {
                     Part::Reasoning(text) => update.reasoning += &text,
@@ -81,13 +93,13 @@ impl Choice {
                 update.tokens.push((token, offset));
                 offset += length;
             }
-            update.finish = finish.inspect(|finish| service.metrics.finished(finish)).map(
-                |finish| match finish.reason {
+            update.finish = finish
+                .inspect(|finish| service.metrics.finished(finish))
+                .map(|finish| match finish.reason {
                     FinishReason::Length => (finish, "length"),
                     _ if calls > 0 => (finish, "tool_calls"),
                     _ => (finish, "stop"),
-                },
-            );
+                });
             Ok(update)
         })
     }

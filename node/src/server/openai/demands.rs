@@ -43,14 +43,22 @@ pub(super) fn take_format(fields: &mut Fields) -> Result<Demands> {
         Some(Format::JsonSchema { json_schema }) => Some(json_schema.schema),
     };
     let format = schema.map(|json| Schema { json, strict: true });
-    Ok(Demands { format, tools: Vec::new(), must_call: false, parallel: true })
+    Ok(Demands {
+        format,
+        tools: Vec::new(),
+        must_call: false,
+        parallel: true,
+    })
 }
 
 /// What a chat's answer must be, and the tools that its template is to show.
 pub(super) fn take_with_tools(fields: &mut Fields) -> Result<(Demands, Vec<Value>)> {
     let mut shown: Vec<Value> = fields.take("tools")?.unwrap_or_default();
     if shown.len() > MAX_TOOLS {
-        return Err(ApiError::invalid("tools", format!("there may be up to {MAX_TOOLS}")));
+        return Err(ApiError::invalid(
+            "tools",
+            format!("there may be up to {MAX_TOOLS}"),
+        ));
     }
     let tools = shown.iter().enumerate().map(|(index, sent)| {
         tool(sent).map_err(|problem| ApiError::invalid(&format!("tools[{index}]"), problem))
@@ -76,7 +84,10 @@ pub(super) fn take_with_tools(fields: &mut Fields) -> Result<(Demands, Vec<Value
         }
     };
     if must_call && tools.is_empty() {
-        return Err(ApiError::invalid("tool_choice", "it asks for a tool that is not in tools"));
+        return Err(ApiError::invalid(
+            "tool_choice",
+            "it asks for a tool that is not in tools",
+        ));
     }
     for tool in &mut shown {
         // It is optional, but gpt-oss's template fails without it.
@@ -84,7 +95,15 @@ pub(super) fn take_with_tools(fields: &mut Fields) -> Result<(Demands, Vec<Value
             tool["function"]["description"] = "".into();
         }
     }
-    Ok((Demands { tools, must_call, parallel, ..take_format(fields)? }, shown))
+    Ok((
+        Demands {
+            tools,
+            must_call,
+            parallel,
+            ..take_format(fields)?
+        },
+        shown,
+    ))
 }
 
 fn tool(sent: &Value) -> Result<(String, Schema), String> {
@@ -92,17 +111,29 @@ fn tool(sent: &Value) -> Result<(String, Schema), String> {
         return Err("only tools of the type function are supported".into());
     }
     let Tool::Function { function } = Tool::deserialize(sent).map_err(|cause| cause.to_string())?;
-    let Function { name, parameters, strict } = function;
+    let Function {
+        name,
+        parameters,
+        strict,
+    } = function;
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.:/".contains(&byte);
     if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.bytes().all(plain) {
-        return Err(format!("a name has 1 to {MAX_NAME_BYTES} letters, digits and any of _-.:/"));
+        return Err(format!(
+            "a name has 1 to {MAX_NAME_BYTES} letters, digits and any of _-.:/"
+        ));
     }
     let mut json = an_object(parameters.unwrap_or_default());
     // A function takes the parameters that it lists, though JSON Schema would allow any other.
     if json.contains_key("properties") || json.len() == 1 {
         json.entry("additionalProperties").or_insert(false.into());
     }
-    Ok((name, Schema { json, strict: strict == Some(true) }))
+    Ok((
+        name,
+        Schema {
+            json,
+            strict: strict == Some(true),
+        },
+    ))
 }
 
 fn an_object(mut schema: Map<String, Value>) -> Map<String, Value> {

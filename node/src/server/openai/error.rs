@@ -17,7 +17,12 @@ pub(crate) struct ApiError {
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into(), parameter: None }
+        Self {
+            status,
+            code,
+            message: message.into(),
+            parameter: None,
+        }
     }
 
     pub(crate) fn bad_request(message: impl Into<String>) -> Self {
@@ -25,17 +30,27 @@ impl ApiError {
     }
 
     pub(crate) fn too_large() -> Self {
-        let message = format!("a request may have up to {} MiB", super::MAX_REQUEST_BYTES >> 20);
+        let message = format!(
+            "a request may have up to {} MiB",
+            super::MAX_REQUEST_BYTES >> 20
+        );
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
     }
 
     pub(super) fn invalid(parameter: &str, problem: impl std::fmt::Display) -> Self {
         let error = Self::bad_request(format!("{parameter}: {problem}"));
-        Self { code: "invalid_value", parameter: Some(parameter.into()), ..error }
+        Self {
+            code: "invalid_value",
+            parameter: Some(parameter.into()),
+            ..error
+        }
     }
 
     pub(super) fn unsupported(parameter: &str, problem: &str) -> Self {
-        Self { code: "unsupported_parameter", ..Self::invalid(parameter, problem) }
+        Self {
+            code: "unsupported_parameter",
+            ..Self::invalid(parameter, problem)
+        }
     }
 
     pub(crate) fn body(&self) -> Value {
@@ -44,7 +59,12 @@ impl ApiError {
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        let Self { message, parameter, code, .. } = self;
+        let Self {
+            message,
+            parameter,
+            code,
+            ..
+        } = self;
         json!({"error": {"message": message, "type": kind, "param": parameter, "code": code}})
     }
 }

@@ -27,7 +27,9 @@ pub(super) struct Fields(Map<String, Value>);
 impl Fields {
     pub(super) fn new(body: Value) -> Result<Self> {
         let Value::Object(mut fields) = body else {
-            return Err(ApiError::bad_request("the request's body must be a JSON object"));
+            return Err(ApiError::bad_request(
+                "the request's body must be a JSON object",
+            ));
         };
         fields.retain(|_, value| !value.is_null());
         Ok(Self(fields))
@@ -35,11 +37,14 @@ impl Fields {
 
     pub(super) fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
         let value = self.0.remove(name).map(serde_json::from_value);
-        value.transpose().map_err(|problem| ApiError::invalid(name, problem))
+        value
+            .transpose()
+            .map_err(|problem| ApiError::invalid(name, problem))
     }
 
     pub(super) fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
-        self.take(name)?.ok_or_else(|| ApiError::invalid(name, "this parameter is required"))
+        self.take(name)?
+            .ok_or_else(|| ApiError::invalid(name, "this parameter is required"))
     }
 
     pub(super) fn count(&mut self, name: &str, least: usize, most: usize) -> Result<Option<usize>> {
@@ -60,7 +65,10 @@ impl Fields {
             !HARMLESS.contains(&name.as_str()) && !is_switched_off(name, value)
         };
         match self.0.iter().find(matters) {
-            Some((name, _)) => Err(ApiError::unsupported(name, "this parameter is not supported")),
+            Some((name, _)) => Err(ApiError::unsupported(
+                name,
+                "this parameter is not supported",
+            )),
             None => Ok(()),
         }
     }

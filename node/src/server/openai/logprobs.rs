@@ -28,7 +28,9 @@ pub(super) fn for_completion(service: &Service, tokens: &[(Token, usize)]) -> Va
     let likeliest = |token: &Token| {
         let mut by_text = Map::new();
         for &(id, logprob) in token.alternatives.iter().chain([&own(token)]) {
-            by_text.entry(service.spelling(id)).or_insert(logprob.max(FLOOR).into());
+            by_text
+                .entry(service.spelling(id))
+                .or_insert(logprob.max(FLOOR).into());
         }
         Value::Object(by_text)
     };

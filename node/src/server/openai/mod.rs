@@ -90,8 +90,12 @@ impl Service {
     /// Checks a request and queues its answers. Dropping the reply cancels them.
     pub(crate) async fn ask(self: &Arc<Self>, endpoint: Endpoint, body: Value) -> Result<Reply> {
         let asked = Instant::now();
-        let Question { prompts, options, demands, echo } =
-            Question::read(endpoint, body, self.style)?;
+        let Question {
+            prompts,
+            options,
+            demands,
+            echo,
+        } = Question::read(endpoint, body, self.style)?;
         let mut tokenised = Vec::new();
         for prompt in prompts {
             tokenised.push(self.coordinator.tokenize(prompt).await?);
@@ -101,7 +105,10 @@ impl Service {
             thinking: self.thinking_after(&tokenised[0]),
         });
         let grammar = match demands.need_grammar() {
-            true => Some(self.compile(demands, turn.map(|turn| turn.thinking)).await?),
+            true => Some(
+                self.compile(demands, turn.map(|turn| turn.thinking))
+                    .await?,
+            ),
             false => None,
         };
         let mut choices = Vec::new();
@@ -113,7 +120,11 @@ impl Service {
                 choices.push(Choice {
                     answer: self.coordinator.generate(request).await?,
                     parser: turn.map(|turn| self.style.parser(turn)),
-                    echo: if echo { self.tokenizer.decode(ids) } else { String::new() },
+                    echo: if echo {
+                        self.tokenizer.decode(ids)
+                    } else {
+                        String::new()
+                    },
                 });
             }
         }
@@ -122,7 +133,10 @@ impl Service {
 
     fn thinking_after(&self, prompt: &[u32]) -> Thinking {
         let tail = &prompt[prompt.len().saturating_sub(PROMPT_TAIL)..];
-        let bytes: Vec<_> = tail.iter().map(|&id| self.tokenizer.token_bytes(id)).collect();
+        let bytes: Vec<_> = tail
+            .iter()
+            .map(|&id| self.tokenizer.token_bytes(id))
+            .collect();
         Thinking::after(&String::from_utf8_lossy(&bytes.concat()))
     }
 
@@ -131,16 +145,35 @@ impl Service {
         demands: Demands,
         thinking: Option<Thinking>,
     ) -> Result<Grammar> {
-        let parameter = if demands.format.is_some() { "response_format" } else { "tools" };
+        let parameter = if demands.format.is_some() {
+            "response_format"
+        } else {
+            "tools"
+        };
         let service = self.clone();
         let compiled = tokio::task::spawn_blocking(move || {
-            let Self { grammars, model, tokenizer, style, .. } = &*service;
+            let Self {
+                grammars,
+                model,
+                tokenizer,
+                style,
+                ..
+            } = &*service;
             let grammars = grammars.get_or_init(|| Grammars::new(model, tokenizer, *style));
-            grammars.as_ref().map_err(String::clone)?.compile(&demands, thinking)
+            grammars
+                .as_ref()
+                .map_err(String::clone)?
+                .compile(&demands, thinking)
         });
-        compiled.await.unwrap_or_else(|panic| Err(panic.to_string())).map_err(|problem| {
-            ApiError::invalid(parameter, format!("the schema cannot be enforced: {problem}"))
-        })
+        compiled
+            .await
+            .unwrap_or_else(|panic| Err(panic.to_string()))
+            .map_err(|problem| {
+                ApiError::invalid(
+                    parameter,
+                    format!("the schema cannot be enforced: {problem}"),
+                )
+            })
     }
 }
 
@@ -155,7 +188,10 @@ pub(crate) fn parse(json: &[u8]) -> Result<Value> {
 }
 
 fn now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_secs()
 }
 
 fn random_id(prefix: &str) -> String {

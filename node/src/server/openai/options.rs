@@ -42,7 +42,9 @@ impl Options {
             choices: fields.count("n", 1, MAX_CHOICES)?.unwrap_or(1),
             stream: fields.take("stream")?.unwrap_or(false),
             stream_usage: stream_options.and_then(|options| options.include_usage) == Some(true),
-            max_tokens: fields.count("max_completion_tokens", 1, usize::MAX)?.or(old_max_tokens),
+            max_tokens: fields
+                .count("max_completion_tokens", 1, usize::MAX)?
+                .or(old_max_tokens),
             logprobs,
             ignore_eos: fields.take("ignore_eos")?.unwrap_or(false),
             sampling: sampling(fields)?,
@@ -77,14 +79,25 @@ fn sampling(fields: &mut Fields) -> Result<Sampling> {
     ] {
         *setting = fields.take(name)?.unwrap_or(*setting);
     }
-    let repetition = fields.take("repetition_penalty")?.or(fields.take("repeat_penalty")?);
+    let repetition = fields
+        .take("repetition_penalty")?
+        .or(fields.take("repeat_penalty")?);
     sampling.repetition_penalty = repetition.unwrap_or(1.0);
     // Other servers take -1 for "off".
-    sampling.top_k = fields.take::<i64>("top_k")?.map_or(0, |k| k.try_into().unwrap_or(0));
-    sampling.seed = fields.take::<i128>("seed")?.map_or_else(rand::random, |seed| seed as u64);
-    let biases = fields.take::<BTreeMap<u32, f32>>("logit_bias")?.unwrap_or_default();
+    sampling.top_k = fields
+        .take::<i64>("top_k")?
+        .map_or(0, |k| k.try_into().unwrap_or(0));
+    sampling.seed = fields
+        .take::<i128>("seed")?
+        .map_or_else(rand::random, |seed| seed as u64);
+    let biases = fields
+        .take::<BTreeMap<u32, f32>>("logit_bias")?
+        .unwrap_or_default();
     if biases.values().any(|bias| bias.abs() > 100.0) {
-        return Err(ApiError::invalid("logit_bias", "a bias must be from -100 to 100"));
+        return Err(ApiError::invalid(
+            "logit_bias",
+            "a bias must be from -100 to 100",
+        ));
     }
     sampling.logit_bias = biases.into_iter().collect();
     Ok(sampling)

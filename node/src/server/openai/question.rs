@@ -13,7 +13,10 @@ use super::{
 use crate::server::{grammar::Demands, styles::Style};
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+#[serde(
+    untagged,
+    expecting = "expected a string, a list of token ids, or a list of either"
+)]
 enum Prompts {
     Text(String),
     Texts(Vec<String>),
@@ -37,7 +40,10 @@ impl Question {
             Endpoint::Completions => Self::completion(&mut fields)?,
         };
         if question.options.ignore_eos && question.demands.need_grammar() {
-            return Err(ApiError::unsupported("ignore_eos", "an answer to a schema has to end"));
+            return Err(ApiError::unsupported(
+                "ignore_eos",
+                "an answer to a schema has to end",
+            ));
         }
         fields.finish().map(|()| question)
     }
@@ -51,13 +57,23 @@ impl Question {
         }
         chat.tools = tools;
         style.prepare(&mut chat);
-        let alternatives = fields.count("top_logprobs", 0, MAX_ALTERNATIVES)?.unwrap_or(0);
+        let alternatives = fields
+            .count("top_logprobs", 0, MAX_ALTERNATIVES)?
+            .unwrap_or(0);
         let logprobs = fields.take("logprobs")?.unwrap_or(false);
         if alternatives > 0 && !logprobs {
-            return Err(ApiError::invalid("top_logprobs", "logprobs must be true as well"));
+            return Err(ApiError::invalid(
+                "top_logprobs",
+                "logprobs must be true as well",
+            ));
         }
         let options = Options::take(fields, logprobs.then_some(alternatives))?;
-        Ok(Self { prompts: vec![chat.into()], options, demands, echo: false })
+        Ok(Self {
+            prompts: vec![chat.into()],
+            options,
+            demands,
+            echo: false,
+        })
     }
 
     fn completion(fields: &mut Fields) -> Result<Self> {
@@ -80,6 +96,11 @@ impl Question {
             let problem = "a prompt's log-probabilities are not served; use `partita score`";
             return Err(ApiError::unsupported("echo", problem));
         }
-        Ok(Self { prompts, options, demands: demands::take_format(fields)?, echo })
+        Ok(Self {
+            prompts,
+            options,
+            demands: demands::take_format(fields)?,
+            echo,
+        })
     }
 }

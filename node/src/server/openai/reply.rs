@@ -48,7 +48,11 @@ impl Reply {
         let choices = choices.into_iter().enumerate();
         let updates = choices.map(|(index, choice)| choice.updates(index, service.clone(), asked));
         Self {
-            id: random_id(if endpoint == Endpoint::Chat { "chatcmpl-" } else { "cmpl-" }),
+            id: random_id(if endpoint == Endpoint::Chat {
+                "chatcmpl-"
+            } else {
+                "cmpl-"
+            }),
             created: now(),
             updates: select_all(updates).boxed(),
             unopened,
@@ -64,12 +68,21 @@ impl Reply {
     }
 
     pub(crate) async fn whole(mut self) -> Result<Value> {
-        let mut choices: Vec<_> =
-            self.unopened.drain(..).map(|index| Update { index, ..Update::default() }).collect();
+        let mut choices: Vec<_> = self
+            .unopened
+            .drain(..)
+            .map(|index| Update {
+                index,
+                ..Update::default()
+            })
+            .collect();
         while let Some(update) = self.next_update().await? {
             choices[update.index].append(update);
         }
-        let choices = choices.into_iter().map(|choice| self.choice(choice, false)).collect();
+        let choices = choices
+            .into_iter()
+            .map(|choice| self.choice(choice, false))
+            .collect();
         let usage = self.take_usage();
         Ok(self.envelope("chat.completion", choices, usage))
     }
@@ -114,7 +127,11 @@ impl Reply {
     }
 
     fn take_usage(&mut self) -> Option<Value> {
-        let Usage { prompt, cached, generated } = self.usage.take()?;
+        let Usage {
+            prompt,
+            cached,
+            generated,
+        } = self.usage.take()?;
         Some(json!({
             "prompt_tokens": prompt,
             "completion_tokens": generated,
@@ -153,7 +170,14 @@ impl Reply {
     }
 }
 
-fn delta(Update { reasoning, content, calls, .. }: Update) -> Value {
+fn delta(
+    Update {
+        reasoning,
+        content,
+        calls,
+        ..
+    }: Update,
+) -> Value {
     let fields = [
         (!reasoning.is_empty()).then(|| ("reasoning_content", Value::from(reasoning))),
         (!content.is_empty()).then(|| ("content", content.into())),

@@ -23,10 +23,18 @@ impl Style for Granite {
     /// The template shows only a message's content, so earlier calls have to be written into it.
     fn prepare(&self, chat: &mut Chat) {
         for message in &mut chat.messages {
-            let Some(Value::Array(calls)) = message.extra.remove("tool_calls") else { continue };
-            let calls = calls.iter().filter_map(|call| Call::from_json(&call["function"]));
+            let Some(Value::Array(calls)) = message.extra.remove("tool_calls") else {
+                continue;
+            };
+            let calls = calls
+                .iter()
+                .filter_map(|call| Call::from_json(&call["function"]));
             let written = calls.map(|Call { name, arguments }| {
-                let arguments = if arguments.is_empty() { "{}" } else { &arguments };
+                let arguments = if arguments.is_empty() {
+                    "{}"
+                } else {
+                    &arguments
+                };
                 format!(r#"{{"name": {}, "arguments": {arguments}}}"#, json!(name))
             });
             message.content += &format!("{CALLS}[{}]", written.collect::<Vec<_>>().join(", "));
@@ -34,11 +42,21 @@ impl Style for Granite {
     }
 
     fn parser(&self, turn: Turn) -> Parser {
-        Parser::new(Reading { state: State::Start, tools: turn.tools }, false)
+        Parser::new(
+            Reading {
+                state: State::Start,
+                tools: turn.tools,
+            },
+            false,
+        )
     }
 
     fn grammar(&self, shape: &Shape) -> String {
-        let more = if shape.parallel { r#"(", " call)*"# } else { "" };
+        let more = if shape.parallel {
+            r#"(", " call)*"#
+        } else {
+            ""
+        };
         let calls = format!(r#"{} "[" call {more} "]""#, shape.tag(CALLS));
         format!("start: {}", shape.either("answer", &calls))
     }
@@ -74,7 +92,10 @@ impl Reader for Reading {
         parts.boundary();
         self.state = match tag {
             THINK => State::Reasoning,
-            CALLS | SPELT_CALLS => State::Calls { tag, json: String::new() },
+            CALLS | SPELT_CALLS => State::Calls {
+                tag,
+                json: String::new(),
+            },
             _ => State::Response,
         };
     }

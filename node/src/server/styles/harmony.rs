@@ -41,7 +41,13 @@ impl Style for Harmony {
     }
 
     fn parser(&self, turn: Turn) -> Parser {
-        Parser::new(Reading { state: State::Header(String::new()), tools: turn.tools }, false)
+        Parser::new(
+            Reading {
+                state: State::Header(String::new()),
+                tools: turn.tools,
+            },
+            false,
+        )
     }
 
     fn grammar(&self, shape: &Shape) -> String {
@@ -74,8 +80,14 @@ impl Reading {
         let mut words = header.split_whitespace();
         match words.clone().find_map(|word| word.strip_prefix("to=")) {
             Some(recipient) if self.tools => {
-                let name = recipient.strip_prefix("functions.").unwrap_or(recipient).into();
-                State::Call(Call { name, arguments: String::new() })
+                let name = recipient
+                    .strip_prefix("functions.")
+                    .unwrap_or(recipient)
+                    .into();
+                State::Call(Call {
+                    name,
+                    arguments: String::new(),
+                })
             }
             _ if words.any(|word| word == "analysis") => State::Text(Part::Reasoning),
             _ => State::Text(Part::Content),

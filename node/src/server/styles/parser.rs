@@ -27,7 +27,10 @@ impl Call {
             Some(Value::Null) | None => "{}".into(),
             Some(arguments) => arguments.to_string(),
         };
-        Some(Self { name: call["name"].as_str()?.into(), arguments })
+        Some(Self {
+            name: call["name"].as_str()?.into(),
+            arguments,
+        })
     }
 }
 
@@ -51,7 +54,11 @@ pub(super) struct Parts {
 
 impl Parts {
     pub(super) fn text(&mut self, kind: fn(String) -> Part, text: &str) {
-        let text = if self.after_tag { text.trim_start() } else { text };
+        let text = if self.after_tag {
+            text.trim_start()
+        } else {
+            text
+        };
         let (words, space) = text.split_at(text.trim_end().len());
         if !words.is_empty() {
             self.after_tag = false;
@@ -72,7 +79,11 @@ impl Parts {
 
     /// Ends the answer with the white space that it ended with.
     pub(super) fn flush(&mut self, kind: fn(String) -> Part) {
-        self.ready.extend(Some(take(&mut self.space)).filter(|space| !space.is_empty()).map(kind));
+        self.ready.extend(
+            Some(take(&mut self.space))
+                .filter(|space| !space.is_empty())
+                .map(kind),
+        );
     }
 }
 
@@ -85,8 +96,15 @@ pub(in crate::server) struct Parser {
 
 impl Parser {
     pub(super) fn new(reader: impl Reader + 'static, after_tag: bool) -> Self {
-        let parts = Parts { after_tag, ..Parts::default() };
-        Self { reader: Box::new(reader), held: String::new(), parts }
+        let parts = Parts {
+            after_tag,
+            ..Parts::default()
+        };
+        Self {
+            reader: Box::new(reader),
+            held: String::new(),
+            parts,
+        }
     }
 
     /// The parts that are now certain. `last` holds nothing back.

@@ -44,7 +44,11 @@ impl Style for Qwen {
             _ => String::new(),
         };
         let one = format!(r#"{call} "\n" call "\n" {end_call}"#);
-        let calls = if shape.parallel { format!(r#"{one} ("\n" {one})*"#) } else { one };
+        let calls = if shape.parallel {
+            format!(r#"{one} ("\n" {one})*"#)
+        } else {
+            one
+        };
         let answer = shape.either("answer", &format!("answer {calls}"));
         format!("start: {reasoning} {}", shape.either(&answer, &calls))
     }
@@ -116,7 +120,11 @@ impl Reader for Reading {
 
 /// What is no valid call is shown as it was written.
 fn finish_call(json: &str, end: &str, parts: &mut Parts) {
-    match serde_json::from_str(json).ok().as_ref().and_then(Call::from_json) {
+    match serde_json::from_str(json)
+        .ok()
+        .as_ref()
+        .and_then(Call::from_json)
+    {
         Some(call) => parts.call(call),
         None => parts.text(Part::Content, &format!("{CALL}{json}{end}")),
     }

@@ -5,7 +5,10 @@ use super::{parser::joined, *};
 const QWEN: &str = "<tool_call>";
 const GRANITE: &str = "<|tool_call|>";
 const HARMONY: &str = "<|channel|>";
-const WITH_TOOLS: Turn = Turn { tools: true, thinking: Thinking::Possible };
+const WITH_TOOLS: Turn = Turn {
+    tools: true,
+    thinking: Thinking::Possible,
+};
 
 fn reasoning(text: &str) -> Part {
     Part::Reasoning(text.into())
@@ -16,7 +19,10 @@ fn content(text: &str) -> Part {
 }
 
 fn call(name: &str, arguments: &str) -> Part {
-    Part::Call(Call { name: name.into(), arguments: arguments.into() })
+    Part::Call(Call {
+        name: name.into(),
+        arguments: arguments.into(),
+    })
 }
 
 /// Reads `text` cut in two at every point, and cut at all of them at once.
@@ -24,7 +30,10 @@ fn call(name: &str, arguments: &str) -> Part {
 fn check(template: &str, turn: Turn, text: &str, expected: &[Part]) {
     let read = |pieces: &[&str]| {
         let mut parser = of(template).parser(turn);
-        let mut parts: Vec<_> = pieces.iter().flat_map(|piece| parser.push(piece, false)).collect();
+        let mut parts: Vec<_> = pieces
+            .iter()
+            .flat_map(|piece| parser.push(piece, false))
+            .collect();
         parts.extend(parser.push("", true));
         joined(parts)
     };
@@ -40,28 +49,57 @@ fn qwen_reasons_answers_and_calls() {
         {\"name\": \"a\", \"arguments\": {\"x\": \"é </tool_call>\"}}\n</tool_call>\n\
         <tool_call>\n{\"name\": \"b\"}\n</tool_call>";
     let first = call("a", r#"{"x":"é </tool_call>"}"#);
-    let expected = [reasoning("Is 1 < 2?"), content("Voilà."), first, call("b", "{}")];
+    let expected = [
+        reasoning("Is 1 < 2?"),
+        content("Voilà."),
+        first,
+        call("b", "{}"),
+    ];
     check(QWEN, WITH_TOOLS, text, &expected);
 }
 
 #[test]
 fn reasoning_that_the_prompt_began_is_kept_apart() {
-    let turn = Turn { tools: false, thinking: Thinking::after("assistant\n<think>\n") };
-    check(QWEN, turn, "hm\n</think>\n\nyes", &[reasoning("hm"), content("yes")]);
-    check(QWEN, turn, "cut short </thi", &[reasoning("cut short </thi")]);
+    let turn = Turn {
+        tools: false,
+        thinking: Thinking::after("assistant\n<think>\n"),
+    };
+    check(
+        QWEN,
+        turn,
+        "hm\n</think>\n\nyes",
+        &[reasoning("hm"), content("yes")],
+    );
+    check(
+        QWEN,
+        turn,
+        "cut short </thi",
+        &[reasoning("cut short </thi")],
+    );
 }
 
 #[test]
 fn an_answer_that_only_speaks_of_tags_is_unchanged() {
     let text = " Write <think> or <tool_call>{\"name\": \"a\"}</tool_call>, \n<tool \n";
     for template in [QWEN, GRANITE, ""] {
-        check(template, Turn { tools: false, ..WITH_TOOLS }, text, &[content(text)]);
+        check(
+            template,
+            Turn {
+                tools: false,
+                ..WITH_TOOLS
+            },
+            text,
+            &[content(text)],
+        );
     }
 }
 
 #[test]
 fn a_broken_call_is_shown_as_text() {
-    for text in ["<tool_call>{oops}</tool_call> so", "<tool_call>{\"name\": \"a\", \"argu"] {
+    for text in [
+        "<tool_call>{oops}</tool_call> so",
+        "<tool_call>{\"name\": \"a\", \"argu",
+    ] {
         check(QWEN, WITH_TOOLS, text, &[content(text)]);
         check(GRANITE, WITH_TOOLS, text, &[content(text)]);
     }
@@ -73,14 +111,24 @@ fn a_broken_call_is_shown_as_text() {
 fn granite_calls_under_either_tag() {
     for tag in ["<|tool_call|>", "<tool_call>"] {
         let text = format!(r#"{tag}[{{"arguments": {{"x": 1}}, "name": "a"}}, {{"name": "b"}}]"#);
-        check(GRANITE, WITH_TOOLS, &text, &[call("a", r#"{"x":1}"#), call("b", "{}")]);
+        check(
+            GRANITE,
+            WITH_TOOLS,
+            &text,
+            &[call("a", r#"{"x":1}"#), call("b", "{}")],
+        );
     }
 }
 
 #[test]
 fn granite_reasons() {
     let text = "<think>hm</think><response>yes</response>";
-    check(GRANITE, WITH_TOOLS, text, &[reasoning("hm"), content("yes")]);
+    check(
+        GRANITE,
+        WITH_TOOLS,
+        text,
+        &[reasoning("hm"), content("yes")],
+    );
 }
 
 #[test]
@@ -89,19 +137,34 @@ fn granite_is_shown_its_earlier_calls() {
     let calls = json!([{"function": {"name": "a", "arguments": "{\"x\":1}"}}]);
     chat.messages[0].extra.insert("tool_calls".into(), calls);
     of(GRANITE).prepare(&mut chat);
-    check(GRANITE, WITH_TOOLS, &chat.messages[0].content, &[call("a", r#"{"x":1}"#)]);
+    check(
+        GRANITE,
+        WITH_TOOLS,
+        &chat.messages[0].content,
+        &[call("a", r#"{"x":1}"#)],
+    );
 }
 
 #[test]
 fn harmony_keeps_its_channels_apart() {
     let thought = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant";
     let answer = format!("{thought}<|channel|>final<|message|>a <|b|> \n");
-    check(HARMONY, WITH_TOOLS, &answer, &[reasoning("hm"), content("a <|b|> \n")]);
+    check(
+        HARMONY,
+        WITH_TOOLS,
+        &answer,
+        &[reasoning("hm"), content("a <|b|> \n")],
+    );
     for header in [
         "<|channel|>commentary to=functions.a <|constrain|>json",
         " to=functions.a<|channel|>commentary json",
     ] {
         let text = format!("{thought}{header}<|message|>{{\"x\": 1}}");
-        check(HARMONY, WITH_TOOLS, &text, &[reasoning("hm"), call("a", r#"{"x": 1}"#)]);
+        check(
+            HARMONY,
+            WITH_TOOLS,
+            &text,
+            &[reasoning("hm"), call("a", r#"{"x": 1}"#)],
+        );
     }
 }

@@ -33,12 +33,16 @@ impl FromStr for Shard {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let numbers = text.split_once('/').map(|(i, n)| (i.trim().parse(), n.trim().parse()));
+        let numbers = text
+            .split_once('/')
+            .map(|(i, n)| (i.trim().parse(), n.trim().parse()));
         match numbers {
             Some((Ok(index), Ok(count))) if (1..=count).contains(&index) => {
                 Ok(Self { index, count })
             }
-            _ => Err(format!("a shard is I/N with I from 1 to N, such as 2/3, and not {text}")),
+            _ => Err(format!(
+                "a shard is I/N with I from 1 to N, such as 2/3, and not {text}"
+            )),
         }
     }
 }
@@ -67,7 +71,10 @@ impl Input {
     pub(super) fn open(path: &Path, shard: Shard) -> Result<Self> {
         let unreadable = |cause| cannot_read(path, cause);
         let name = path.display();
-        ensure!(path.metadata().map_err(unreadable)?.is_file(), "{name} is not a regular file");
+        ensure!(
+            path.metadata().map_err(unreadable)?.is_file(),
+            "{name} is not a regular file"
+        );
         let mut requests = 0;
         for (request, line) in filled_lines(path).map_err(unreadable)?.enumerate() {
             let (_, text) = line.map_err(unreadable)?;
@@ -75,7 +82,12 @@ impl Input {
             ensure!(!wide, "{name} is not UTF-8 text; save it as UTF-8");
             requests += usize::from(shard.takes(request));
         }
-        Ok(Self { path: path.into(), shard, hash: hash(path)?, requests })
+        Ok(Self {
+            path: path.into(),
+            shard,
+            hash: hash(path)?,
+            requests,
+        })
     }
 
     pub(super) fn name(&self) -> impl fmt::Display {
@@ -104,26 +116,45 @@ impl Input {
 /// `ids` holds the line on which each id was first seen.
 fn read_line(number: usize, text: &[u8], ids: &mut HashMap<String, usize>) -> Line {
     let fits = text.len() <= MAX_REQUEST_BYTES;
-    let json = if fits { openai::parse(text) } else { Err(ApiError::too_large()) };
-    let custom_id =
-        json.as_ref().ok().and_then(|json| json["custom_id"].as_str()).map(String::from);
+    let json = if fits {
+        openai::parse(text)
+    } else {
+        Err(ApiError::too_large())
+    };
+    let custom_id = json
+        .as_ref()
+        .ok()
+        .and_then(|json| json["custom_id"].as_str())
+        .map(String::from);
     let request = json.and_then(|mut json| {
         let refuse = |problem: &str| ApiError::bad_request(problem);
-        let id = custom_id.clone().ok_or(refuse("a request needs a custom_id that is a string"))?;
+        let id = custom_id
+            .clone()
+            .ok_or(refuse("a request needs a custom_id that is a string"))?;
         match ids.entry(id) {
             Entry::Vacant(free) => free.insert(number),
             Entry::Occupied(first) => {
-                return Err(refuse(&format!("line {} has the same custom_id", first.get())));
+                return Err(refuse(&format!(
+                    "line {} has the same custom_id",
+                    first.get()
+                )));
             }
         };
-        if !json["method"].as_str().is_none_or(|method| method.eq_ignore_ascii_case("POST")) {
+        if !json["method"]
+            .as_str()
+            .is_none_or(|method| method.eq_ignore_ascii_case("POST"))
+        {
             return Err(refuse("the method must be POST"));
         }
         let endpoint = json["url"].as_str().and_then(Endpoint::at);
         let wrong_url = refuse("the url must be /v1/chat/completions or /v1/completions");
         Ok((endpoint.ok_or(wrong_url)?, json["body"].take()))
     });
-    Line { number, custom_id, request }
+    Line {
+        number,
+        custom_id,
+        request,
+    }
 }
 
 /// The lines that are not blank, with their numbers. One over the limit is cut just past it.
@@ -134,7 +165,12 @@ fn filled_lines(
     let mut number = 0;
     let mut next = move || loop {
         let mut text = Vec::new();
-        if reader.by_ref().take(MAX_REQUEST_BYTES as u64 + 1).read_until(b'\n', &mut text)? == 0 {
+        if reader
+            .by_ref()
+            .take(MAX_REQUEST_BYTES as u64 + 1)
+            .read_until(b'\n', &mut text)?
+            == 0
+        {
             return Ok(None);
         }
         if text.pop_if(|last| *last == b'\n').is_none() {

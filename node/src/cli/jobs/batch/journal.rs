@@ -25,7 +25,11 @@ pub(super) struct Journal {
 impl Journal {
     /// Takes the file for this process alone, and leaves what is in it.
     pub(super) fn open(path: &Path) -> Result<Self> {
-        let file = File::options().read(true).append(true).create(true).open(path);
+        let file = File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(path);
         let file = file.map_err(|cause| cannot_write(path, cause))?;
         let name = path.display();
         if !file.metadata().is_ok_and(|metadata| metadata.is_file()) {
@@ -35,11 +39,18 @@ impl Journal {
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
             bail!("another batch is writing to {name}; give each its own --output");
         }
-        Ok(Self { path: path.into(), file, answered: 0, failed: 0 })
+        Ok(Self {
+            path: path.into(),
+            file,
+            answered: 0,
+            failed: 0,
+        })
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.file.metadata().is_ok_and(|metadata| metadata.len() == 0)
+        self.file
+            .metadata()
+            .is_ok_and(|metadata| metadata.len() == 0)
     }
 
     /// The input lines that have their result. A last result that a kill cut short is removed.
@@ -48,28 +59,50 @@ impl Journal {
         let (mut done, mut whole_bytes, mut text) = (HashSet::new(), 0, Vec::new());
         for place in 1.. {
             text.clear();
-            reader.read_until(b'\n', &mut text).map_err(|cause| cannot_read(&self.path, cause))?;
+            reader
+                .read_until(b'\n', &mut text)
+                .map_err(|cause| cannot_read(&self.path, cause))?;
             if !text.ends_with(b"\n") {
                 break;
             }
             let record: Value = serde_json::from_slice(&text).unwrap_or_default();
-            let number =
-                record["id"].as_str().and_then(|id| id.strip_prefix(ID_PREFIX)?.parse().ok());
+            let number = record["id"]
+                .as_str()
+                .and_then(|id| id.strip_prefix(ID_PREFIX)?.parse().ok());
             if !number.is_some_and(|number| done.insert(number)) {
-                bail!("line {place} of {} is damaged; delete it to resume", self.path.display());
+                bail!(
+                    "line {place} of {} is damaged; delete it to resume",
+                    self.path.display()
+                );
             }
-            *if record["error"].is_null() { &mut self.answered } else { &mut self.failed } += 1;
+            *if record["error"].is_null() {
+                &mut self.answered
+            } else {
+                &mut self.failed
+            } += 1;
             whole_bytes += text.len() as u64;
         }
-        self.file.set_len(whole_bytes).map_err(|cause| cannot_write(&self.path, cause))?;
+        self.file
+            .set_len(whole_bytes)
+            .map_err(|cause| cannot_write(&self.path, cause))?;
         Ok(done)
     }
 
-    pub(super) fn record(&mut self, Outcome { number, custom_id, result }: Outcome) -> Result<()> {
+    pub(super) fn record(
+        &mut self,
+        Outcome {
+            number,
+            custom_id,
+            result,
+        }: Outcome,
+    ) -> Result<()> {
         let (response, error) = match result {
             Ok(body) => {
                 self.answered += 1;
-                (Some(json!({"status_code": 200, "request_id": body["id"], "body": body})), None)
+                (
+                    Some(json!({"status_code": 200, "request_id": body["id"], "body": body})),
+                    None,
+                )
             }
             Err(error) => {
                 self.failed += 1;
@@ -87,7 +120,9 @@ impl Journal {
     }
 
     pub(super) fn sync(&self) -> Result<()> {
-        self.file.sync_all().map_err(|cause| cannot_write(&self.path, cause))
+        self.file
+            .sync_all()
+            .map_err(|cause| cannot_write(&self.path, cause))
     }
 }
 

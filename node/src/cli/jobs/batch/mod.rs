@@ -68,8 +68,10 @@ impl BatchFlags {
     pub(super) async fn work(self, input: &Path, results: &Path, load: &Load) -> Result<()> {
         let concurrency = self.concurrency.map_or(DEFAULT_CONCURRENCY, NonZero::get);
         let shard = self.shard.unwrap_or(Shard::WHOLE);
-        let builder =
-            load.builder()?.max_sequences(concurrency.min(MAX_SEQUENCES)).max_queue(usize::MAX);
+        let builder = load
+            .builder()?
+            .max_sequences(concurrency.min(MAX_SEQUENCES))
+            .max_queue(usize::MAX);
         let input = Input::open(input, shard)?;
         let mut journal = Journal::open(results)?;
         let earlier = State::read(results, journal.is_empty())?;
@@ -96,7 +98,11 @@ impl BatchFlags {
                 bar.inc(1);
             }
             bar.finish_and_clear();
-            ensure!(input.is_unchanged()?, "{} was changed while it was read", input.name());
+            ensure!(
+                input.is_unchanged()?,
+                "{} was changed while it was read",
+                input.name()
+            );
             journal.sync()?;
             output::line(&format!(
                 "{} answered and {} failed in {}, of which {} in earlier runs",
@@ -118,15 +124,23 @@ struct Outcome {
 
 /// A fault of the cluster's is not the request's result: it ends the run, and the next tries again.
 async fn answer(service: &Arc<Service>, line: Line) -> Result<Outcome> {
-    let Line { number, custom_id, request } = line;
+    let Line {
+        number,
+        custom_id,
+        request,
+    } = line;
     let result = async {
         let (endpoint, body) = request?;
         service.ask(endpoint, body).await?.whole().await
     };
     match result.await {
-        Err(fault) if fault.status.is_server_error() => Err(fault)
-            .into_diagnostic()
-            .wrap_err(format!("stopped at line {number}; the same command resumes")),
-        result => Ok(Outcome { number, custom_id, result }),
+        Err(fault) if fault.status.is_server_error() => Err(fault).into_diagnostic().wrap_err(
+            format!("stopped at line {number}; the same command resumes"),
+        ),
+        result => Ok(Outcome {
+            number,
+            custom_id,
+            result,
+        }),
     }
 }

@@ -37,7 +37,9 @@ impl State {
         let files = path.exists().then(|| fingerprint(path)).transpose();
         Ok(Self {
             format: FORMAT,
-            model: files.map_err(|cause| cannot_read(path, cause))?.unwrap_or(model.into()),
+            model: files
+                .map_err(|cause| cannot_read(path, cause))?
+                .unwrap_or(model.into()),
             quantize: load.quantize.map(|format| format!("{format:?}")),
             input: input.hash.to_string(),
             shard: shard.to_string(),
@@ -53,18 +55,26 @@ impl State {
         let state: Value = match fs::read(&path) {
             Ok(text) => serde_json::from_slice(&text).unwrap_or_default(),
             Err(cause) if cause.kind() == ErrorKind::NotFound => {
-                bail!("{} exists, but {} does not; {ADVICE}", output.display(), path.display())
+                bail!(
+                    "{} exists, but {} does not; {ADVICE}",
+                    output.display(),
+                    path.display()
+                )
             }
             Err(cause) => return Err(cannot_read(&path, cause)),
         };
         let name = path.display();
-        if let Some(format) = state["format"].as_u64().filter(|&format| format != u64::from(FORMAT))
+        if let Some(format) = state["format"]
+            .as_u64()
+            .filter(|&format| format != u64::from(FORMAT))
         {
             bail!(
                 "{name} has format {format}, and this version of Partita reads {FORMAT}; {ADVICE}"
             );
         }
-        serde_json::from_value(state).map(Some).map_err(|_| miette!("{name} is damaged; {ADVICE}"))
+        serde_json::from_value(state)
+            .map(Some)
+            .map_err(|_| miette!("{name} is damaged; {ADVICE}"))
     }
 
     /// Checks that `earlier` is the same job, or records this one if there was none.
@@ -81,7 +91,11 @@ impl State {
             ("the input", self.input == earlier.input),
             ("--shard", self.shard == earlier.shard),
         ] {
-            ensure!(same, "{what} has changed since {} was begun; {ADVICE}", output.display());
+            ensure!(
+                same,
+                "{what} has changed since {} was begun; {ADVICE}",
+                output.display()
+            );
         }
         Ok(())
     }
@@ -94,9 +108,13 @@ fn beside(output: &Path) -> PathBuf {
 fn fingerprint(model: &Path) -> io::Result<String> {
     let mut files = vec![model.to_owned()];
     if model.is_dir() {
-        files = model.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
+        files = model
+            .read_dir()?
+            .map(|entry| Ok(entry?.path()))
+            .collect::<io::Result<_>>()?;
         files.retain(|file| {
-            file.extension().is_some_and(|end| MODEL_FILES.iter().any(|e| end == *e))
+            file.extension()
+                .is_some_and(|end| MODEL_FILES.iter().any(|e| end == *e))
         });
         files.sort();
     }
