@@ -61,7 +61,7 @@ pub fn chosen_format() -> Result<(Format, impl Iterator<Item = LayerShape>)> {
 
 impl LayerShape {
     /// The whole layer, with random weights.
-    pub fn parcel(self, format: Format) -> Result<Parcel> {
+    pub fn parcel(self, format: Format) -> Result<LayerShard> {
         let Self {
             hidden,
             width,
@@ -85,7 +85,7 @@ impl LayerShape {
             ))
         };
         let pieces = (0..experts).map(expert).collect::<Result<_>>()?;
-        Parcel::new(Activation::swiglu(), hidden, experts, pieces)
+        LayerShard::new(Activation::swiglu(), hidden, experts, pieces)
     }
 
     /// Random rows.

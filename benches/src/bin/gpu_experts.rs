@@ -25,7 +25,7 @@ fn main() -> Result<()> {
     );
     for shape in shapes {
         let parcel = shape.parcel(format)?;
-        let loaded = device.load_parcel(&parcel)?;
+        let loaded = device.load_shard(&parcel)?;
         print!("{:<14}", shape.name);
         for count in [1, 32, 512] {
             let rows = shape.rows(count)?;

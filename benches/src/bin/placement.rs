@@ -31,7 +31,7 @@ struct Outcome {
 
 fn predicted(placer: &Placer) -> f64 {
     placer
-        .account()
+        .trace()
         .tallies
         .iter()
         .flat_map(|tally| tally.predicted_seconds)
@@ -40,12 +40,12 @@ fn predicted(placer: &Placer) -> f64 {
 
 fn compare(
     auto: &Placer,
-    parcels: [&LoadedParcel; 3],
+    parcels: [&LoadedShard; 3],
     shape: LayerShape,
     count: usize,
 ) -> Result<Outcome> {
     let (rows, rng) = (shape.rows(count)?, &mut ChaCha8Rng::seed_from_u64(0));
-    let mut stretch = |parcel: &LoadedParcel, duration| {
+    let mut stretch = |parcel: &LoadedShard, duration| {
         let (began, mut times) = (Instant::now(), Vec::new());
         while times.is_empty() || began.elapsed() < duration {
             let (routes, start) = (shape.routes(count, rng)?, Instant::now());
@@ -71,7 +71,7 @@ fn compare(
             }
         }
     }
-    let mut products = auto.account().tallies;
+    let mut products = auto.trace().tallies;
     products.retain(|tally| tally.family == ProviderOperationFamily::MatrixMultiply);
     let calls: u64 = products.iter().map(|tally| tally.calls).sum();
     let seconds = times.map(median);
@@ -111,17 +111,17 @@ fn main() -> Result<()> {
     let (mut ratios, mut errors) = (Vec::new(), [Vec::new(), Vec::new()]);
     for shape in shapes {
         let parcel = shape.parcel(format)?;
-        let on_cpu = cpu.load_parcel(&parcel)?;
+        let on_cpu = cpu.load_shard(&parcel)?;
         for (place, spill) in [
-            ("GPU", Spill::default()),
-            ("RAM", Spill::of(0..shape.experts)),
+            ("GPU", Offload::default()),
+            ("RAM", Offload::of(0..shape.experts)),
         ] {
             let auto = placer(ExpertsOn::Auto);
             for processor in [Processor::Cpu, Processor::Gpu] {
                 auto.calibrate(processor, &[format], Duration::MAX)?;
             }
-            let placed = auto.load_parcel(&parcel, &spill)?;
-            let on_gpu = placer(ExpertsOn::Gpu).load_parcel(&parcel, &spill)?;
+            let placed = auto.load_shard(&parcel, &spill)?;
+            let on_gpu = placer(ExpertsOn::Gpu).load_shard(&parcel, &spill)?;
             for count in ROWS {
                 let Outcome {
                     seconds,

@@ -14,9 +14,9 @@ use super::{
     tasks::{Team, Worker, even_parts, reuse, take},
 };
 use crate::{
-    device::{Backend, Chore, InRam, ResidentParcel, Strips},
+    device::{Backend, Chore, InRam, ResidentShard, Strips},
     error::Result,
-    grouped::{Activation, Parcel, Routes, Rows},
+    grouped::{Activation, LayerShard, Routes, Rows},
 };
 
 /// Lines of intermediate values and outputs that are kept at once, so that they stay in the shared cache.
@@ -97,7 +97,7 @@ impl Wave {
 }
 
 impl Experts {
-    pub(super) fn load(cpu: &Cpu, parcel: &Parcel) -> Result<Self> {
+    pub(super) fn load(cpu: &Cpu, parcel: &LayerShard) -> Result<Self> {
         let linears: Vec<_> = parcel
             .pieces()
             .iter()
@@ -205,7 +205,7 @@ impl Experts {
     }
 }
 
-impl ResidentParcel for Experts {
+impl ResidentShard for Experts {
     fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Rows> {
         let Workspace {
             team,

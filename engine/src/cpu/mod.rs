@@ -28,9 +28,9 @@ use simd::Isa;
 use tasks::{Progress, Team, Worker};
 
 use crate::{
-    device::{Backend, Device, ResidentHead, ResidentParcel, Trunk},
+    device::{Backend, Device, ResidentHead, ResidentShard, Trunk},
     error::{Error, Result},
-    grouped::Parcel,
+    grouped::LayerShard,
     model::Model,
     weights::Matrix,
 };
@@ -167,7 +167,7 @@ impl Backend for Cpu {
         self.progress.iter().map(|thread| thread.count()).sum()
     }
 
-    fn load_parcel(&self, parcel: &Parcel) -> Result<Box<dyn ResidentParcel>> {
+    fn load_shard(&self, parcel: &LayerShard) -> Result<Box<dyn ResidentShard>> {
         Ok(Box::new(experts::Experts::load(self, parcel)?))
     }
 

@@ -14,7 +14,7 @@ pub use batch::{Batch, Span};
 pub(crate) use standalone::Standalone;
 
 use crate::{
-    device::{Activations, LoadedHead, LoadedParcel, Trunk},
+    device::{Activations, LoadedHead, LoadedShard, Trunk},
     error::{Error, Result, expect_size},
     grouped::{Routes, Rows, reduce},
     model::{Block, FeedForward, Model},
@@ -164,7 +164,7 @@ impl Step {
 
     /// Computes the block that the step stopped at from a parcel of its whole layer. If that lies
     /// on the trunk's GPU, neither rows nor routes visit the host.
-    pub fn feed_forward(&mut self, whole: &LoadedParcel) -> Result<()> {
+    pub fn feed_forward(&mut self, whole: &LoadedShard) -> Result<()> {
         self.stopped_at()?;
         if self
             .activations

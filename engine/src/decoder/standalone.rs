@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Batch, Decoder, Stop};
 use crate::{
-    device::{Device, LoadedHead, LoadedParcel},
+    device::{Device, LoadedHead, LoadedShard},
     error::Result,
     grouped::Rows,
     model::Model,
@@ -13,7 +13,7 @@ use crate::{
 /// A whole model on one device, with no ranks: for testing devices.
 pub(crate) struct Standalone {
     decoder: Decoder,
-    layers: Vec<LoadedParcel>,
+    layers: Vec<LoadedShard>,
     head: LoadedHead,
 }
 
@@ -22,7 +22,7 @@ impl Standalone {
     pub(crate) fn load(device: &Device, model: &Arc<Model>) -> Result<Self> {
         let layers = model
             .layers()
-            .map(|(l, _)| device.load_parcel(&l.parcel(&l.pieces())?));
+            .map(|(l, _)| device.load_shard(&l.parcel(&l.pieces())?));
         Ok(Self {
             decoder: Decoder::load(device, model)?,
             layers: layers.collect::<Result<_>>()?,

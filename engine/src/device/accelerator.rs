@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::ResidentParcel;
+use super::ResidentShard;
 use crate::{
     error::Result,
     grouped::{Activation, Routes, Rows},
@@ -49,7 +49,7 @@ pub(crate) trait Accelerator {
 #[derive(Clone, Copy)]
 pub(crate) struct Share<'a> {
     /// Loaded on this very GPU.
-    pub resident: Option<&'a dyn ResidentParcel>,
+    pub resident: Option<&'a dyn ResidentShard>,
     pub streamed: Option<&'a dyn InRam>,
 }
 

@@ -9,7 +9,7 @@ use super::{Accelerator, InRam, Share};
 use crate::{
     decoder::Batch,
     error::Result,
-    grouped::{GroupedOperationRequirement, Parcel, Routes, Rows},
+    grouped::{GroupedOperationRequirement, LayerShard, Routes, Rows},
     model::Model,
     weights::Matrix,
 };
@@ -25,7 +25,7 @@ pub(crate) trait Backend: Send + Sync {
     /// Grows several times a second, at least, during any computation.
     fn progress(&self) -> u64;
 
-    fn load_parcel(&self, parcel: &Parcel) -> Result<Box<dyn ResidentParcel>>;
+    fn load_shard(&self, parcel: &LayerShard) -> Result<Box<dyn ResidentShard>>;
 
     fn load_head(&self, head: &Matrix) -> Result<Box<dyn ResidentHead>>;
 
@@ -48,7 +48,7 @@ pub(crate) trait Backend: Send + Sync {
     }
 }
 
-pub(crate) trait ResidentParcel: Any + Send + Sync {
+pub(crate) trait ResidentShard: Any + Send + Sync {
     /// The reducible sum for one or more rows.
     fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Rows>;
 
@@ -104,7 +104,7 @@ pub(crate) trait Activations: Send {
 
     /// Runs a feed-forward block, post-reduce term included, from a parcel that holds the whole
     /// layer, without visiting the host. Does nothing and says `false` if it has no such shortcut.
-    fn feed_forward(&mut self, _block: usize, _whole: &dyn ResidentParcel) -> Result<bool> {
+    fn feed_forward(&mut self, _block: usize, _whole: &dyn ResidentShard) -> Result<bool> {
         Ok(false)
     }
 

@@ -6,11 +6,11 @@ mod backend;
 use std::{fmt, sync::Arc};
 
 pub(crate) use accelerator::{Accelerator, Chore, InRam, Packer, Share, Strips};
-pub(crate) use backend::{Activations, Backend, ResidentHead, ResidentParcel, Trunk};
+pub(crate) use backend::{Activations, Backend, ResidentHead, ResidentShard, Trunk};
 
 use crate::{
     error::{Result, expect_size},
-    grouped::{GroupedOperationRequirement, Parcel, Partial, Routes, Rows},
+    grouped::{GroupedOperationRequirement, LayerShard, Partial, Routes, Rows},
     weights::Matrix,
 };
 
@@ -37,8 +37,8 @@ impl Device {
 
     /// Reads a parcel's weights and makes them resident.
     #[doc(hidden)]
-    pub fn load_parcel(&self, parcel: &Parcel) -> Result<LoadedParcel> {
-        Ok(LoadedParcel::new(parcel, self.0.load_parcel(parcel)?))
+    pub fn load_shard(&self, parcel: &LayerShard) -> Result<LoadedShard> {
+        Ok(LoadedShard::new(parcel, self.0.load_shard(parcel)?))
     }
 
     /// Reads some rows of an output head and makes them resident.
@@ -60,15 +60,15 @@ impl fmt::Debug for Device {
     }
 }
 
-/// A [`Parcel`] on a device.
-pub struct LoadedParcel {
+/// A [`LayerShard`] on a device.
+pub struct LoadedShard {
     hidden: usize,
     layer_experts: usize,
-    pub(crate) resident: Box<dyn ResidentParcel>,
+    pub(crate) resident: Box<dyn ResidentShard>,
 }
 
-impl LoadedParcel {
-    pub(crate) fn new(parcel: &Parcel, resident: Box<dyn ResidentParcel>) -> Self {
+impl LoadedShard {
+    pub(crate) fn new(parcel: &LayerShard, resident: Box<dyn ResidentShard>) -> Self {
         Self {
             hidden: parcel.hidden(),
             layer_experts: parcel.layer_experts(),

@@ -50,9 +50,9 @@ pub(crate) use tests::test_devices;
 use work::{View, Work};
 
 use crate::{
-    device::{Accelerator, Backend, Device, InRam, ResidentHead, ResidentParcel, Share, Trunk},
+    device::{Accelerator, Backend, Device, InRam, ResidentHead, ResidentShard, Share, Trunk},
     error::Result,
-    grouped::{Parcel, Routes, Rows},
+    grouped::{LayerShard, Routes, Rows},
     limits::MAX_STEP_ROWS,
     model::Model,
     weights::Matrix,
@@ -86,7 +86,7 @@ impl Backend for Gpu {
         self.ticks()
     }
 
-    fn load_parcel(&self, parcel: &Parcel) -> Result<Box<dyn ResidentParcel>> {
+    fn load_shard(&self, parcel: &LayerShard) -> Result<Box<dyn ResidentShard>> {
         Ok(Box::new(products::Experts::load(self, parcel)?))
     }
 

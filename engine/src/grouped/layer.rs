@@ -165,11 +165,11 @@ impl ExpertLayer {
 
     /// The weights of `pieces`, which must be of different experts. Nothing is read yet.
     #[doc(hidden)]
-    pub fn parcel(&self, pieces: &[Piece]) -> Result<Parcel> {
+    pub fn parcel(&self, pieces: &[Piece]) -> Result<LayerShard> {
         let cut = pieces
             .iter()
             .map(|piece| Ok((piece.expert, self.cut(piece)?)));
-        Parcel::new(
+        LayerShard::new(
             self.activation,
             self.hidden,
             self.experts.len(),
@@ -207,14 +207,14 @@ impl ExpertLayer {
 ///
 /// It has at most one piece of each expert, none of them empty, and no down bias.
 #[derive(Clone, Debug)]
-pub struct Parcel {
+pub struct LayerShard {
     activation: Activation,
     hidden: usize,
     layer_experts: usize,
     pieces: Vec<(usize, Expert)>,
 }
 
-impl Parcel {
+impl LayerShard {
     /// Checks `pieces`, each an expert's index among `layer_experts` and its cut weights.
     pub fn new(
         activation: Activation,

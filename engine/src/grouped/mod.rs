@@ -23,7 +23,7 @@ mod reduce;
 mod rows;
 
 pub use activation::{Activation, Gate, GatedProduct, GroupedOperationRequirement};
-pub use layer::{Expert, ExpertLayer, Parcel};
+pub use layer::{Expert, ExpertLayer, LayerShard};
 pub use operation::{ShardOperation, WholeOperation};
 pub use reduce::{Partial, PostReduce, reduce};
 pub use rows::{Route, Routes, Rows};

@@ -2,7 +2,7 @@
 
 use super::{ExpertLayer, Partial, Routes, Rows, reduce};
 use crate::{
-    device::{Device, LoadedParcel},
+    device::{Device, LoadedShard},
     error::Result,
     sharding::{Piece, bundle},
 };
@@ -34,13 +34,13 @@ use crate::{
 /// ```
 pub struct WholeOperation {
     layer: ExpertLayer,
-    parcel: LoadedParcel,
+    parcel: LoadedShard,
 }
 
 impl WholeOperation {
     /// Moves all of `layer` to `device`.
     pub fn load(device: &Device, layer: &ExpertLayer) -> Result<Self> {
-        let parcel = device.load_parcel(&layer.parcel(&layer.pieces())?)?;
+        let parcel = device.load_shard(&layer.parcel(&layer.pieces())?)?;
         Ok(Self {
             layer: layer.clone(),
             parcel,
@@ -58,15 +58,15 @@ impl WholeOperation {
 
 /// Some pieces of a layer of experts, resident on a device. See [`WholeOperation`] for an example.
 pub struct ShardOperation {
-    first: LoadedParcel,
+    first: LoadedShard,
     /// Further parcels, needed when an expert has several pieces.
-    rest: Vec<LoadedParcel>,
+    rest: Vec<LoadedShard>,
 }
 
 impl ShardOperation {
     /// Moves `pieces` of `layer`, and nothing else of it, to `device`.
     pub fn load(device: &Device, layer: &ExpertLayer, pieces: &[Piece]) -> Result<Self> {
-        let load = |pieces: Vec<Piece>| device.load_parcel(&layer.parcel(&pieces)?);
+        let load = |pieces: Vec<Piece>| device.load_shard(&layer.parcel(&pieces)?);
         let mut bundles = bundle(pieces).into_iter();
         let first = load(bundles.next().unwrap_or_default())?;
         Ok(Self {

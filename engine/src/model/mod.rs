@@ -90,7 +90,7 @@ impl Model {
     }
 
     /// The size of the weights that stay with the decoder: all but experts, head and embedding.
-    pub fn trunk_bytes(&self) -> usize {
+    pub fn backbone_bytes(&self) -> usize {
         self.blocks
             .iter()
             .flat_map(Block::trunk_linears)

@@ -24,14 +24,14 @@ pub enum Recording {
 
 /// What one machine's devices have done since recording began.
 #[derive(Clone, Debug, Default)]
-pub struct Account {
+pub struct Trace {
     /// In order of family.
     pub tallies: Vec<Tally>,
     /// In order of their ends.
     pub laps: Vec<Lap>,
 }
 
-impl Account {
+impl Trace {
     /// About a thousand tokens of a large model, and as much as a trace viewer likes to open.
     pub const MAX_LAPS: usize = 200_000;
 }
@@ -130,7 +130,7 @@ impl Ledger {
         if let Some(laps) = self
             .laps
             .as_mut()
-            .filter(|laps| laps.len() < Account::MAX_LAPS)
+            .filter(|laps| laps.len() < Trace::MAX_LAPS)
         {
             let start = start.saturating_duration_since(self.began);
             laps.push(Lap {
@@ -144,9 +144,9 @@ impl Ledger {
         }
     }
 
-    pub(super) fn account(&self) -> Account {
+    pub(super) fn trace(&self) -> Trace {
         let tallies = self.tallies.values().cloned().collect();
-        Account {
+        Trace {
             tallies,
             laps: self.laps.clone().unwrap_or_default(),
         }

@@ -11,10 +11,10 @@ mod placer;
 mod vocabulary;
 
 pub use costs::{Cost, Measurement, Profile, ProfileStore};
-pub use ledger::{Account, Lap, Recording, Tally};
+pub use ledger::{Lap, Recording, Tally, Trace};
 #[cfg(feature = "gpu")]
 pub(crate) use memory::footprint::*;
-pub use memory::{GpuBudget, Spill, Usage};
+pub use memory::{ExpertStatistics, GpuBudget, Offload};
 pub use placer::{Calibration, DecoderSite, ExpertsOn, Placer, PlacerOptions, Speeds};
 pub use vocabulary::{
     DataflowPolicy, DecisionReason, OpComplexity, Processor, ProviderOperationFamily,

@@ -10,7 +10,7 @@ use crate::grouped::ExpertLayer;
 /// How a layer is cut.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Split {
+pub enum ExpertCut {
     /// Every rank gets some columns of every expert: always balanced, but every row goes to all.
     Slices,
     /// Every expert goes to one rank: a row visits few ranks, but their loads vary with its routes.
@@ -42,7 +42,7 @@ impl Dealer {
         &mut self,
         layer: &ExpertLayer,
         pieces: &[Piece],
-        split: Split,
+        split: ExpertCut,
     ) -> Vec<Vec<Piece>> {
         let granule = self.granule(pieces.iter().map(|piece| piece.columns.len()).sum());
         let mut dealt = vec![Vec::new(); self.shares.len()];
@@ -53,8 +53,8 @@ impl Dealer {
                 .format()
                 .block_values();
             let unit = match split {
-                Split::Slices => granule.next_multiple_of(block),
-                Split::WholeExperts => piece.columns.len(),
+                ExpertCut::Slices => granule.next_multiple_of(block),
+                ExpertCut::WholeExperts => piece.columns.len(),
             };
             for (rank, columns) in self.deal(piece.columns.clone(), unit, layer.bytes(piece)) {
                 dealt[rank].push(Piece::new(piece.expert, columns));

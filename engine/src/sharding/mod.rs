@@ -5,8 +5,8 @@ mod piece;
 mod plan;
 mod workload;
 
-pub use divide::Split;
+pub use divide::ExpertCut;
 pub use piece::Piece;
 pub(crate) use piece::bundle;
 pub use plan::{Assignment, Division, Plan};
-pub use workload::{Cargo, Part, Workload};
+pub use workload::{Part, ShardWeights, Workload};

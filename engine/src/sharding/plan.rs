@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Part, Split, Workload, divide::Dealer};
+use super::{ExpertCut, Part, Workload, divide::Dealer};
 use crate::error::{Error, Result};
 
 /// The few numbers from which a plan follows.
@@ -11,7 +11,7 @@ pub struct Division {
     /// Each rank's part of the layers, in any unit. Zero gives a rank nothing.
     pub shares: Vec<f64>,
     /// How layers are cut.
-    pub split: Split,
+    pub split: ExpertCut,
     /// The one rank that holds the output head, or `None` to divide it by the shares.
     pub head: Option<usize>,
 }
@@ -148,7 +148,7 @@ mod tests {
             let mut counts: Vec<_> = experts.iter().map(|e| vec![0; e.width()]).collect();
             for Assignment { part, .. } in assignments {
                 workload
-                    .cargo(stage, part)
+                    .weights(stage, part)
                     .expect("pieces are aligned and of different experts");
                 let Part::Pieces(pieces) = part else {
                     panic!("a layer has no tokens")
@@ -181,7 +181,7 @@ mod tests {
             let ranks = rng.random_range(2..70);
             let mut shares: Vec<f64> = (0..ranks).map(|_| rng.random_range(0..4).into()).collect();
             shares[1] = 1.0;
-            let split = [Split::Slices, Split::WholeExperts][seed as usize % 2];
+            let split = [ExpertCut::Slices, ExpertCut::WholeExperts][seed as usize % 2];
             let mut division = Division {
                 shares,
                 split,
@@ -217,7 +217,7 @@ mod tests {
         let shares = vec![1.0, 2.0, 0.5, 3.5, 3.0];
         let division = Division {
             shares: shares.clone(),
-            split: Split::Slices,
+            split: ExpertCut::Slices,
             head: None,
         };
         let bytes = Plan::new(&workload, &division).unwrap().bytes(&workload, 5);
@@ -237,7 +237,7 @@ mod tests {
         ] {
             let division = Division {
                 shares,
-                split: Split::Slices,
+                split: ExpertCut::Slices,
                 head: None,
             };
             assert!(Plan::new(&workload(Format::F32, 1, &[4]), &division).is_err());

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use super::Piece;
 use crate::{
     error::{Error, Result},
-    grouped::{ExpertLayer, GroupedOperationRequirement, Parcel},
+    grouped::{ExpertLayer, GroupedOperationRequirement, LayerShard},
     model::Model,
     weights::{Format, Matrix},
 };
@@ -30,9 +30,9 @@ pub enum Part {
 
 /// The weights of a [`Part`].
 #[derive(Clone, Debug)]
-pub enum Cargo {
+pub enum ShardWeights {
     /// Pieces of a layer.
-    Experts(Parcel),
+    Experts(LayerShard),
     /// Rows of the output head.
     Head(Matrix),
 }
@@ -96,10 +96,14 @@ impl Workload {
     }
 
     /// The weights of a part, not yet read.
-    pub fn cargo(&self, stage: usize, part: &Part) -> Result<Cargo> {
+    pub fn weights(&self, stage: usize, part: &Part) -> Result<ShardWeights> {
         match (part, &self.model) {
-            (Part::Pieces(pieces), _) => self.layer(stage)?.parcel(pieces).map(Cargo::Experts),
-            (Part::Tokens(tokens), Some(model)) => Ok(Cargo::Head(model.head(tokens.clone()))),
+            (Part::Pieces(pieces), _) => {
+                self.layer(stage)?.parcel(pieces).map(ShardWeights::Experts)
+            }
+            (Part::Tokens(tokens), Some(model)) => {
+                Ok(ShardWeights::Head(model.head(tokens.clone())))
+            }
             (Part::Tokens(_), None) => Err(Error::Input("there is no output head".into())),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use partita_engine::Split;
+use partita_engine::ExpertCut;
 use serde::Serialize;
 use tokio::sync::oneshot;
 
@@ -86,7 +86,7 @@ async fn preview(setup: Arc<Setup>) -> Result<PlanPreview> {
     );
     let decoder_bytes = workload
         .model()
-        .map_or(0, |model| model.trunk_bytes() as u64);
+        .map_or(0, |model| model.backbone_bytes() as u64);
     let kv_bytes = setup.capacity().map_or(0, |capacity| capacity.bytes);
     let rank = |(seat, candidate): (usize, &crate::planner::Candidate)| {
         // The own rank's memory is what the decoder has left.
@@ -108,7 +108,7 @@ async fn preview(setup: Arc<Setup>) -> Result<PlanPreview> {
     };
     Ok(PlanPreview {
         ranks: candidates.iter().enumerate().map(rank).collect(),
-        whole_experts: division.split == Split::WholeExperts,
+        whole_experts: division.split == ExpertCut::WholeExperts,
         sharded_bytes,
         decoder_bytes,
         kv_bytes,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use partita_engine::{Cost, Speeds, Split, Workload};
+use partita_engine::{Cost, ExpertCut, Speeds, Workload};
 use serde::Serialize;
 
 use super::{
@@ -115,7 +115,7 @@ fn predict(
     Ok(ScalePreview {
         network: network.into(),
         ranks: count,
-        whole_experts: division.split == Split::WholeExperts,
+        whole_experts: division.split == ExpertCut::WholeExperts,
         prefill_tokens_per_second: PROMPT_TOKENS / times.prefill,
         decode_tokens_per_second: times.decode.recip(),
     })

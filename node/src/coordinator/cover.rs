@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use partita_engine::{Cargo, Part, Partial, Piece, Routes, Rows, ShardOperation};
+use partita_engine::{Part, Partial, Piece, Routes, Rows, ShardOperation, ShardWeights};
 
 use super::Setup;
 use crate::{
@@ -68,7 +68,7 @@ fn partial(
 }
 
 fn logits(setup: &Setup, stage: usize, part: &Part, rows: &Rows) -> Result<Rows> {
-    let Cargo::Head(head) = setup.workload.cargo(stage, part)? else {
+    let ShardWeights::Head(head) = setup.workload.weights(stage, part)? else {
         return Err(Error::Internal("logits were asked of a layer".into()));
     };
     let (mut logits, mut first) = (Rows::zeros(rows.count(), head.rows()), 0);

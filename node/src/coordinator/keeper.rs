@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt, future::join_all, stream::FuturesOrdered};
-use partita_engine::{Assignment, Division, Plan, Spill};
+use partita_engine::{Assignment, Division, Offload, Plan};
 use tokio::sync::watch;
 
 use super::{
@@ -217,17 +217,17 @@ fn publish(roster: &Roster, routing: &Routing, table: &Table, health: Health) {
 async fn fill(
     roster: &Roster,
     stage: usize,
-    (wanted, spills): (&[Assignment], &[Spill]),
+    (wanted, spills): (&[Assignment], &[Offload]),
     held: Vec<Arc<Post>>,
 ) -> Result<Option<(usize, Vec<Arc<Post>>)>> {
-    let post = async |wanted: &Assignment, spill: &Spill| {
+    let post = async |wanted: &Assignment, spill: &Offload| {
         if let Some(post) = held.iter().find(|post| post.serves(wanted)) {
             return Ok::<_, Error>(Some(post.clone()));
         }
         let Some(member) = roster.member(wanted.rank) else {
             return Ok(None);
         };
-        let cargo = roster.setup.workload.cargo(stage, &wanted.part)?;
+        let cargo = roster.setup.workload.weights(stage, &wanted.part)?;
         let holding = member
             .load(cargo, spill.clone(), &*roster.setup.home.executor)
             .await?;

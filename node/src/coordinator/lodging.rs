@@ -40,7 +40,7 @@ impl Lodging {
             return Ok(None);
         };
         let experts = if has_rank { workload.total_bytes() } else { 0 };
-        let weights = experts + model.trunk_bytes() as u64;
+        let weights = experts + model.backbone_bytes() as u64;
         let budget = home.gpu.as_ref().map(|gpu| GpuBudget(gpu.memory));
         let spills = budget.is_some_and(|budget| weights > budget.usable());
         let limits = Limits {
@@ -90,7 +90,7 @@ impl Lodging {
     }
 
     pub(crate) fn in_ram(model: &Model, capacity: Capacity) -> Self {
-        let ram_bytes = model.trunk_bytes() as u64 + capacity.bytes;
+        let ram_bytes = model.backbone_bytes() as u64 + capacity.bytes;
         Self {
             site: DecoderSite::Cpu,
             capacity,

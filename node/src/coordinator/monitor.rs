@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use partita_engine::Account;
+use partita_engine::Trace;
 use tokio::{sync::broadcast, time::Instant};
 
 use crate::{Event, Progress, RankStatus, Status};
@@ -73,7 +73,7 @@ impl Monitor {
         let mut waits = self.waits.lock().unwrap_or_else(PoisonError::into_inner);
         waits
             .iter_mut()
-            .filter(|all| all.len() < Account::MAX_LAPS)
+            .filter(|all| all.len() < Trace::MAX_LAPS)
             .for_each(|all| all.push(wait));
     }
 

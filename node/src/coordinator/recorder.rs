@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures::future::join_all;
-use partita_engine::{Account, Recording};
+use partita_engine::{Recording, Trace};
 use tokio::time::Instant;
 
 use super::{Setup, table::Table};
@@ -65,11 +65,11 @@ impl Recorder {
         let own = setup.seats.iter().find(|seat| seat.connector.is_none());
         let own = own.map_or(DECODER, |seat| &seat.name);
         let mut explanation = Explanation::default();
-        explanation.add(own, setup.home.placer.account(), Duration::ZERO);
+        explanation.add(own, setup.home.placer.trace(), Duration::ZERO);
 
         let fetch = async |(member, delay): (Weak<Member>, Duration)| {
             let member = member.upgrade()?;
-            Some((member.seat, member.account().await?, delay))
+            Some((member.seat, member.trace().await?, delay))
         };
         let (status, waits) = (setup.monitor.status(), setup.monitor.waits());
         for (seat, account, delay) in join_all(self.ranks.iter().cloned().map(fetch))
@@ -99,7 +99,7 @@ impl Explanation {
     fn add(
         &mut self,
         rank: &str,
-        Account { tallies, mut laps }: Account,
+        Trace { tallies, mut laps }: Trace,
         delay: Duration,
     ) -> &mut Timeline {
         self.placement

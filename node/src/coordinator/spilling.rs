@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use partita_engine::{GpuBudget, Plan, Spill, Usage};
+use partita_engine::{ExpertStatistics, GpuBudget, Offload, Plan};
 
 use super::{Roster, Setup, table::Table};
 use crate::{Result, records::Record};
@@ -31,7 +31,7 @@ impl Habits {
         }
     }
 
-    fn read(&self) -> Usage {
+    fn read(&self) -> ExpertStatistics {
         self.record
             .as_ref()
             .and_then(Record::read)
@@ -52,7 +52,7 @@ pub(super) async fn keep_habits(setup: &Arc<Setup>) {
     let shared = setup.clone();
     let keep = move || {
         let mut usage = shared.habits.read();
-        usage.merge(&shared.home.placer.take_usage());
+        usage.merge(&shared.home.placer.take_statistics());
         record.write(&usage);
     };
     setup.home.executor.run_aside(Box::new(keep)).await;
@@ -67,7 +67,7 @@ pub(super) async fn keep_habits_regularly(setup: Arc<Setup>) {
 
 /// The spill of each assignment of `plan`. Those that `table` serves already stay as they are, and
 /// the others share what they leave of each GPU.
-pub(super) fn spills(roster: &Roster, table: &Table, plan: &Plan) -> Result<Vec<Vec<Spill>>> {
+pub(super) fn spills(roster: &Roster, table: &Table, plan: &Plan) -> Result<Vec<Vec<Offload>>> {
     let Setup {
         workload,
         habits,
@@ -77,7 +77,7 @@ pub(super) fn spills(roster: &Roster, table: &Table, plan: &Plan) -> Result<Vec<
     let mut spills: Vec<_> = plan
         .stages()
         .iter()
-        .map(|it| vec![Spill::default(); it.len()])
+        .map(|it| vec![Offload::default(); it.len()])
         .collect();
     for member in (0..seats.len()).filter_map(|seat| roster.member(seat)) {
         let Some(gpu) = &member.info.gpu else {
@@ -93,7 +93,7 @@ pub(super) fn spills(roster: &Roster, table: &Table, plan: &Plan) -> Result<Vec<
             {
                 if let Some(post) = table.stages[stage].iter().find(|post| post.serves(wanted)) {
                     room = room.saturating_sub(post.spill.gpu_bytes(workload, stage, &post.part)?);
-                    spilt |= post.spill != Spill::default();
+                    spilt |= post.spill != Offload::default();
                 } else {
                     places.push(index);
                     parts.push((stage, &wanted.part));
@@ -102,7 +102,7 @@ pub(super) fn spills(roster: &Roster, table: &Table, plan: &Plan) -> Result<Vec<
         }
         let whole = parts
             .iter()
-            .map(|&(stage, part)| Spill::default().gpu_bytes(workload, stage, part));
+            .map(|&(stage, part)| Offload::default().gpu_bytes(workload, stage, part));
         let streaming = GpuBudget(gpu.memory).streaming_bytes(workload);
         // What it inherits from a lost rank may have to stream later.
         let reserve = if seats.len() > 1 { streaming } else { 0 };
@@ -116,7 +116,7 @@ pub(super) fn spills(roster: &Roster, table: &Table, plan: &Plan) -> Result<Vec<
         habits.matter.store(true, Relaxed);
         room = room.saturating_sub(streaming);
         let with_decoder = roster.setup.shares_decoders_gpu(member.seat);
-        let chosen = Spill::choose(workload, &parts, &habits.read(), room, with_decoder)?;
+        let chosen = Offload::choose(workload, &parts, &habits.read(), room, with_decoder)?;
         for (((stage, _), index), spill) in parts.into_iter().zip(places).zip(chosen) {
             spills[stage][index] = spill;
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use partita_engine::{Assignment, Part, Spill};
+use partita_engine::{Assignment, Offload, Part};
 use tokio::sync::{Mutex, watch};
 
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
 /// A part, loaded on a member. The member frees it when no table has it any more.
 pub(super) struct Post {
     pub part: Part,
-    pub spill: Spill,
+    pub spill: Offload,
     pub holding: Holding,
 }
 

@@ -11,7 +11,7 @@ use std::sync::{
 
 use futures::{FutureExt, future::BoxFuture};
 use kameo::actor::ActorRef;
-use partita_engine::{Account, Cargo, Format, Recording, Speeds, Spill};
+use partita_engine::{Format, Offload, Recording, ShardWeights, Speeds, Trace};
 use partita_transport::Link;
 pub(crate) use probe::LinkSpeed;
 use remote::Remote;
@@ -143,8 +143,8 @@ impl Member {
     /// on the coordinator's side. `reader` reads the weights.
     pub(crate) async fn load(
         self: &Arc<Self>,
-        cargo: Cargo,
-        spill: Spill,
+        cargo: ShardWeights,
+        spill: Offload,
         reader: &(dyn Executor + 'static),
     ) -> Result<Option<Holding>> {
         let _turn = self.loads.acquire().await;
@@ -193,7 +193,7 @@ impl Member {
     }
 
     /// A remote rank's account, unless it is lost.
-    pub(crate) async fn account(&self) -> Option<Account> {
+    pub(crate) async fn trace(&self) -> Option<Trace> {
         probe::account(self.link()?).await.ok()
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use partita_engine::{Account, Cost, Format, Lap, Recording, Speeds};
+use partita_engine::{Cost, Format, Lap, Recording, Speeds, Trace};
 use partita_transport::Link;
 use tokio::time::{Instant, timeout};
 
@@ -59,15 +59,15 @@ pub(super) async fn record(link: &Link, recording: Recording) -> Result<()> {
     .await
 }
 
-pub(super) async fn account(link: &Link) -> Result<Account> {
+pub(super) async fn account(link: &Link) -> Result<Trace> {
     patiently(async {
         let (mut writer, mut reader) = link.open().await?;
-        writer.send(&Purpose::Account, &[]).await?;
-        let mut account = Account {
+        writer.send(&Purpose::Trace, &[]).await?;
+        let mut account = Trace {
             tallies: reader.expect().await?.0,
             laps: Vec::new(),
         };
-        while account.laps.len() <= Account::MAX_LAPS {
+        while account.laps.len() <= Trace::MAX_LAPS {
             match reader.expect::<Vec<Lap>>().await?.0 {
                 laps if laps.is_empty() => return Ok(account),
                 laps => account.laps.extend(laps),

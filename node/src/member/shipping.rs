@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use partita_engine::{Cargo, Matrix, Spill};
+use partita_engine::{Matrix, Offload, ShardWeights};
 use partita_transport::{FrameWriter, Link};
 
 use crate::{Error, Result, limits::BAND_BYTES, protocol::*, runtime::Executor};
@@ -17,7 +17,7 @@ const LOAD_PATIENCE: Duration = Duration::from_secs(60);
 pub(super) async fn ship(
     link: &Link,
     id: HoldingId,
-    (cargo, spill): (&Cargo, Spill),
+    (cargo, spill): (&ShardWeights, Offload),
     caches: bool,
     disk: &(dyn Executor + 'static),
 ) -> Result<u64> {
@@ -65,7 +65,7 @@ pub(super) async fn ship(
     }
 }
 
-async fn hash(bands: Vec<Matrix>, disk: &(dyn Executor + 'static)) -> Result<CargoKey> {
+async fn hash(bands: Vec<Matrix>, disk: &(dyn Executor + 'static)) -> Result<ShardKey> {
     let hash = move || {
         let mut hasher = blake3::Hasher::new();
         for band in bands {

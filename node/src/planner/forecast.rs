@@ -185,7 +185,7 @@ impl<'a> Forecaster<'a> {
         };
         let (cost, bytes) = (
             devices.on_gpu.unwrap_or(devices.in_ram),
-            model.trunk_bytes() as f64,
+            model.backbone_bytes() as f64,
         );
         let seconds = |rows: f64| cost.seconds(bytes, model.trunk_operations(rows as usize) as f64);
         Times {

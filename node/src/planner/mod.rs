@@ -6,7 +6,7 @@ mod remembered;
 
 use fill::{Vessel, fill};
 pub(crate) use forecast::{Forecaster, PROMPT_TOKENS};
-use partita_engine::{Division, Plan, Speeds, Split, Workload};
+use partita_engine::{Division, ExpertCut, Plan, Speeds, Workload};
 pub(crate) use remembered::Remembered;
 
 use crate::{Error, Result, member::LinkSpeed};
@@ -113,7 +113,7 @@ impl Planner<'_> {
                     .map_err(Error::from),
             )
         };
-        attempt(division.split).or_else(|_| attempt(Split::Slices))
+        attempt(division.split).or_else(|_| attempt(ExpertCut::Slices))
     }
 
     /// The divisions worth weighing: over the best one, two, three... ranks, cut either way.
@@ -152,7 +152,7 @@ impl Planner<'_> {
         all_shares.dedup();
 
         let measured = present().all(|rank| rank.speed.is_some());
-        let splits = &[Split::Slices, Split::WholeExperts][..1 + usize::from(measured)];
+        let splits = &[ExpertCut::Slices, ExpertCut::WholeExperts][..1 + usize::from(measured)];
         // Logits are wide, so on a slow link the head is best left beside the decoder.
         let own = self
             .ranks

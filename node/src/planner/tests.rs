@@ -123,15 +123,18 @@ fn slices_win_on_fast_links_and_whole_experts_on_many_slow_ones() {
         .0
         .split
     };
-    assert_eq!(split(&vec![rank(1.0, FAST, 999); 2]), Split::Slices);
-    assert_eq!(split(&vec![rank(1.0, WIFI, 13); 32]), Split::WholeExperts);
+    assert_eq!(split(&vec![rank(1.0, FAST, 999); 2]), ExpertCut::Slices);
+    assert_eq!(
+        split(&vec![rank(1.0, WIFI, 13); 32]),
+        ExpertCut::WholeExperts
+    );
 }
 
 #[test]
 fn the_last_plan_stays_until_a_new_one_is_a_tenth_faster() {
     let equal = Division {
         shares: vec![0.5, 0.5],
-        split: Split::Slices,
+        split: ExpertCut::Slices,
         head: None,
     };
     let keeps = |speed| {
@@ -165,7 +168,7 @@ fn survivors_inherit_within_their_memory_and_spares_come_last() {
     let workload = &workload();
     let division = Division {
         shares: vec![1.0, 1.0, 0.0],
-        split: Split::Slices,
+        split: ExpertCut::Slices,
         head: None,
     };
     let plan = Plan::new(workload, &division).unwrap();

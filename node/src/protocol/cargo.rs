@@ -1,14 +1,14 @@
 //! Weights on the wire: a [`Layout`], then the bytes of each matrix that it lists.
 
 use bytes::Bytes;
-use partita_engine::{Activation, Cargo, Expert, Format, Linear, Matrix, Parcel};
+use partita_engine::{Activation, Expert, Format, LayerShard, Linear, Matrix, ShardWeights};
 use serde::{Deserialize, Serialize};
 
 use super::malformed;
 use crate::{Result, limits::BAND_BYTES};
 
 /// The BLAKE3 hash of a cargo's matrices, joined.
-pub(crate) type CargoKey = [u8; 32];
+pub(crate) type ShardKey = [u8; 32];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Layout {
@@ -72,7 +72,7 @@ impl Shape {
 }
 
 impl Layout {
-    pub(crate) fn of(cargo: &Cargo) -> Self {
+    pub(crate) fn of(cargo: &ShardWeights) -> Self {
         let piece = |(expert, weights): &(usize, Expert)| PieceLayout {
             expert: *expert as u32,
             gate: weights.gate.as_ref().map(Shape::of),
@@ -80,8 +80,8 @@ impl Layout {
             down: Shape::of(&weights.down),
         };
         match cargo {
-            Cargo::Head(head) => Self::Head(Shape::of(&head.clone().into())),
-            Cargo::Experts(parcel) => Self::Experts {
+            ShardWeights::Head(head) => Self::Head(Shape::of(&head.clone().into())),
+            ShardWeights::Experts(parcel) => Self::Experts {
                 activation: parcel.activation(),
                 hidden: parcel.hidden() as u32,
                 layer_experts: parcel.layer_experts() as u32,
@@ -104,10 +104,10 @@ impl Layout {
     }
 
     /// The cargo whose [`matrices`] had these bytes.
-    pub(crate) fn assemble(self, matrices: Vec<Bytes>) -> Result<Cargo> {
+    pub(crate) fn assemble(self, matrices: Vec<Bytes>) -> Result<ShardWeights> {
         let matrices = &mut matrices.into_iter();
         match self {
-            Self::Head(shape) => Ok(Cargo::Head(shape.assemble(matrices)?.weight)),
+            Self::Head(shape) => Ok(ShardWeights::Head(shape.assemble(matrices)?.weight)),
             Self::Experts {
                 activation,
                 hidden,
@@ -125,18 +125,18 @@ impl Layout {
                     Ok((expert as usize, Expert { gate, up, down }))
                 };
                 let pieces = pieces.into_iter().map(piece).collect::<Result<_>>()?;
-                let parcel = Parcel::new(activation, hidden as _, layer_experts as _, pieces)?;
-                Ok(Cargo::Experts(parcel))
+                let parcel = LayerShard::new(activation, hidden as _, layer_experts as _, pieces)?;
+                Ok(ShardWeights::Experts(parcel))
             }
         }
     }
 }
 
 /// A cargo's matrices in the order in which they travel, cut into bands and not yet read.
-pub(crate) fn matrices(cargo: &Cargo) -> Result<Vec<Matrix>> {
+pub(crate) fn matrices(cargo: &ShardWeights) -> Result<Vec<Matrix>> {
     let parcel = match cargo {
-        Cargo::Head(head) => return Ok(head.bands(BAND_BYTES).collect()),
-        Cargo::Experts(parcel) => parcel,
+        ShardWeights::Head(head) => return Ok(head.bands(BAND_BYTES).collect()),
+        ShardWeights::Experts(parcel) => parcel,
     };
     let mut bands = Vec::new();
     for Linear { weight, bias } in parcel

@@ -7,8 +7,8 @@
 mod cargo;
 mod tensors;
 
-pub(crate) use cargo::{CargoKey, Layout, matrices};
-use partita_engine::{Format, GroupedOperationRequirement, Recording, Speeds, Spill};
+pub(crate) use cargo::{Layout, ShardKey, matrices};
+use partita_engine::{Format, GroupedOperationRequirement, Offload, Recording, Speeds};
 use partita_transport::Version;
 use serde::{Deserialize, Serialize};
 pub(crate) use tensors::{Answer, Precision, Work};
@@ -38,8 +38,8 @@ pub(crate) enum Purpose {
     Load {
         id: HoldingId,
         layout: Layout,
-        spill: Spill,
-        key: Option<CargoKey>,
+        spill: Offload,
+        key: Option<ShardKey>,
     },
     /// Answered with a [`Measured`].
     Measure(Format),
@@ -48,7 +48,7 @@ pub(crate) enum Purpose {
     /// Answered with an empty frame, once the rank has begun a new account.
     Record(Recording),
     /// Answered with the account's tallies, then lists of its laps, of which the last is empty.
-    Account,
+    Trace,
 }
 
 pub(crate) const LAPS_PER_FRAME: usize = 10_000;

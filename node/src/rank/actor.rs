@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use kameo::{mailbox, prelude::*};
-use partita_engine::{Cargo, LoadedHead, LoadedParcel, Spill};
+use partita_engine::{LoadedHead, LoadedShard, Offload, ShardWeights};
 use tokio::time::Instant;
 
 use super::Rank;
@@ -14,7 +14,7 @@ use crate::{
 
 /// A cargo on a device.
 pub(crate) enum Held {
-    Parcel(LoadedParcel),
+    Parcel(LoadedShard),
     Head(LoadedHead),
 }
 
@@ -57,12 +57,12 @@ impl RankActor {
         actor: &ActorRef<Self>,
         rank: &Rank,
         id: HoldingId,
-        (cargo, spill): (Cargo, Spill),
+        (cargo, spill): (ShardWeights, Offload),
     ) -> Result<Arc<Held>> {
         let placer = rank.placer.clone();
         let load = move || match cargo {
-            Cargo::Experts(parcel) => Ok(Held::Parcel(placer.load_parcel(&parcel, &spill)?)),
-            Cargo::Head(head) => Ok(Held::Head(placer.load_head(&head, &spill)?)),
+            ShardWeights::Experts(parcel) => Ok(Held::Parcel(placer.load_shard(&parcel, &spill)?)),
+            ShardWeights::Head(head) => Ok(Held::Head(placer.load_head(&head, &spill)?)),
         };
         let held = Arc::new(rank.executor.aside(load).await?);
         actor

@@ -13,7 +13,7 @@ use bytesize::ByteSize;
 use tempfile::NamedTempFile;
 
 use super::Disk;
-use crate::protocol::CargoKey;
+use crate::protocol::ShardKey;
 
 /// Opens every entry. One of another format counts as missing.
 const HEADER: &[u8; 16] = b"partita-cache 1\n";
@@ -55,7 +55,7 @@ impl Cache {
 }
 
 impl Disk for OpenCache {
-    fn read(&self, key: &CargoKey, length: usize) -> Option<Bytes> {
+    fn read(&self, key: &ShardKey, length: usize) -> Option<Bytes> {
         let path = self.path(key);
         let mut file = File::open(&path).ok()?;
         let Some(bytes) = content(&mut file, length).filter(|bytes| blake3::hash(bytes) == *key)
@@ -71,7 +71,7 @@ impl Disk for OpenCache {
         Some(bytes.into())
     }
 
-    fn write(&self, key: &CargoKey, parts: &[Bytes]) {
+    fn write(&self, key: &ShardKey, parts: &[Bytes]) {
         if let Err(cause) = self.store(key, parts) {
             let folder = self.cache.folder.display();
             self.warning.call_once(|| {
@@ -82,14 +82,14 @@ impl Disk for OpenCache {
 }
 
 impl OpenCache {
-    fn path(&self, key: &CargoKey) -> PathBuf {
+    fn path(&self, key: &ShardKey) -> PathBuf {
         self.cache
             .folder
             .join(blake3::Hash::from(*key).to_hex().as_str())
     }
 
     /// Nothing is synced: an entry that a power cut tears fails its checksum.
-    fn store(&self, key: &CargoKey, parts: &[Bytes]) -> io::Result<()> {
+    fn store(&self, key: &ShardKey, parts: &[Bytes]) -> io::Result<()> {
         let length = HEADER.len() + parts.iter().map(Bytes::len).sum::<usize>();
         let mut file = self.reserve(length as u64)?;
         file.write_all(HEADER)?;

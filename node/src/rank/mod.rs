@@ -21,7 +21,7 @@ use partita_engine::{Format, Placer, Speeds};
 
 use crate::{
     Result,
-    protocol::{CargoKey, RankInfo},
+    protocol::{RankInfo, ShardKey},
     runtime::Executor,
 };
 
@@ -37,10 +37,10 @@ pub(crate) struct Rank {
 /// Where a rank keeps weights between runs. Both calls block; neither may fail the job.
 pub(crate) trait Disk: Send + Sync {
     /// The `length` bytes whose hash is `key`, if they are there and undamaged.
-    fn read(&self, key: &CargoKey, length: usize) -> Option<Bytes>;
+    fn read(&self, key: &ShardKey, length: usize) -> Option<Bytes>;
 
     /// Keeps `parts`, which joined have the hash `key`.
-    fn write(&self, key: &CargoKey, parts: &[Bytes]);
+    fn write(&self, key: &ShardKey, parts: &[Bytes]);
 }
 
 impl Rank {

@@ -5,7 +5,7 @@ use std::{pin::pin, sync::Arc};
 use bytes::Bytes;
 use futures::future::OptionFuture;
 use kameo::actor::ActorRef;
-use partita_engine::{Account, Recording, Spill};
+use partita_engine::{Offload, Recording, Trace};
 use partita_transport::{FrameReader, FrameWriter, Link};
 use tokio::task::JoinSet;
 use tracing::Instrument;
@@ -80,8 +80,8 @@ impl Channel {
                 self.rank.placer.record(recording);
                 Ok(self.writer.send(&(), &[]).await?)
             }
-            Purpose::Account => {
-                let Account { tallies, laps } = self.rank.placer.account();
+            Purpose::Trace => {
+                let Trace { tallies, laps } = self.rank.placer.trace();
                 self.writer.send(&tallies, &[]).await?;
                 for laps in laps.chunks(LAPS_PER_FRAME).chain([&[][..]]) {
                     self.writer.send(&laps, &[]).await?;
@@ -160,8 +160,8 @@ impl Channel {
         &mut self,
         id: HoldingId,
         layout: Layout,
-        spill: Spill,
-        key: Option<CargoKey>,
+        spill: Offload,
+        key: Option<ShardKey>,
     ) -> Result<()> {
         let lengths = layout.lengths();
         let total = lengths

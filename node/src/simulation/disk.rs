@@ -5,10 +5,10 @@ use std::{collections::HashMap, sync::Mutex};
 use bytes::Bytes;
 
 use super::host::lock;
-use crate::{protocol::CargoKey, rank::Disk};
+use crate::{protocol::ShardKey, rank::Disk};
 
 #[derive(Default)]
-pub(super) struct MemoryDisk(Mutex<HashMap<CargoKey, Vec<u8>>>);
+pub(super) struct MemoryDisk(Mutex<HashMap<ShardKey, Vec<u8>>>);
 
 impl MemoryDisk {
     /// Spoils one byte of every entry.
@@ -21,12 +21,12 @@ impl MemoryDisk {
 }
 
 impl Disk for MemoryDisk {
-    fn read(&self, key: &CargoKey, length: usize) -> Option<Bytes> {
+    fn read(&self, key: &ShardKey, length: usize) -> Option<Bytes> {
         let entry = lock(&self.0).get(key).cloned()?;
         (entry.len() == length && blake3::hash(&entry) == *key).then(|| entry.into())
     }
 
-    fn write(&self, key: &CargoKey, parts: &[Bytes]) {
+    fn write(&self, key: &ShardKey, parts: &[Bytes]) {
         lock(&self.0).insert(*key, parts.concat());
     }
 }

@@ -8,14 +8,14 @@ use super::{
     shapes::{Stream, Tile, grouped_dataflow},
 };
 use crate::{
-    device::{Accelerator, ResidentParcel, Share},
+    device::{Accelerator, ResidentShard, Share},
     error::{Error, Result},
     gpu::{
         context::Gpu,
         kernels::{Formats, Kernel, THREADS},
         work::{CHUNK, Scratch, Work, padded, slabs},
     },
-    grouped::{Activation, Expert, Gate, Parcel, Routes, Rows},
+    grouped::{Activation, Expert, Gate, LayerShard, Routes, Rows},
     placement::DataflowPolicy,
     weights::{Format, Linear},
 };
@@ -76,7 +76,7 @@ fn cut(piece: &Expert, portion: usize) -> Vec<Expert> {
 }
 
 impl Experts {
-    pub(in crate::gpu) fn load(gpu: &Gpu, parcel: &Parcel) -> Result<Self> {
+    pub(in crate::gpu) fn load(gpu: &Gpu, parcel: &LayerShard) -> Result<Self> {
         if parcel.hidden() > MAX_ROWS {
             let problem = format!("a GPU takes rows of at most {MAX_ROWS} values");
             return Err(Error::Unsupported(problem));
@@ -361,7 +361,7 @@ impl Group {
     }
 }
 
-impl ResidentParcel for Experts {
+impl ResidentShard for Experts {
     fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Rows> {
         let share = Share {
             resident: Some(self),

@@ -29,7 +29,7 @@ fn ragged(format: Format, down: Format) -> ExpertLayer {
 fn run(
     placer: &Placer,
     layer: &ExpertLayer,
-    spill: &Spill,
+    spill: &Offload,
     count: usize,
 ) -> (Rows, Rows, Vec<Tally>) {
     run_routed(placer, layer, spill, count, |index| {
@@ -40,7 +40,7 @@ fn run(
 fn run_routed(
     placer: &Placer,
     layer: &ExpertLayer,
-    spill: &Spill,
+    spill: &Offload,
     count: usize,
     expert: impl Fn(usize) -> u32,
 ) -> (Rows, Rows, Vec<Tally>) {
@@ -51,7 +51,7 @@ fn run_routed(
     };
     let routes = Routes::new(2, (0..2 * count).map(route).collect()).unwrap();
     let parcel = placer
-        .load_parcel(&layer.parcel(&layer.pieces()).unwrap(), spill)
+        .load_shard(&layer.parcel(&layer.pieces()).unwrap(), spill)
         .unwrap();
     placer.record(Recording::Totals);
     let partial = parcel.partial(&rows, &routes).unwrap();
@@ -63,7 +63,7 @@ fn run_routed(
     (
         found,
         Rows::new(layer.hidden(), expected).unwrap(),
-        placer.account().tallies,
+        placer.trace().tallies,
     )
 }
 
@@ -86,7 +86,7 @@ fn every_format_streams_from_the_cpus_layout() {
     };
     let mixed = (Format::Q4_K, Format::Q6_K);
     for (format, down) in Format::ALL.iter().map(|&it| (it, it)).chain([mixed]) {
-        let (found, expected, tallies) = run(&placer, &ragged(format, down), &Spill::of(0..5), 3);
+        let (found, expected, tallies) = run(&placer, &ragged(format, down), &Offload::of(0..5), 3);
         assert_close(&found, &expected, &format!("{format} and {down}"));
         let forced = (Processor::Gpu, DecisionReason::FusionOverride);
         assert!(
@@ -104,7 +104,7 @@ fn many_rows_stay_while_several_banks_pass() {
         return;
     };
     let layer = ragged(Format::F16, Format::BF16);
-    let (found, expected, tallies) = run(&placer, &layer, &Spill::of([0, 2, 3, 4]), 300);
+    let (found, expected, tallies) = run(&placer, &layer, &Offload::of([0, 2, 3, 4]), 300);
     assert_close(&found, &expected, "streamed beside a resident expert");
     let placed = |tally: &Tally| (tally.device, tally.dataflow, tally.reason);
     let streamed = (
@@ -126,7 +126,7 @@ fn few_rows_meet_each_expert_where_it_lies() {
     let (found, expected, tallies) = run(
         &placer,
         &ragged(Format::F32, Format::F32),
-        &Spill::of([3]),
+        &Offload::of([3]),
         2,
     );
     assert_close(&found, &expected, "split");
@@ -188,7 +188,7 @@ fn a_large_addition_stays_on_the_cpu_until_a_profile_says_otherwise() {
             }
         };
         let (found, expected, tallies) =
-            run_routed(&placer, &layer, &Spill::of([3]), count, rarely_in_ram);
+            run_routed(&placer, &layer, &Offload::of([3]), count, rarely_in_ram);
         assert_close(&found, &expected, "merged");
         let adding = tallies
             .iter()
@@ -205,7 +205,7 @@ fn what_was_meant_for_a_full_gpu_stays_in_ram() {
     let (found, expected, tallies) = run(
         &placer,
         &ragged(Format::F32, Format::F32),
-        &Spill::default(),
+        &Offload::default(),
         40,
     );
     assert_close(&found, &expected, "in RAM");

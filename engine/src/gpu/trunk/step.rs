@@ -5,7 +5,7 @@ use std::{any::Any, ops::Range, sync::Arc, time::Duration};
 use super::{GpuBlock, GpuFeedForward, GpuTrunk, feed_forward::add};
 use crate::{
     decoder::Batch,
-    device::{Activations, ResidentHead, ResidentParcel, Share},
+    device::{Activations, ResidentHead, ResidentShard, Share},
     error::{Error, Result},
     gpu::{
         context::lock,
@@ -216,7 +216,7 @@ impl Activations for Step {
         )
     }
 
-    fn feed_forward(&mut self, block: usize, whole: &dyn ResidentParcel) -> Result<bool> {
+    fn feed_forward(&mut self, block: usize, whole: &dyn ResidentShard) -> Result<bool> {
         let (block, gpu) = (self.feed_forward_block(block), &self.trunk.gpu);
         let usable = |experts: &&Experts| {
             experts.gpu == *gpu && experts.fits(self.residual.width, block.experts)

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     device::{Activations, Device, Share},
     error::{Error, Result},
-    grouped::{Activation, Parcel, Rows},
+    grouped::{Activation, LayerShard, Rows},
     placement::ProviderOperationFamily::{self, *},
     weights::Format,
 };
@@ -119,7 +119,10 @@ impl Bench<'_> {
     }
 
     /// A layer of experts, host to host, in under half a second. Also returns that layer.
-    pub(in crate::placement) fn products(&self, format: Format) -> Result<(Measurement, Parcel)> {
+    pub(in crate::placement) fn products(
+        &self,
+        format: Format,
+    ) -> Result<(Measurement, LayerShard)> {
         let expert = samples::expert(format)?;
         let [least, most] = SAMPLE_BYTES;
         let bytes = match self.device.0.accelerator() {
@@ -129,8 +132,8 @@ impl Bench<'_> {
         };
         let experts = (bytes / expert.bytes()).max(2);
         let pieces = (0..experts).map(|index| (index, expert.clone())).collect();
-        let parcel = Parcel::new(Activation::swiglu(), HIDDEN, experts + 1, pieces)?;
-        let loaded = self.device.0.load_parcel(&parcel)?;
+        let parcel = LayerShard::new(Activation::swiglu(), HIDDEN, experts + 1, pieces)?;
+        let loaded = self.device.0.load_shard(&parcel)?;
         let time = |duration, rows, experts: Range<usize>| {
             let (rows, routes) = samples::operands(rows, experts)?;
             self.mean(duration, || {
@@ -165,11 +168,11 @@ impl Bench<'_> {
         Ok((measured(MatrixMultiply, format, cost), parcel))
     }
 
-    fn streaming(&self, parcel: &Parcel) -> Result<Option<Cost>> {
+    fn streaming(&self, parcel: &LayerShard) -> Result<Option<Cost>> {
         let Some(gpu) = self.device.0.accelerator() else {
             return Ok(None);
         };
-        let in_ram = self.cpu.0.load_parcel(parcel)?;
+        let in_ram = self.cpu.0.load_shard(parcel)?;
         let streamed = in_ram.in_ram().filter(|weights| gpu.can_stream(*weights));
         let Some(share) = streamed.map(|_| Share {
             resident: None,

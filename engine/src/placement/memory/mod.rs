@@ -6,5 +6,5 @@ mod residency;
 mod usage;
 
 pub use budget::GpuBudget;
-pub use residency::Spill;
-pub use usage::Usage;
+pub use residency::Offload;
+pub use usage::ExpertStatistics;

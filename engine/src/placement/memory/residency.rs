@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Usage,
+    ExpertStatistics,
     footprint::{matrix_bytes, table_bytes},
 };
 use crate::{
     error::Result,
-    sharding::{Cargo, Part, Workload},
+    sharding::{Part, ShardWeights, Workload},
 };
 
 /// A layer that is whole on the decoder's GPU spares each token a visit to the host, in which the
@@ -19,7 +19,7 @@ const VISIT_BYTES: f64 = 8e6;
 
 /// The experts of a part that stay in RAM. An output head counts as expert 0.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Spill(BTreeSet<usize>);
+pub struct Offload(BTreeSet<usize>);
 
 /// One piece, or a head.
 struct Claim {
@@ -30,7 +30,7 @@ struct Claim {
     worth: f64,
 }
 
-impl Spill {
+impl Offload {
     /// These experts.
     pub fn of(experts: impl IntoIterator<Item = usize>) -> Self {
         Self(BTreeSet::from_iter(experts))
@@ -45,7 +45,7 @@ impl Spill {
     pub fn choose(
         workload: &Workload,
         parts: &[(usize, &Part)],
-        usage: &Usage,
+        usage: &ExpertStatistics,
         mut room: u64,
         with_decoder: bool,
     ) -> Result<Vec<Self>> {
@@ -100,9 +100,9 @@ impl Claim {
             bytes,
             worth: 1.0,
         };
-        Ok(match workload.cargo(stage, part)? {
-            Cargo::Head(head) => vec![claim(0, matrix_bytes(head.shape()) + table_bytes(0))],
-            Cargo::Experts(parcel) => {
+        Ok(match workload.weights(stage, part)? {
+            ShardWeights::Head(head) => vec![claim(0, matrix_bytes(head.shape()) + table_bytes(0))],
+            ShardWeights::Experts(parcel) => {
                 // Any piece may turn out to be alone in its bank.
                 let table = table_bytes(parcel.layer_experts());
                 let pieces = parcel.pieces().iter().map(|(expert, piece)| {
@@ -138,7 +138,11 @@ mod tests {
     const EXPERT: u64 = 65 << 20;
 
     /// Two layers of 16 experts of 64 MiB and, last, a dense one.
-    fn spills(usage: &Usage, experts_that_fit: u64, with_decoder: bool) -> Vec<Vec<usize>> {
+    fn spills(
+        usage: &ExpertStatistics,
+        experts_that_fit: u64,
+        with_decoder: bool,
+    ) -> Vec<Vec<usize>> {
         let matrix = || {
             Matrix::random(Format::BF16, 4096, 4096, 0, 1.0)
                 .unwrap()
@@ -155,7 +159,7 @@ mod tests {
         let wholes = [0, 1, 2].map(|stage| workload.whole(stage));
         let parts: Vec<_> = wholes.iter().enumerate().collect();
         let room = experts_that_fit * EXPERT;
-        let spills = Spill::choose(workload, &parts, usage, room, with_decoder).unwrap();
+        let spills = Offload::choose(workload, &parts, usage, room, with_decoder).unwrap();
         let held = parts
             .iter()
             .zip(&spills)
@@ -171,18 +175,18 @@ mod tests {
     fn what_every_token_reads_goes_first_and_equals_fill_whole_layers() {
         let all = Vec::from_iter(0..16);
         assert_eq!(
-            spills(&Usage::default(), 1, true),
+            spills(&ExpertStatistics::default(), 1, true),
             [all.clone(), all, vec![]]
         );
         assert_eq!(
-            spills(&Usage::default(), 31, true),
+            spills(&ExpertStatistics::default(), 31, true),
             [vec![], vec![14, 15], vec![]]
         );
     }
 
     #[test]
     fn the_most_used_experts_come_next() {
-        let mut usage = Usage::default();
+        let mut usage = ExpertStatistics::default();
         for (layer, favourite) in [(0, 11), (1, 5)] {
             let routes = vec![
                 Route {

@@ -12,7 +12,7 @@ const MEMORY: u64 = 1 << 20;
 
 /// The routes that were seen, for each layer.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Usage(Vec<Counts>);
+pub struct ExpertStatistics(Vec<Counts>);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Counts {
@@ -29,7 +29,7 @@ fn entry<T: Default>(list: &mut Vec<T>, index: usize) -> &mut T {
     &mut list[index]
 }
 
-impl Usage {
+impl ExpertStatistics {
     pub(in crate::placement) fn count(&mut self, layer: usize, routes: &Routes) {
         let counts = entry(&mut self.0, layer);
         counts.rows += routes.count() as u64;

@@ -10,20 +10,19 @@ use super::{
     machine::{Call, Machine},
 };
 use crate::{
-    device::{Accelerator, ResidentParcel, Share},
+    device::{Accelerator, ResidentShard, Share},
     error::Result,
-    grouped::{Parcel, Partial, Routes, Rows},
+    grouped::{LayerShard, Partial, Routes, Rows},
     placement::{
-        OpComplexity, Processor,
+        Offload, OpComplexity, Processor,
         ProviderOperationFamily::*,
-        Spill,
         costs::Demand,
         decide::{Decision, Location, Operation, SMALL_BATCH},
     },
     weights::Format,
 };
 
-pub(super) struct PlacedParcel {
+pub(super) struct PlacedShard {
     machine: Arc<Machine>,
     hidden: usize,
     pub on_gpu: Option<Half>,
@@ -34,7 +33,7 @@ pub(super) struct PlacedParcel {
 
 /// The pieces on one device.
 pub(super) struct Half {
-    pub weights: Box<dyn ResidentParcel>,
+    pub weights: Box<dyn ResidentShard>,
     format: Format,
     /// For each expert of the layer, the bytes and the number of its weights here.
     sizes: Vec<[usize; 2]>,
@@ -50,7 +49,7 @@ pub(super) struct Division<'a> {
 }
 
 impl Half {
-    fn new(parcel: &Parcel, weights: Box<dyn ResidentParcel>) -> Self {
+    fn new(parcel: &LayerShard, weights: Box<dyn ResidentShard>) -> Self {
         let mut sizes = vec![[0; 2]; parcel.layer_experts()];
         for (expert, piece) in parcel.pieces() {
             let values = piece
@@ -105,13 +104,17 @@ impl Half {
     }
 }
 
-impl PlacedParcel {
-    pub(super) fn load(machine: &Arc<Machine>, parcel: &Parcel, spill: &Spill) -> Result<Self> {
+impl PlacedShard {
+    pub(super) fn load(
+        machine: &Arc<Machine>,
+        parcel: &LayerShard,
+        spill: &Offload,
+    ) -> Result<Self> {
         let _turn = machine.loading();
         let favoured =
             parcel.only(|expert| !spill.has(expert) && machine.experts != ExpertsOn::Cpu);
         let on_gpu = machine.try_gpu(!favoured.pieces().is_empty(), |gpu| {
-            Ok(Half::new(&favoured, gpu.0.load_parcel(&favoured)?))
+            Ok(Half::new(&favoured, gpu.0.load_shard(&favoured)?))
         })?;
         let rest = parcel.only(|expert| {
             on_gpu
@@ -119,7 +122,7 @@ impl PlacedParcel {
                 .is_none_or(|half| half.sizes[expert][0] == 0)
         });
         let in_ram = (on_gpu.is_none() || !rest.pieces().is_empty())
-            .then(|| Ok(Half::new(&rest, machine.cpu.device.0.load_parcel(&rest)?)))
+            .then(|| Ok(Half::new(&rest, machine.cpu.device.0.load_shard(&rest)?)))
             .transpose()?;
         let lent = in_ram.as_ref().and_then(|half| half.weights.in_ram());
         let gpu = machine
@@ -349,7 +352,7 @@ impl Division<'_> {
     }
 }
 
-impl ResidentParcel for PlacedParcel {
+impl ResidentShard for PlacedShard {
     fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Rows> {
         let (_turn, count) = (self.machine.computing(), rows.count());
         let division = self.divide(routes, Processor::Cpu);

@@ -7,7 +7,7 @@ use crate::{
     device::ResidentHead,
     error::Result,
     grouped::Rows,
-    placement::{Processor, ProviderOperationFamily::*, Spill, costs::Demand},
+    placement::{Offload, Processor, ProviderOperationFamily::*, costs::Demand},
     weights::{Matrix, Shape},
 };
 
@@ -19,7 +19,7 @@ pub(super) struct PlacedHead {
 }
 
 impl PlacedHead {
-    pub(super) fn load(machine: &Arc<Machine>, head: &Matrix, spill: &Spill) -> Result<Self> {
+    pub(super) fn load(machine: &Arc<Machine>, head: &Matrix, spill: &Offload) -> Result<Self> {
         let _turn = machine.loading();
         let on_gpu = machine.try_gpu(!spill.has(0), |gpu| gpu.load_head(head))?;
         let processor = Processor::gpu_if(on_gpu.is_some());

@@ -13,7 +13,7 @@ use crate::{
     device::{Accelerator, Device},
     error::Result,
     placement::{
-        OpComplexity, Processor, Profile, ProfileStore, Usage,
+        ExpertStatistics, OpComplexity, Processor, Profile, ProfileStore,
         costs::Demand,
         decide::{Decision, Location, Operation, Profiles, decide},
         ledger::{Entry, Ledger},
@@ -30,7 +30,7 @@ pub(super) struct Machine {
     /// Grows with each computation.
     pub calls: AtomicU64,
     ledger: Mutex<Option<Ledger>>,
-    usage: Mutex<Usage>,
+    usage: Mutex<ExpertStatistics>,
 }
 
 pub(super) struct Unit {
@@ -106,7 +106,7 @@ impl Machine {
         lock(&self.ledger)
     }
 
-    pub(super) fn usage(&self) -> MutexGuard<'_, Usage> {
+    pub(super) fn usage(&self) -> MutexGuard<'_, ExpertStatistics> {
         lock(&self.usage)
     }
 

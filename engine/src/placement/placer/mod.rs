@@ -12,12 +12,12 @@ use calibrator::Calibrator;
 pub use calibrator::{Calibration, Speeds};
 use machine::Machine;
 
-use super::{Account, ProfileStore, Recording, Spill, Usage, ledger::Ledger};
+use super::{ExpertStatistics, Offload, ProfileStore, Recording, Trace, ledger::Ledger};
 use crate::{
     decoder::Decoder,
-    device::{Device, LoadedHead, LoadedParcel},
+    device::{Device, LoadedHead, LoadedShard},
     error::{Error, Result},
-    grouped::Parcel,
+    grouped::LayerShard,
     model::Model,
     weights::Matrix,
 };
@@ -110,14 +110,14 @@ impl Placer {
     }
 
     /// Makes a parcel resident: `spill` in RAM and the rest, if it fits, on the GPU.
-    pub fn load_parcel(&self, parcel: &Parcel, spill: &Spill) -> Result<LoadedParcel> {
-        let placed = experts::PlacedParcel::load(&self.machine, parcel, spill)?;
+    pub fn load_shard(&self, parcel: &LayerShard, spill: &Offload) -> Result<LoadedShard> {
+        let placed = experts::PlacedShard::load(&self.machine, parcel, spill)?;
         self.calibrator.note(placed.format(), placed.has_choices());
-        Ok(LoadedParcel::new(parcel, Box::new(placed)))
+        Ok(LoadedShard::new(parcel, Box::new(placed)))
     }
 
     /// Makes some rows of an output head resident: on the GPU, unless they spill or do not fit.
-    pub fn load_head(&self, head: &Matrix, spill: &Spill) -> Result<LoadedHead> {
+    pub fn load_head(&self, head: &Matrix, spill: &Offload) -> Result<LoadedHead> {
         let placed = head::PlacedHead::load(&self.machine, head, spill)?;
         Ok(LoadedHead {
             hidden: head.columns(),
@@ -142,7 +142,7 @@ impl Placer {
     }
 
     /// What has run since [`Placer::record`].
-    pub fn account(&self) -> Account {
+    pub fn trace(&self) -> Trace {
         self.machine
             .ledger()
             .as_ref()
@@ -151,7 +151,7 @@ impl Placer {
     }
 
     /// The routes that its decoders have handed to the host since the last call.
-    pub fn take_usage(&self) -> Usage {
+    pub fn take_statistics(&self) -> ExpertStatistics {
         std::mem::take(&mut self.machine.usage())
     }
 }

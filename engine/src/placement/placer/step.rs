@@ -7,13 +7,13 @@ use std::{any::Any, sync::Arc, time::Instant};
 
 use super::{
     DecoderSite,
-    experts::PlacedParcel,
+    experts::PlacedShard,
     head::PlacedHead,
     machine::{Call, Machine},
 };
 use crate::{
     decoder::Batch,
-    device::{Activations, ResidentHead, ResidentParcel, Trunk},
+    device::{Activations, ResidentHead, ResidentShard, Trunk},
     error::Result,
     grouped::{Routes, Rows},
     model::{Block, Model},
@@ -199,7 +199,7 @@ impl Meter {
 
 impl PlacedStep {
     /// A whole layer, of which the GPU computes a share without its rows leaving.
-    fn split(&mut self, block: usize, parcel: &PlacedParcel) -> Result<()> {
+    fn split(&mut self, block: usize, parcel: &PlacedShard) -> Result<()> {
         let (machine, count) = (self.meter.trunk.machine.clone(), self.meter.rows);
         // Rows are slow to fetch, and the CPU needs none if the weights stream.
         let (rows, routes) = match parcel.may_stream(count) {
@@ -280,14 +280,14 @@ impl Activations for PlacedStep {
         )
     }
 
-    fn feed_forward(&mut self, block: usize, whole: &dyn ResidentParcel) -> Result<bool> {
+    fn feed_forward(&mut self, block: usize, whole: &dyn ResidentShard) -> Result<bool> {
         let PlacedTrunk {
             machine,
             model,
             home,
             ..
         } = &*self.meter.trunk.clone();
-        let beside = |parcel: &&PlacedParcel| *home == Processor::Gpu && parcel.is_on(machine);
+        let beside = |parcel: &&PlacedShard| *home == Processor::Gpu && parcel.is_on(machine);
         let parcel = (whole as &dyn Any).downcast_ref().filter(beside);
         let (Some(parcel), Block::FeedForward(layer)) = (parcel, &model.blocks[block]) else {
             return Ok(false);
