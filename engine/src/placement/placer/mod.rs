@@ -146,7 +146,7 @@ impl Placer {
         self.machine
             .ledger()
             .as_ref()
-            .map(Ledger::account)
+            .map(Ledger::trace)
             .unwrap_or_default()
     }
 
