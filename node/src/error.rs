@@ -29,11 +29,11 @@ pub enum Error {
     Request(String),
     /// A prompt leaves no room in the context.
     #[error(
-        "the prompt has {tokens} tokens, but the context has room for {room}; \
-         shorten it, or raise --context or --kv-memory"
+        "the prompt exceeds the available context size: it has at least {tokens} tokens, but \
+         the context has room for {room}; shorten it, or raise --context or --kv-memory"
     )]
     ContextExceeded {
-        /// The prompt's length.
+        /// The prompt's length. For a long text, it is as far as the count had come.
         tokens: usize,
         /// The longest prompt that fits.
         room: usize,

@@ -42,12 +42,14 @@ pub mod testing;
 pub use api::*;
 pub use cluster::*;
 pub use error::{Error, Result};
+#[doc(hidden)]
+pub use partita_engine::TextStream;
 #[cfg(feature = "gpu")]
 pub use partita_engine::{Adapter, adapters};
 pub use partita_engine::{
     Calibration, Chat, Cost, DataflowPolicy, DecisionReason, Error as EngineError, ExpertsOn,
     Format, GroupedOperationRequirement, Lap, Measurement, Message, OpComplexity, Processor,
-    ProviderOperationFamily, Recording, Sampling, Tally, Tokenizer,
+    ProviderOperationFamily, Recording, Sampling, SamplingDefaults, Tally, Tokenizer,
 };
 pub use partita_transport::{Error as TransportError, Version};
 pub use rank::DeviceChoice;

@@ -42,15 +42,19 @@ fn quote_infinity(text: &str) -> String {
     quoted
 }
 
-/// The end tokens of `generation_config.json`, if there is one, and of `config`.
-pub(super) fn stop_tokens(folder: &Path, config: &Settings) -> Result<Vec<u32>> {
+/// The folder's `generation_config.json`, which is empty if there is none.
+pub(super) fn generation_config(folder: &Path) -> Result<Settings> {
     let path = folder.join("generation_config.json");
     let values = if path.exists() {
         read(&path)?
     } else {
         Map::new()
     };
-    let generation = Settings::new(&path, Container::Safetensors, values);
+    Ok(Settings::new(&path, Container::Safetensors, values))
+}
+
+/// The end tokens that either file names.
+pub(super) fn stop_tokens(generation: &Settings, config: &Settings) -> Result<Vec<u32>> {
     let name = ["eos_token_id", ""];
     Ok([generation.one_or_many(name)?, config.one_or_many(name)?].concat())
 }

@@ -1,6 +1,7 @@
 //! Reading checkpoints: their settings, and where each tensor lies.
 
 mod file;
+mod generation;
 pub(crate) mod gguf;
 mod json;
 mod loader;
@@ -18,6 +19,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub use generation::SamplingDefaults;
 pub(crate) use loader::Loader;
 pub(crate) use settings::Settings;
 use tensor::Tensors;
@@ -61,6 +63,7 @@ pub(crate) struct Checkpoint {
     path: PathBuf,
     pub settings: Settings,
     pub stop_tokens: Vec<u32>,
+    pub sampling: SamplingDefaults,
     /// `None` for random weights.
     tensors: Option<Tensors>,
     quantize: Option<Format>,
@@ -85,7 +88,7 @@ impl Checkpoint {
         admit: impl FnOnce(&mut Settings) -> Result<T>,
     ) -> Result<(Self, T)> {
         let is_folder = path.metadata().map_err(unreadable(path))?.is_dir();
-        let (admitted, settings, stop_tokens, tensors);
+        let (admitted, settings, stop_tokens, sampling, tensors);
         if !is_folder && gguf::is_gguf(path)? {
             let (metadata, stored) = gguf::read(path)?;
             if options.random_weights {
@@ -93,6 +96,7 @@ impl Checkpoint {
             }
             let mut found = metadata.settings(path);
             (admitted, settings) = (admit(&mut found)?, found);
+            sampling = SamplingDefaults::read(&settings);
             (stop_tokens, tensors) = (metadata.stop_tokens(), Some(stored));
         } else {
             let folder = path.parent().filter(|_| !is_folder).unwrap_or(path);
@@ -104,7 +108,9 @@ impl Checkpoint {
             };
             let mut found = Settings::new(&config, Container::Safetensors, json::read(&config)?);
             (admitted, settings) = (admit(&mut found)?, found);
-            stop_tokens = json::stop_tokens(folder, &settings)?;
+            let generation = json::generation_config(folder)?;
+            stop_tokens = json::stop_tokens(&generation, &settings)?;
+            sampling = SamplingDefaults::read(&generation);
             tensors = (!options.random_weights)
                 .then(|| safetensors::read(folder))
                 .transpose()?;
@@ -119,6 +125,7 @@ impl Checkpoint {
                 path,
                 settings,
                 stop_tokens,
+                sampling,
                 tensors,
                 quantize,
                 record,

@@ -56,6 +56,7 @@ fn check(block: Block, tolerance: f64, naive: impl Fn(&[Vec<f64>]) -> Vec<Vec<f6
         family: "test",
         context: TOKENS,
         stop_tokens: Vec::new(),
+        sampling: Default::default(),
         head: embedding.clone(),
         embedding,
         embedding_scale: 1.0,

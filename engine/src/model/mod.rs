@@ -28,6 +28,7 @@ pub struct Model {
     /// The longest sequence that the model was made for.
     pub(crate) context: usize,
     pub(crate) stop_tokens: Vec<u32>,
+    pub(crate) sampling: crate::SamplingDefaults,
     /// `[vocabulary, hidden]`. Its rows are read from the checkpoint as tokens need them.
     pub(crate) embedding: Matrix,
     pub(crate) embedding_scale: f32,
@@ -46,7 +47,8 @@ impl Model {
     /// This reads no matrix, but checks that every tensor is there, whole and of the right shape.
     pub fn open(path: &Path, options: &OpenOptions) -> Result<Self> {
         let (checkpoint, family) = Checkpoint::open(path, options, families::recognize)?;
-        let model = family.build(&checkpoint)?;
+        let mut model = family.build(&checkpoint)?;
+        model.sampling = checkpoint.sampling;
         checkpoint.finish()?;
         Ok(model)
     }
@@ -64,6 +66,11 @@ impl Model {
     /// The tokens that end an answer.
     pub fn stop_tokens(&self) -> &[u32] {
         &self.stop_tokens
+    }
+
+    /// How its makers say that it should be sampled.
+    pub fn sampling(&self) -> crate::SamplingDefaults {
+        self.sampling
     }
 
     /// The number of token ids.

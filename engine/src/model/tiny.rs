@@ -28,6 +28,7 @@ impl Model {
             family: "tiny",
             context: CONTEXT,
             stop_tokens: vec![stop_token],
+            sampling: Default::default(),
             embedding: weights.matrix(vocabulary, HIDDEN)?,
             embedding_scale: (HIDDEN as f32).sqrt(),
             blocks,

@@ -44,6 +44,8 @@ pub enum FinishReason {
 pub struct Finish {
     /// Why it ended.
     pub reason: FinishReason,
+    /// The index in [`Request::stop`](crate::Request::stop) of the text that ended it, if one did.
+    pub stop_index: Option<usize>,
     /// The prompt's length.
     pub prompt_tokens: usize,
     /// How many of those were found in the KV cache.
@@ -80,7 +82,7 @@ pub struct Completion {
     pub finish: Finish,
 }
 
-/// The model's opinion of a text.
+/// The log-probabilities of a text's tokens.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Score {
@@ -90,6 +92,13 @@ pub struct Score {
     pub logprobs: Vec<f32>,
     /// The likeliest token after each position.
     pub argmax: Vec<u32>,
+    /// Entry `i` has the likeliest tokens after `ids[..=i]` with their log-probabilities, if
+    /// [`Coordinator::score_prompt`] was asked for them.
+    #[serde(skip)]
+    pub alternatives: Vec<Vec<(u32, f32)>>,
+    /// How many alternatives are wanted at each position.
+    #[serde(skip)]
+    pub(crate) top: usize,
 }
 
 impl Score {
@@ -138,6 +147,26 @@ impl Answer {
         }
     }
 
+    /// The text that a token makes certain.
+    fn text_of(&mut self, token: u32, finish: Option<FinishReason>) -> String {
+        let (Some(stream), Ok(tokenizer)) = (&mut self.text, self._coordinator.tokenizer()) else {
+            return String::new();
+        };
+        let mut text = if finish == Some(FinishReason::Stop) {
+            String::new()
+        } else if tokenizer.is_special(token) {
+            let name = String::from_utf8_lossy(tokenizer.token_bytes(token));
+            self.stops.push_control_token(&name)
+        } else {
+            self.stops.push(&stream.push(token))
+        };
+        if finish.is_some() {
+            text += &self.stops.push(&stream.finish());
+            text += &self.stops.flush();
+        }
+        text
+    }
+
     fn delta(
         &mut self,
         Sampled {
@@ -149,17 +178,14 @@ impl Answer {
     ) -> Delta {
         let first = *self.first.get_or_insert(at);
         self.generated += 1;
-        let text = self.text.as_mut().map(|text| match finish {
-            None => text.push(token.id),
-            Some(FinishReason::Length) => text.push(token.id) + &text.finish(),
-            Some(FinishReason::Stop) => text.finish(),
-        });
-        let (text, stopped) = self.stops.push(&text.unwrap_or_default(), finish.is_some());
-        let finish = stopped
-            .then_some(FinishReason::Stop)
+        let text = self.text_of(token.id, finish);
+        let stop_index = self.stops.found();
+        let finish = stop_index
+            .map(|_| FinishReason::Stop)
             .or(finish)
             .map(|reason| Finish {
                 reason,
+                stop_index,
                 prompt_tokens: self.prompt_ids.len(),
                 cached_tokens,
                 generated_tokens: self.generated,

@@ -4,18 +4,18 @@ use std::{fmt, sync::Arc};
 
 use futures::Stream;
 use kameo::actor::ActorRef;
-use partita_engine::{Recording, Routes, Rows, Sampler, Tokenizer};
-use tokio::sync::{Semaphore, broadcast::error::RecvError, mpsc, oneshot, watch};
+use partita_engine::{Recording, Routes, Rows, Sampler, SamplingDefaults, Tokenizer};
+use tokio::sync::{broadcast::error::RecvError, mpsc, oneshot, watch};
 
-use super::{stops::Stops, *};
+use super::{places::Places, stops::Stops, *};
 use crate::{
     Error, Result,
     coordinator::{Apply, CoordinatorActor, Explain, Monitor, Record, Running, Setup, Submit},
     scheduler::{Answering, Goal, Sequence},
 };
 
-/// No token of a real vocabulary is longer on average, so a longer text is refused untokenised.
-const MAX_BYTES_PER_TOKEN: usize = 256;
+/// The most tokens that [`Coordinator::tokenize`] gives for a text, unless the context is longer.
+const MAX_COUNTED_TOKENS: usize = 1 << 20;
 
 /// What a coordinator's model is like.
 #[derive(Clone, Debug)]
@@ -31,6 +31,8 @@ pub struct ModelInfo {
     pub context: usize,
     /// The tokens that end an answer.
     pub stop_tokens: Vec<u32>,
+    /// How its makers say that it should be sampled. [`Request::new`] does not apply this.
+    pub sampling: SamplingDefaults,
 }
 
 /// A running coordinator and its ranks. Clones share them, and dropping the last stops them.
@@ -42,7 +44,7 @@ struct Shared {
     monitor: Arc<Monitor>,
     model: Option<ModelInfo>,
     tokenizer: Result<Tokenizer>,
-    places: Arc<Semaphore>,
+    places: Places,
     /// Partita's own, so that tokenising blocks no caller's.
     runtime: tokio::runtime::Handle,
     stop: watch::Sender<bool>,
@@ -79,6 +81,7 @@ impl Coordinator {
                     vocabulary,
                     context: capacity.context,
                     stop_tokens,
+                    sampling: model.sampling(),
                 }
             });
         let places =
@@ -88,7 +91,7 @@ impl Coordinator {
             monitor: setup.monitor.clone(),
             model,
             tokenizer,
-            places: Arc::new(Semaphore::new(places.min(Semaphore::MAX_PERMITS))),
+            places: Places::new(places),
             runtime: tokio::runtime::Handle::current(),
             stop,
         }))
@@ -105,64 +108,16 @@ impl Coordinator {
         self.0.tokenizer.as_ref().map_err(Error::clone)
     }
 
-    /// The tokens that the model is given for `prompt`.
+    /// The tokens that the model is given for `prompt`, which may be longer than the context. A
+    /// text has up to a million tokens, or as many as the context if that is more.
     pub async fn tokenize(&self, prompt: impl Into<Prompt>) -> Result<Vec<u32>> {
-        let (
-            prompt,
-            ModelInfo {
-                vocabulary,
-                context,
-                ..
-            },
-        ) = (prompt.into(), self.model()?);
-        let bytes = match &prompt {
-            Prompt::Text(text) => text.len(),
-            Prompt::Chat(chat) => chat
-                .messages
-                .iter()
-                .map(|message| message.content.len())
-                .sum(),
-            Prompt::Tokens(_) => 0,
-        };
-        if bytes / MAX_BYTES_PER_TOKEN > *context {
-            return Err(Error::Request(format!(
-                "a prompt of {bytes} bytes is far longer than the context of {context} tokens"
-            )));
-        }
-        let ids = match prompt {
-            Prompt::Tokens(ids) => ids,
-            Prompt::Text(text) => {
-                self.encode(move |tokenizer| tokenizer.encode(&text))
-                    .await?
-            }
-            Prompt::Chat(chat) => {
-                self.encode(move |tokenizer| tokenizer.encode_chat(&chat))
-                    .await?
-            }
-        };
-        match ids.iter().find(|&&id| id as usize >= *vocabulary) {
-            None => Ok(ids),
-            Some(id) => Err(Error::Request(format!(
-                "token id {id} is out of range: the vocabulary has {vocabulary} tokens"
-            ))),
-        }
-    }
-
-    async fn encode(
-        &self,
-        encode: impl FnOnce(Tokenizer) -> partita_engine::Result<Vec<u32>> + Send + 'static,
-    ) -> Result<Vec<u32>> {
-        let tokenizer = self.tokenizer()?.clone();
-        let encoded = self.0.runtime.spawn_blocking(move || encode(tokenizer));
-        encoded
-            .await
-            .map_err(|_| Error::Stopped)?
-            .map_err(|cause| Error::Request(cause.to_string()))
+        let room = self.model()?.context.max(MAX_COUNTED_TOKENS);
+        self.encode(prompt.into(), room).await
     }
 
     /// A prompt's tokens, if there are some and at most `room`.
     async fn tokens_within(&self, prompt: Prompt, room: usize) -> Result<Vec<u32>> {
-        let ids = self.tokenize(prompt).await?;
+        let ids = self.encode(prompt, room).await?;
         match ids.len() {
             0 => Err(Error::Request("the prompt is empty".into())),
             tokens if tokens > room => Err(Error::ContextExceeded { tokens, room }),
@@ -170,13 +125,33 @@ impl Coordinator {
         }
     }
 
-    async fn submit(&self, ids: Vec<u32>, goal: Goal, shares_prefix: bool) -> Result<()> {
-        let place = self
-            .0
-            .places
-            .clone()
-            .try_acquire_owned()
-            .map_err(|_| Error::Busy)?;
+    async fn encode(&self, prompt: Prompt, room: usize) -> Result<Vec<u32>> {
+        let vocabulary = self.model()?.vocabulary;
+        let ids = match prompt {
+            Prompt::Tokens(ids) => ids,
+            text => {
+                let tokenizer = self.tokenizer()?.clone();
+                let encode = move || text.encode(&tokenizer, room);
+                let encoded = self.0.runtime.spawn_blocking(encode).await;
+                encoded.map_err(|_| Error::Stopped)??
+            }
+        };
+        match ids.iter().find(|&&id| id as usize >= vocabulary) {
+            None => Ok(ids),
+            Some(id) => Err(Error::Request(format!(
+                "token id {id} is out of range: the vocabulary has {vocabulary} tokens"
+            ))),
+        }
+    }
+
+    async fn submit(
+        &self,
+        ids: Vec<u32>,
+        goal: Goal,
+        shares_prefix: bool,
+        group: Option<u64>,
+    ) -> Result<()> {
+        let place = self.0.places.take(group)?;
         let sequence = Sequence::new(ids, goal, shares_prefix, Some(place));
         self.0
             .actor
@@ -188,7 +163,7 @@ impl Coordinator {
     /// Starts an answer. Concurrent requests share each step.
     pub async fn generate(&self, request: Request) -> Result<Answer> {
         let model = self.model()?;
-        let stops = Stops::new(request.stop)?;
+        let stops = Stops::new(request.stop, request.keep_special_tokens)?;
         if request.max_tokens == Some(0) {
             return Err(Error::Request(
                 "the most tokens to generate must be at least 1".into(),
@@ -204,9 +179,9 @@ impl Coordinator {
             constraint: request.constraint,
             logprobs: request.logprobs,
             stop_tokens: if request.ignore_stop_tokens {
-                vec![]
+                request.stop_tokens
             } else {
-                model.stop_tokens.clone()
+                [&model.stop_tokens[..], &request.stop_tokens].concat()
             },
             max_length: ids
                 .len()
@@ -217,13 +192,15 @@ impl Coordinator {
         let text = self
             .tokenizer()
             .ok()
-            .map(|tokenizer| match request.keep_special_tokens {
-                true => tokenizer.stream(&ids).keeping_special_tokens(),
-                false => tokenizer.stream(&ids),
-            });
+            .map(|tokenizer| tokenizer.stream(&ids));
         let asked = tokio::time::Instant::now();
-        self.submit(ids.clone(), Goal::Answer(answering), request.share_prefix)
-            .await?;
+        self.submit(
+            ids.clone(),
+            Goal::Answer(answering),
+            request.share_prefix,
+            request.group,
+        )
+        .await?;
         Ok(Answer {
             prompt_ids: ids,
             sampled: Some(sampled),
@@ -242,18 +219,34 @@ impl Coordinator {
             .await
     }
 
-    /// The model's opinion of each token of a text.
+    /// The log-probability of each token of a text.
     pub async fn score(&self, text: impl Into<Prompt>) -> Result<Score> {
+        let mut request = Request::new(text);
+        request.share_prefix = false;
+        self.score_prompt(request).await
+    }
+
+    /// As [`Coordinator::score`], for a request's prompt. Its `logprobs` asks for alternatives, and
+    /// with `share_prefix` an answer that follows finds the prompt in the KV cache.
+    pub async fn score_prompt(&self, request: Request) -> Result<Score> {
         let ids = self
-            .tokens_within(text.into(), self.model()?.context)
+            .tokens_within(request.prompt, self.model()?.context)
             .await?;
         let score = Score {
             ids: ids.clone(),
             logprobs: Vec::new(),
             argmax: Vec::new(),
+            alternatives: Vec::new(),
+            top: request.logprobs.unwrap_or(0),
         };
         let (output, scored) = oneshot::channel();
-        self.submit(ids, Goal::Score(score, output), false).await?;
+        self.submit(
+            ids,
+            Goal::Score(score, output),
+            request.share_prefix,
+            request.group,
+        )
+        .await?;
         scored.await.map_err(|_| Error::Stopped)?
     }
 

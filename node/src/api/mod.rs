@@ -5,9 +5,11 @@ mod builder;
 mod explanation;
 mod handle;
 mod launch;
+mod places;
 mod request;
 mod status;
 mod stops;
+mod tokenize;
 
 pub use answer::{Answer, Completion, Delta, Finish, FinishReason, Score, Token};
 pub(crate) use builder::Source;

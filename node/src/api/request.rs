@@ -60,7 +60,10 @@ pub struct Request {
     /// How tokens are chosen.
     pub sampling: Sampling,
     /// The answer ends before the first of these texts: up to 64, of up to 1,024 bytes each.
+    /// They may spell control tokens.
     pub stop: Vec<String>,
+    /// Tokens that end the answer as the model's own stop tokens do.
+    pub stop_tokens: Vec<u32>,
     /// Asks for each token's log-probability, and for this many of the likeliest tokens.
     pub logprobs: Option<usize>,
     /// Restricts the tokens.
@@ -71,6 +74,9 @@ pub struct Request {
     pub keep_special_tokens: bool,
     /// Whether it may share KV pages with other requests that begin alike. True by default.
     pub share_prefix: bool,
+    /// Requests of one group, such as several answers for one user, share one place in the queue,
+    /// and count as one when the places in a step are shared out.
+    pub group: Option<u64>,
 }
 
 impl Request {
@@ -81,11 +87,13 @@ impl Request {
             max_tokens: None,
             sampling: Sampling::default(),
             stop: Vec::new(),
+            stop_tokens: Vec::new(),
             logprobs: None,
             constraint: None,
             ignore_stop_tokens: false,
             keep_special_tokens: false,
             share_prefix: true,
+            group: None,
         }
     }
 

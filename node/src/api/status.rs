@@ -10,6 +10,8 @@ use serde::Serialize;
 pub struct Status {
     /// Whether it can answer, and at full speed.
     pub health: Health,
+    /// Why it cannot answer, if it cannot.
+    pub problem: Option<String>,
     /// Every rank, present or not, in the order of the reduce.
     pub ranks: Vec<RankStatus>,
     /// Grows whenever weights change hands.

@@ -108,6 +108,12 @@ impl Score {
             ));
         }
         self.argmax.push(argmax(logits));
+        if self.top > 0 {
+            let likeliest = top_tokens(logits, self.top);
+            let with_logprob = |&id: &u32| (id, logits[id as usize] - total);
+            self.alternatives
+                .push(likeliest.iter().map(with_logprob).collect());
+        }
         let next = self.ids.get(self.argmax.len());
         self.logprobs
             .extend(next.map(|&id| logits[id as usize] - total));

@@ -1,5 +1,7 @@
 //! One request's tokens and its place in the KV cache.
 
+use std::sync::Arc;
+
 use partita_engine::{PAGE_TOKENS, Span};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -25,7 +27,7 @@ pub(crate) struct Sequence {
     keys: Vec<PrefixKey>,
     pub(super) state: u32,
     /// Its place in the bounded queue.
-    _permit: Option<OwnedSemaphorePermit>,
+    _permit: Option<Arc<OwnedSemaphorePermit>>,
 }
 
 impl Sequence {
@@ -34,7 +36,7 @@ impl Sequence {
         tokens: Vec<u32>,
         goal: Goal,
         shares_prefix: bool,
-        permit: Option<OwnedSemaphorePermit>,
+        permit: Option<Arc<OwnedSemaphorePermit>>,
     ) -> Self {
         let (pages, keys) = Default::default();
         Self {

@@ -46,6 +46,7 @@ pub(super) fn model(block: Block) -> Arc<Model> {
         family: "test",
         context: 4096,
         stop_tokens: Vec::new(),
+        sampling: Default::default(),
         embedding: linear(Format::F32, 6, TOKENS, HIDDEN).weight,
         embedding_scale: 0.5,
         blocks: vec![block],

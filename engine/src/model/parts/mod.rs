@@ -136,6 +136,7 @@ impl<'a> Parts<'a> {
             family: self.family,
             context: settings.within(CONTEXT, 1..=u32::MAX as usize)?,
             stop_tokens,
+            sampling: Default::default(),
             embedding,
             embedding_scale: 1.0,
             blocks,

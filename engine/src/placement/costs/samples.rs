@@ -101,6 +101,7 @@ pub(super) fn model() -> Result<Arc<Model>> {
         family: "sample",
         context: usize::MAX,
         stop_tokens: Vec::new(),
+        sampling: Default::default(),
         embedding: project.weight.clone(),
         embedding_scale: 1.0,
         blocks: vec![

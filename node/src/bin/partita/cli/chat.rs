@@ -59,7 +59,9 @@ impl Chat {
 
     /// `None` if the turn is to be forgotten.
     async fn reply(&self, coordinator: &Coordinator, turn: &[Message]) -> Result<Option<String>> {
-        let request = self.sampling.request(partita::Chat::new(turn.to_vec()));
+        let request = self
+            .sampling
+            .request(coordinator, partita::Chat::new(turn.to_vec()));
         let answer = match coordinator.generate(request).await {
             Err(full @ Error::ContextExceeded { .. }) => {
                 tracing::warn!("{full}, or start afresh with /clear");

@@ -47,7 +47,7 @@ impl Run {
         self.explain.check()?;
         with_coordinator(self.load.builder()?, async |coordinator| {
             self.explain.begin(coordinator).await?;
-            let request = self.sampling.request(self.prompt());
+            let request = self.sampling.request(coordinator, self.prompt());
             let answer = coordinator.generate(request).await.into_diagnostic()?;
             let object = match self.json {
                 true => Some(describe(coordinator, answer).await?),
