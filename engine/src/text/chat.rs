@@ -2,6 +2,14 @@
 
 use serde_json::{Map, Value};
 
+use crate::{Error, Result};
+
+/// Some templates take quadratic time in the number of turns.
+const MAX_MESSAGES: usize = 16_384;
+
+/// Each takes a few hundred bytes on its way through a template, and at least a token if it is shown.
+const MAX_JSON_VALUES: usize = 1 << 19;
+
 /// A conversation for the model to continue.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -21,6 +29,37 @@ impl Chat {
             messages: messages.into_iter().collect(),
             ..Self::default()
         }
+    }
+
+    /// Refuses a chat that would take too much time or memory to render.
+    pub(super) fn check_size(&self) -> Result<()> {
+        if self.messages.is_empty() {
+            return Err(Error::Input("a chat needs at least one message".into()));
+        }
+        if self.messages.len() > MAX_MESSAGES {
+            return Err(Error::Input(format!(
+                "a chat may have up to {MAX_MESSAGES} messages"
+            )));
+        }
+        let fields = self.messages.iter().flat_map(|turn| turn.extra.values());
+        let mut pending: Vec<_> = fields
+            .chain(&self.tools)
+            .chain(self.variables.values())
+            .collect();
+        let mut values = 0;
+        while let Some(value) = pending.pop() {
+            // These are parsed before the template sees them.
+            let arguments = value["arguments"].as_str().unwrap_or_default();
+            values += 1 + arguments.matches([',', '[', '{']).count();
+            if values > MAX_JSON_VALUES {
+                return Err(Error::Input(format!(
+                    "the chat's tools and calls have over {MAX_JSON_VALUES} JSON values"
+                )));
+            }
+            pending.extend(value.as_array().into_iter().flatten());
+            pending.extend(value.as_object().into_iter().flat_map(Map::values));
+        }
+        Ok(())
     }
 }
 

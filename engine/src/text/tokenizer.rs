@@ -167,9 +167,7 @@ impl Tokenizer {
         let template = template.as_ref().ok_or_else(|| {
             Error::Unsupported("this model has no chat template: give it a raw prompt".into())
         })?;
-        if chat.messages.is_empty() {
-            return Err(Error::Input("a chat needs at least one message".into()));
-        }
+        chat.check_size()?;
         let messages = chat.messages.iter().map(|message| {
             // The model wrote the tags in its own turns, and templates look for them there.
             let power = if message.role == "assistant" {

@@ -7,3 +7,4 @@ mod batch;
 mod endurance;
 mod harness;
 mod limits;
+mod schemas;

@@ -3,6 +3,8 @@
 mod jinja;
 mod python;
 
+use std::io;
+
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value};
 
@@ -11,6 +13,9 @@ use crate::{Error, Result};
 /// Instructions that one rendering may take: a second or two. Some templates are quadratic in the
 /// number of turns, and this leaves them thousands.
 const FUEL: u64 = 50_000_000;
+
+/// Several times the text of a million tokens. Indented JSON can be hundreds of times its input.
+const MAX_BYTES: usize = 32 << 20;
 
 /// The templates that a checkpoint comes with.
 #[derive(Default)]
@@ -51,9 +56,10 @@ impl Template {
                 "the model's chat template cannot be read: {problem}"
             ))
         })?;
+        let mut output = Bounded::default();
         let rendered = environment
             .get_template(NAME)
-            .and_then(|found| found.render(variables));
+            .and_then(|found| found.render_captured_to(variables, &mut output).map(drop));
         rendered.map_err(|problem| {
             Error::Input(match (problem.kind(), jinja::refusal(&problem)) {
                 (_, Some(reason)) => {
@@ -62,9 +68,30 @@ impl Template {
                 (ErrorKind::OutOfFuel, _) => {
                     format!("the model's chat template takes over {FUEL} steps on this chat")
                 }
+                (ErrorKind::WriteFailure, _) => {
+                    format!("the model's chat template writes over {MAX_BYTES} bytes for this chat")
+                }
                 _ => format!("the model's chat template fails on this chat: {problem}"),
             })
-        })
+        })?;
+        Ok(String::from_utf8_lossy(&output.0).into_owned())
+    }
+}
+
+/// Takes up to [`MAX_BYTES`].
+#[derive(Default)]
+struct Bounded(Vec<u8>);
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

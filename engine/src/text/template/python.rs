@@ -4,6 +4,7 @@ use std::fmt::Write;
 
 use minijinja::{Error, ErrorKind, Value, value::ValueKind};
 
+use super::MAX_BYTES;
 use crate::text::guard::{BREAK, MAX_NESTING};
 
 /// Python's `str`.
@@ -67,6 +68,9 @@ impl Style<'_> {
         }
         out.push(if is_map { '{' } else { '[' });
         for (index, entry) in entries.iter().enumerate() {
+            if out.len() > MAX_BYTES {
+                return Err(ErrorKind::WriteFailure.into());
+            }
             if index > 0 {
                 out.push_str(self.comma);
             }

@@ -60,3 +60,28 @@ fn faults_are_named() {
         assert!(problem.contains(expected), "{template}: {problem}");
     }
 }
+
+#[test]
+fn a_deep_or_wide_tool_cannot_exhaust_the_stack_or_the_memory() {
+    let nested = |depth, core| (0..depth).fold(core, |inner, _| Value::Array(vec![inner]));
+    let problem = |template: &str, tool: Value| {
+        let mut chat = asking("hi");
+        chat.tools = vec![tool];
+        let rendered = byte_level(template).render_chat(&chat);
+        rendered.map(|text| text.len()).unwrap_err().to_string()
+    };
+    let endless = "{% macro show(x) %}{% for y in [x] %}{{ show(y) }}{% endfor %}{% endmacro %}\
+        {{ show(tools) }}";
+    assert!(problem(endless, json!(1)).contains("recursion limit"));
+    let wide = nested(120, json!(vec![0; 100_000]));
+    assert!(problem("{{ tools | tojson(indent=4) }}", wide).contains("bytes"));
+    let repeating = "{% for _ in range(1000) %}{{ tools[0] }}{% endfor %}";
+    assert!(problem(repeating, "a".repeat(100_000).into()).contains("bytes"));
+    assert!(problem("", json!(vec![0; 600_000])).contains("JSON values"));
+    let call = json!({"arguments": "[0],".repeat(300_000)});
+    assert!(problem("", call).contains("JSON values"));
+
+    let long = Chat::new(vec![Message::user(""); 20_000]);
+    let problem = byte_level(CHATML).render_chat(&long).unwrap_err();
+    assert!(problem.to_string().contains("16384 messages"));
+}

@@ -159,7 +159,9 @@ impl Service {
                 style,
                 ..
             } = &*service;
-            let grammars = grammars.get_or_init(|| Grammars::new(model, tokenizer, *style));
+            let grammars = grammars.get_or_init(|| {
+                Grammars::new(model.vocabulary, &model.stop_tokens, tokenizer, *style)
+            });
             grammars
                 .as_ref()
                 .map_err(String::clone)?

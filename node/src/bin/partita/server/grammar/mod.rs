@@ -1,34 +1,29 @@
 //! Holding an answer to a JSON schema or to its tools while it is sampled, with llguidance.
 
-use std::sync::Arc;
+mod schema;
+#[cfg(test)]
+mod tests;
+
+use std::{sync::Arc, thread};
 
 use llguidance::{
     Matcher, ParserFactory,
     api::TopLevelGrammar,
     toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
 };
-use partita::{Constraint, ModelInfo, Tokenizer};
-use serde_json::{Map, Value, json};
+use partita::{Constraint, Tokenizer};
+use serde_json::{Value, json};
 
+pub(super) use self::schema::Schema;
+use self::schema::{Budget, Normal};
 use super::styles::{Shape, Style, Thinking};
 
 /// Unbounded white space lets a weak model fill the context with it.
 const WHITE_SPACE: &str = r"[\x20\x0A\x0D\x09]{1,40}";
 
-pub(super) struct Schema {
-    pub json: Map<String, Value>,
-    /// Whether a keyword that cannot be enforced is an error.
-    pub strict: bool,
-}
-
-impl Schema {
-    fn lark(&self) -> String {
-        let mut json = self.json.clone();
-        let options = json!({"whitespace_pattern": WHITE_SPACE, "lenient": !self.strict});
-        json.insert("x-guidance".into(), options);
-        format!("%json {}", Value::Object(json))
-    }
-}
+/// llguidance recurses once for each level of a schema, with up to 10 kB of stack when unoptimised.
+/// Only the pages that it touches cost memory.
+const STACK_BYTES: usize = schema::MAX_LEVELS * (32 << 10);
 
 /// What a request allows its answer to be.
 pub(super) struct Demands {
@@ -59,13 +54,13 @@ pub(super) struct Grammars {
 
 impl Grammars {
     pub(super) fn new(
-        model: &ModelInfo,
+        vocabulary: usize,
+        stop_tokens: &[u32],
         tokenizer: &Tokenizer,
         style: &'static dyn Style,
     ) -> Result<Self, String> {
-        let size = model.vocabulary as u32;
-        let stops: Vec<_> = model
-            .stop_tokens
+        let size = vocabulary as u32;
+        let stops: Vec<_> = stop_tokens
             .iter()
             .copied()
             .filter(|&id| id < size)
@@ -104,7 +99,19 @@ impl Grammars {
         demands: &Demands,
         thinking: Option<Thinking>,
     ) -> Result<Grammar, String> {
-        let grammar = TopLevelGrammar::from_lark(self.lark(demands, thinking));
+        thread::scope(|scope| {
+            let compiler = thread::Builder::new()
+                .name("grammar".into())
+                .stack_size(STACK_BYTES)
+                .spawn_scoped(scope, || self.start(self.lark(demands, thinking)?))
+                .map_err(|cause| format!("no thread can be started for it: {cause}"))?;
+            let panicked = |_| Err("llguidance fails on it".into());
+            compiler.join().unwrap_or_else(panicked)
+        })
+    }
+
+    fn start(&self, lark: String) -> Result<Grammar, String> {
+        let grammar = TopLevelGrammar::from_lark(lark);
         let mut matcher = Matcher::new(self.factory.create_parser(grammar));
         // The first mask is the dearest, and here it holds up nobody else's step.
         match matcher.compute_mask_or_eos() {
@@ -113,7 +120,7 @@ impl Grammars {
         }
     }
 
-    fn lark(&self, demands: &Demands, thinking: Option<Thinking>) -> String {
+    fn lark(&self, demands: &Demands, thinking: Option<Thinking>) -> Result<String, String> {
         let start = thinking.map_or("start: answer".into(), |thinking| {
             self.style.grammar(&Shape {
                 may_answer: !demands.must_call,
@@ -127,7 +134,11 @@ impl Grammars {
                 token_id: &|tag| self.tokenizer.token_id(tag),
             })
         });
-        let answer = demands.format.as_ref().map_or("PROSE".into(), Schema::lark);
+        let budget = &mut Budget::default();
+        let answer = match &demands.format {
+            Some(format) => json_rule(format, budget)?,
+            None => "PROSE".into(),
+        };
         let mut rules = vec![
             start,
             format!("answer: {answer}"),
@@ -137,13 +148,21 @@ impl Grammars {
         ];
         let mut calls = Vec::new();
         for (index, (name, schema)) in demands.tools.iter().enumerate() {
-            rules.push(format!("arguments_{index}: {}", schema.lark()));
+            rules.push(format!("arguments_{index}: {}", json_rule(schema, budget)?));
             let opening = json!(format!(r#"{{"name": "{name}", "arguments": "#));
             calls.push(format!(r#"{opening} arguments_{index} "}}""#));
         }
         rules.extend((!calls.is_empty()).then(|| format!("call: {}", calls.join(" | "))));
-        rules.join("\n")
+        Ok(rules.join("\n"))
     }
+}
+
+fn json_rule(schema: &Schema, budget: &mut Budget) -> Result<String, String> {
+    let normal = Normal::new(schema, budget)?;
+    let mut json = normal.document(&normal.root);
+    let options = json!({"whitespace_pattern": WHITE_SPACE, "lenient": !normal.strict});
+    json.insert("x-guidance".into(), options);
+    Ok(format!("%json {}", Value::Object(json)))
 }
 
 /// llguidance goes on to list the grammar, which the client did not write.
