@@ -1,6 +1,6 @@
 //! Everything that can go wrong in the engine.
 
-use std::{io, path::PathBuf};
+use std::{fmt, io, path::PathBuf};
 
 /// A result whose error is the engine's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -69,4 +69,12 @@ pub(crate) fn expect_size(operand: &str, found: usize, expected: usize) -> Resul
         found,
         expected,
     })
+}
+
+/// Fails with [`Error::Input`], which quotes `rule`, unless the rule `holds`.
+pub(crate) fn ensure(holds: bool, rule: impl fmt::Display) -> Result<()> {
+    match holds {
+        true => Ok(()),
+        false => Err(Error::Input(rule.to_string())),
+    }
 }

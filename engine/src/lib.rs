@@ -1,43 +1,64 @@
 //! The arithmetic of Partita. It has no async code and opens no socket.
 //!
 //! - The four grouped operations work on plain weights: start at [`WholeOperation`].
-//! - A [`Model`] describes a checkpoint, and the [`Decoder`] runs it on a [`Device`].
+//! - A [`Model`] describes a checkpoint, and a [`Decoder`] runs some of its layers on the devices of
+//!   a [`Placer`].
 //!
 //! Programs should depend on `partita`. What that does not re-export may change in any release.
 
-mod checkpoint;
-#[cfg(test)]
-mod conformance;
-mod cpu;
-mod decoder;
-mod device;
+// From the bottom up: each group of modules uses only itself and the groups before it.
 mod error;
-#[cfg(feature = "gpu")]
-mod gpu;
-mod grouped;
 mod limits;
-mod model;
-mod placement;
-mod sampling;
-mod sharding;
-mod text;
+
 mod weights;
 
-pub use checkpoint::*;
-pub use cpu::*;
-pub use decoder::*;
-pub use device::*;
+mod checkpoint;
+mod cost;
+mod footprint;
+mod sampling;
+
+mod grouped;
+mod text;
+
+mod model;
+
+mod device;
+mod sharding;
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+mod modelled;
+mod placement;
+
+mod decoder;
+
+#[cfg(test)]
+mod conformance;
+
+pub use checkpoint::{OpenOptions, SamplingDefaults};
+pub use cost::{BatchShape, Cost, Demand};
+pub use cpu::CpuOptions;
+pub use decoder::{Decoder, DecoderLoader, Step, Stop};
+pub use device::{DataflowPolicy, Device, DeviceHead, DeviceShard, ShardOperation, WholeOperation};
 pub use error::{Error, Result};
 #[cfg(feature = "gpu")]
-pub use gpu::*;
-pub use grouped::*;
-pub use limits::*;
-pub use model::*;
-pub use placement::*;
-pub use sampling::*;
-pub use sharding::*;
-pub use text::*;
-pub use weights::*;
+pub use gpu::{Adapter, GpuOptions, adapters, default_adapter};
+pub use grouped::{
+    Activation, Expert, ExpertLayer, Gate, GatedProduct, GroupedOperationRequirement, LayerShard,
+    Partial, Piece, PostReduce, Route, Routes, Rows, reduce,
+};
+pub use limits::{MAX_PAGES, MAX_STATES, MAX_STEP_ROWS, PAGE_TOKENS};
+pub use model::{Backbone, Batch, Model, Span};
+pub use placement::{
+    Calibration, DecisionReason, DecoderSite, ExpertStatistics, ExpertsOn, GpuBudget, Lap,
+    LoadedHead, LoadedShard, Measurement, Offload, OpComplexity, Placer, PlacerOptions, Processor,
+    Profile, ProfileStore, ProviderOperationFamily, Recording, Speeds, Tally, Trace,
+};
+pub use sampling::{Sampler, Sampling, argmax, log_sum_exp, top_tokens};
+pub use sharding::{Assignment, Division, ExpertCut, ExpertPlan, Part, ShardWeights, Workload};
+pub use text::{Chat, Message, TextStream, Tokenizer};
+pub use weights::{Format, Linear, Matrix};
 
 const _: () = assert!(
     cfg!(target_endian = "little"),

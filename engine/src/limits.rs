@@ -9,3 +9,15 @@ pub(crate) const MAX_EXPERTS: usize = 4096;
 
 /// Rows in one step, which bounds the memory that activations take.
 pub const MAX_STEP_ROWS: usize = 8192;
+
+/// Layers in one model. The largest published models have 126.
+pub(crate) const MAX_LAYERS: usize = 1024;
+
+/// Heads of one mixer. Published models have up to 256.
+pub(crate) const MAX_HEADS: usize = 4096;
+
+/// Pages of the KV cache: 33 million tokens. Page numbers index a table, so they must be bounded.
+pub const MAX_PAGES: usize = 1 << 20;
+
+/// Slots for recurrent state, of which each running sequence has one.
+pub const MAX_STATES: usize = 1 << 16;

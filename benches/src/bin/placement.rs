@@ -111,7 +111,7 @@ fn main() -> Result<()> {
     let (mut ratios, mut errors) = (Vec::new(), [Vec::new(), Vec::new()]);
     for shape in shapes {
         let parcel = shape.parcel(format)?;
-        let on_cpu = cpu.load_shard(&parcel)?;
+        let on_cpu = placer(ExpertsOn::Cpu).load_shard(&parcel, &Offload::default())?;
         for (place, spill) in [
             ("GPU", Offload::default()),
             ("RAM", Offload::of(0..shape.experts)),

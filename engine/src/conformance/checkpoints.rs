@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use crate::*;
+use crate::{decoder::Standalone, *};
 
 #[derive(serde::Deserialize)]
 struct Expected {
@@ -140,4 +140,120 @@ pub(crate) fn sequences_in_one_batch_stay_apart(devices: &[Device]) {
             "{context}: {errors:?}"
         );
     });
+}
+
+/// The logits of a prompt that needs none, of two sequences together, and of a decoding step.
+fn some_logits(model: &Standalone, ids: &[u32]) -> Vec<f32> {
+    let span = |state: u32, tokens: std::ops::Range<usize>, outputs| Span {
+        start: tokens.start,
+        tokens: ids[tokens].to_vec(),
+        pages: vec![2 * state + 1, 2 * state],
+        state,
+        outputs,
+    };
+    let steps = [
+        vec![span(0, 0..18, 0)],
+        vec![span(1, 0..5, 2), span(0, 18..36, 7)],
+        vec![span(0, 36..37, 1), span(1, 5..6, 1)],
+    ];
+    let logits = steps.map(|spans| model.logits(&Batch { spans }).unwrap().into_values());
+    logits.concat()
+}
+
+/// Fails unless each way of cutting `model`, into stages of so many layers whose heads are divided
+/// by such shares, gives the logits of the whole within `tolerance` of their spread.
+fn check_cuts(device: &Device, model: &Arc<Model>, cuts: &[(usize, &[f64])], tolerance: f32) {
+    let ids: Vec<u32> = (0..37).map(|at| (at * at + 3) % 61).collect();
+    let whole = some_logits(&Standalone::load(device, model).unwrap(), &ids);
+    let size = |values: &mut dyn Iterator<Item = f32>| values.map(|it| it * it).sum::<f32>().sqrt();
+    for &(stage_layers, shares) in cuts {
+        let cut = Standalone::divided(device, model, stage_layers, shares).unwrap();
+        let found = some_logits(&cut, &ids);
+        let context = format!(
+            "{} on {device:?}, {stage_layers} by {shares:?}",
+            model.family()
+        );
+        assert_eq!(found.len(), 11 * model.vocabulary(), "{context}");
+        assert!(
+            shares.len() > 1 || found == whole,
+            "{context}: stages changed a bit"
+        );
+        assert!(
+            some_logits(&cut, &ids) == found,
+            "{context}: a second run changed a bit"
+        );
+        let error = size(&mut found.iter().zip(&whole).map(|(a, b)| a - b));
+        let error = error / size(&mut whole.iter().copied());
+        assert!(error <= tolerance, "{context}: off by {error}");
+    }
+}
+
+pub(crate) fn stages_and_divided_heads_equal_the_whole(devices: &[Device]) {
+    let cuts: [(usize, &[f64]); 4] = [
+        (1, &[1.0]),
+        (usize::MAX / 2, &[1.0, 1.0]),
+        (3, &[1.0, 2.1, 1.0]),
+        (1, &[1.0, 3.0, 0.5, 2.0, 1.0, 1.0, 1.5]),
+    ];
+    let fixtures = folders().into_iter().map(|folder| open(&folder, &folder).0);
+    let models = fixtures.chain([Arc::new(Model::tiny(64, 0).unwrap())]);
+    for (model, device) in models.zip(devices.iter().cycle()) {
+        check_cuts(device, &model, &cuts, 2e-3);
+    }
+}
+
+pub(crate) fn open_steps_do_not_disturb_each_other(devices: &[Device]) {
+    for (folder, device) in folders().iter().zip(devices.iter().cycle()) {
+        let (model, expected) = open(folder, folder);
+        let loaded = Standalone::load(device, &model).unwrap();
+        let batch = |state: u32, rows: usize| Batch {
+            spans: vec![Span {
+                tokens: expected.ids[..rows].to_vec(),
+                start: 0,
+                pages: vec![2 * state, 2 * state + 1],
+                state,
+                outputs: rows,
+            }],
+        };
+        let halves = batch(0, 40).halves();
+        let in_turn = halves.each_ref().map(|half| {
+            loaded
+                .interleaved_logits(std::slice::from_ref(half))
+                .unwrap()
+        });
+
+        // One step is dropped half way through the same pages and state, and another stays open.
+        let mut open_steps =
+            Vec::from([0, 1].map(|state| loaded.begin(&batch(state, 33)).unwrap()));
+        open_steps
+            .iter_mut()
+            .for_each(|step| _ = step.advance().unwrap());
+        open_steps.remove(0);
+        let together = loaded.interleaved_logits(&halves).unwrap();
+        assert!(
+            together == in_turn.concat(),
+            "{} on {device:?}",
+            model.family()
+        );
+    }
+}
+
+pub(crate) fn quantised_heads_are_cut_between_blocks(devices: &[Device]) {
+    // Twelve heads of 64 make three blocks of Q4_K, which cut the two KV heads' groups.
+    let config = serde_json::json!({
+        "model_type": "llama", "vocab_size": 64, "hidden_size": 256, "intermediate_size": 256,
+        "num_hidden_layers": 1, "num_attention_heads": 12, "num_key_value_heads": 2, "head_dim": 64,
+    });
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let options = OpenOptions {
+        random_weights: true,
+        quantize: Some(Format::Q4_K),
+    };
+    let model = Arc::new(Model::open(folder.path(), &options).unwrap());
+    assert_eq!(model.head_units(), 3);
+    assert!(model.formats().contains(&Format::Q4_K));
+    for device in devices {
+        check_cuts(device, &model, &[(1, &[1.0, 2.0]), (1, &[1.0; 7])], 2e-3);
+    }
 }

@@ -14,6 +14,9 @@ macro_rules! suite {
             checkpoints::safetensors_agree_with_transformers => tiny_safetensors,
             checkpoints::gguf_agrees_with_transformers => tiny_gguf,
             checkpoints::sequences_in_one_batch_stay_apart => ragged_batches,
+            checkpoints::stages_and_divided_heads_equal_the_whole => stages_and_heads,
+            checkpoints::open_steps_do_not_disturb_each_other => interleaved_steps,
+            checkpoints::quantised_heads_are_cut_between_blocks => quantised_heads,
         );
     };
     ($devices:path; $($module:ident::$body:ident => $name:ident,)*) => {$(

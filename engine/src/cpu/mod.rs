@@ -1,18 +1,18 @@
 //! The CPU as a device. docs/cpu.md explains the layouts and kernels.
 //!
 //! From the bottom up: `simd` has the instructions, `pool` and `tasks` the threads, and `matmul`
-//! the matrix products. `experts`, `head` and `trunk` are what the device makes resident.
+//! the matrix products. `experts`, `head` and `backbone` are what the device makes resident.
 #![allow(
     clippy::needless_range_loop,
     reason = "kernels count registers, which must be unrolled"
 )]
 
 mod activation;
-mod attention;
+mod backbone;
 mod experts;
 mod head;
-mod mamba;
 mod matmul;
+mod mixers;
 mod norm;
 mod pool;
 mod router;
@@ -20,7 +20,6 @@ mod simd;
 mod tasks;
 #[cfg(test)]
 mod tests;
-mod trunk;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -28,10 +27,9 @@ use simd::Isa;
 use tasks::{Progress, Team, Worker};
 
 use crate::{
-    device::{Backend, Device, ResidentHead, ResidentShard, Trunk},
+    device::{Backend, Device, ResidentBackbone, ResidentHead, ResidentShard},
     error::{Error, Result},
     grouped::LayerShard,
-    model::Model,
     weights::Matrix,
 };
 
@@ -109,8 +107,7 @@ struct Workspace {
     rows: Vec<f32>,
     product: matmul::Product,
     experts: experts::Buffers,
-    attention: attention::Buffers,
-    mamba: mamba::Buffers,
+    mixers: mixers::Scratch,
 }
 
 impl Cpu {
@@ -133,8 +130,7 @@ impl Cpu {
             rows: Vec::new(),
             product: matmul::Product::default(),
             experts: experts::Buffers::default(),
-            attention: attention::Buffers::default(),
-            mamba: mamba::Buffers::default(),
+            mixers: mixers::Scratch::default(),
         };
         Ok(Self {
             isa,
@@ -159,6 +155,10 @@ impl Backend for Cpu {
         )
     }
 
+    fn mixers(&self) -> &[&'static str] {
+        mixers::KINDS
+    }
+
     fn threads(&self) -> usize {
         self.progress.len()
     }
@@ -175,7 +175,7 @@ impl Backend for Cpu {
         Ok(Box::new(head::Head::load(self, head)?))
     }
 
-    fn load_trunk(&self, model: &Arc<Model>) -> Result<Arc<dyn Trunk>> {
-        Ok(Arc::new(trunk::CpuTrunk::load(self, model)?))
+    fn new_backbone(&self) -> Box<dyn ResidentBackbone> {
+        Box::new(backbone::CpuBackbone::new(self))
     }
 }

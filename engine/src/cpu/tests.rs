@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
 use super::test_devices;
-use crate::{grouped::naive, model::*, *};
+use crate::{decoder::Standalone, grouped::naive, model::*, *};
 
 crate::conformance::suite!(test_devices);
 
@@ -48,7 +48,7 @@ fn normalized(norm: &Norm, x: &[f64], size: usize) -> Vec<f64> {
 }
 
 /// Feeds one sequence through a model of one block, in steps of many sizes.
-fn check(block: Block, tolerance: f64, naive: impl Fn(&[Vec<f64>]) -> Vec<Vec<f64>>) {
+fn check(mixer: Mixer, tolerance: f64, naive: impl Fn(&[Vec<f64>]) -> Vec<Vec<f64>>) {
     let rng = &mut ChaCha8Rng::seed_from_u64(1);
     let embedded = values(rng, TOKENS * HIDDEN, -1.0..1.0);
     let embedding = Matrix::from_values(Format::F32, TOKENS, HIDDEN, &embedded).unwrap();
@@ -60,7 +60,7 @@ fn check(block: Block, tolerance: f64, naive: impl Fn(&[Vec<f64>]) -> Vec<Vec<f6
         head: embedding.clone(),
         embedding,
         embedding_scale: 1.0,
-        blocks: vec![block],
+        blocks: vec![vec![Block::Mixer(mixer)]],
         residual_scale: 1.0,
         final_norm: norm(rng, HIDDEN),
     });
@@ -76,7 +76,7 @@ fn check(block: Block, tolerance: f64, naive: impl Fn(&[Vec<f64>]) -> Vec<Vec<f6
     let expected: Vec<_> = expected.collect();
 
     for device in test_devices() {
-        let decoder = Decoder::load(&device, &model).unwrap();
+        let decoder = Standalone::load(&device, &model).unwrap();
         let step = |start: usize, end: usize| {
             let (tokens, pages) = (
                 (start as u32..end as u32).collect(),
@@ -185,16 +185,13 @@ fn attention_equals_the_naive_block() {
         (2, 1, 64, Some(1), None),
     ] {
         let frequencies = values(rng, head_size / 2, 0.0..1.0);
+        let linears = [
+            linear(rng, heads * head_size, HIDDEN),
+            linear(rng, kv_heads * head_size, HIDDEN),
+            linear(rng, kv_heads * head_size, HIDDEN),
+            linear(rng, HIDDEN, heads * head_size),
+        ];
         let block = Attention {
-            norm: norm(rng, HIDDEN),
-            query: linear(rng, heads * head_size, HIDDEN),
-            key: linear(rng, kv_heads * head_size, HIDDEN),
-            value: linear(rng, kv_heads * head_size, HIDDEN),
-            output: linear(rng, HIDDEN, heads * head_size),
-            heads,
-            kv_heads,
-            head_size,
-            scale: (head_size as f32).powf(-0.5),
             query_key_norms: norms.map(|sizes| sizes.map(|size| norm(rng, size))),
             rope: (heads > 2).then_some(Rope {
                 frequencies,
@@ -202,9 +199,10 @@ fn attention_equals_the_naive_block() {
             }),
             window,
             sinks: (heads > 2).then(|| values(rng, heads, -1.0..4.0)),
+            ..Attention::new(norm(rng, HIDDEN), linears, head_size)
         };
         // Keys and values are rounded to f16.
-        check(Block::Attention(block.clone()), 4e-3, |x| {
+        check(Mixer::Attention(block.clone()), 4e-3, |x| {
             naive_attention(&block, x)
         });
     }
@@ -286,7 +284,7 @@ fn mamba_equals_the_naive_block() {
             gated_norm: norm(rng, inner),
             output: linear(rng, HIDDEN, inner),
         };
-        check(Block::Mamba(block.clone()), 1e-4, |x| {
+        check(Mixer::Mamba(block.clone()), 1e-4, |x| {
             naive_mamba(&block, x)
         });
     }

@@ -6,11 +6,10 @@
 
 use std::time::Duration;
 
-use super::ResidentShard;
+use super::resident::{InRam, ResidentHead, ResidentShard};
 use crate::{
     error::Result,
-    grouped::{Activation, Routes, Rows},
-    weights::Shape,
+    grouped::{Routes, Rows},
 };
 
 pub(crate) trait Accelerator {
@@ -22,6 +21,9 @@ pub(crate) trait Accelerator {
 
     /// Whether it runs on the CPU.
     fn is_software(&self) -> bool;
+
+    /// Whether its memory is part of the host's RAM.
+    fn shares_ram(&self) -> bool;
 
     /// Whether its memory and buffers are large enough for these weights to stream through.
     fn can_stream(&self, weights: &dyn InRam) -> bool;
@@ -53,28 +55,16 @@ pub(crate) struct Share<'a> {
     pub streamed: Option<&'a dyn InRam>,
 }
 
-/// A parcel as the CPU holds it.
-pub(crate) trait InRam {
-    fn activation(&self) -> Activation;
+/// What a step can do on a GPU without its rows visiting the host. The weights that these methods
+/// are given were loaded on that very GPU.
+pub(crate) trait AcceleratorActivations {
+    /// Runs a feed-forward block, post-reduce term included, from a shard of all its experts.
+    fn feed_forward(&mut self, block: usize, whole: &dyn ResidentShard) -> Result<()>;
 
-    /// For each expert of the layer, those of its gate, up and down matrices that are here.
-    fn matrices(&self) -> Vec<[Option<Strips<'_>>; 3]>;
+    /// Adds what `share` gives for `routes`, and the block's post-reduce term, without waiting.
+    /// Says how long streamed weights took to send.
+    fn add_share(&mut self, block: usize, share: Share, routes: &Routes) -> Result<Duration>;
 
-    /// Runs `chores` on the CPU's threads, which have nothing else to do while weights stream.
-    fn share_out(&self, chores: Vec<Chore>);
+    /// The logits from a whole head.
+    fn logits(&mut self, head: &dyn ResidentHead) -> Result<Rows>;
 }
-
-pub(crate) type Chore<'a> = Box<dyn FnOnce() + Send + 'a>;
-
-/// A matrix in the CPU's layout: tiles of 32 rows by one block, or by 32 floats, row-major.
-#[derive(Clone, Copy)]
-pub(crate) struct Strips<'a> {
-    pub shape: Shape,
-    pub bytes: &'a [u8],
-    /// Empty if there is none.
-    pub bias: &'a [f32],
-    pub packer: Packer,
-}
-
-/// Writes up to 32 rows of the given length in bytes into a strip of zeros. It only moves bits.
-pub(crate) type Packer = fn(&[u8], usize, &mut [u8]);

@@ -7,13 +7,27 @@ use std::sync::OnceLock;
 use serde::Serialize;
 use wgpu::{CooperativeScalarType, DeviceType, Features};
 
-use super::vulkan;
+use super::{
+    visibility::{Card, own_card, visible},
+    vulkan,
+};
+
+/// Which GPU to use, and how much of it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct GpuOptions {
+    /// An index into [`adapters`]. By default the best one, which is a software one only if there
+    /// is no other. Processes that a launcher numbers take turns among equally good ones.
+    pub index: Option<usize>,
+    /// Bounds all use of its memory, the KV cache included. By default what is free.
+    pub memory: Option<u64>,
+}
 
 /// A GPU, or a program that imitates one.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Adapter {
-    /// Its place in [`adapters`], and so its [`GpuOptions::index`](super::GpuOptions::index).
+    /// Its place in [`adapters`], and so its [`GpuOptions::index`].
     pub index: usize,
     /// What its driver calls it.
     pub name: String,
@@ -23,6 +37,10 @@ pub struct Adapter {
     pub driver: String,
     /// Whether it runs on the CPU, where it is far slower than the CPU device.
     pub software: bool,
+    /// Whether its memory is part of the host's RAM, as an integrated GPU's is.
+    pub shares_ram: bool,
+    /// Where it is plugged in, which unlike `index` is the same for every process. May be empty.
+    pub pci_address: String,
     /// Bytes of its own memory, where the driver says.
     pub total_memory: Option<u64>,
     /// Bytes of that which this process could still take, where the driver says.
@@ -31,7 +49,8 @@ pub struct Adapter {
     pub features: Vec<String>,
 }
 
-/// This machine's adapters, the best first. Empty if there is no driver.
+/// This machine's adapters, the best first, without the cards that `CUDA_VISIBLE_DEVICES` hides.
+/// Empty if there is no driver.
 pub fn adapters() -> Vec<Adapter> {
     let describe = |(index, adapter): (usize, &wgpu::Adapter)| {
         let (info, abilities) = (adapter.get_info(), Abilities::of(adapter));
@@ -52,6 +71,8 @@ pub fn adapters() -> Vec<Adapter> {
                 .trim()
                 .into(),
             software: abilities.software,
+            shares_ram: abilities.shares_ram,
+            pci_address: info.device_pci_bus_id,
             total_memory,
             free_memory: free_memory.flatten(),
             features: features
@@ -62,6 +83,13 @@ pub fn adapters() -> Vec<Adapter> {
         }
     };
     all().iter().enumerate().map(describe).collect()
+}
+
+/// The index of the adapter that this process uses unless it is told another.
+pub fn default_adapter() -> usize {
+    let kinds: Vec<_> = all().iter().map(|it| it.get_info().device_type).collect();
+    let best = kinds.iter().take_while(|&kind| *kind == kinds[0]).count();
+    own_card(best, |name| std::env::var(name).ok())
 }
 
 /// The adapters that can run the kernels, the best first.
@@ -84,6 +112,11 @@ pub(super) fn all() -> &'static [wgpu::Adapter] {
             };
             info.backend != wgpu::Backend::Dx12 || !infos.iter().any(same)
         });
+        if let Ok(listed) = std::env::var("CUDA_VISIBLE_DEVICES") {
+            let cards: Vec<_> = found.iter().map(card).collect();
+            let kept = visible(&cards, &listed).into_iter();
+            found = kept.map(|index| found[index].clone()).collect();
+        }
         found.sort_by_key(|adapter| match adapter.get_info().device_type {
             DeviceType::DiscreteGpu => 0,
             DeviceType::IntegratedGpu => 1,
@@ -92,6 +125,15 @@ pub(super) fn all() -> &'static [wgpu::Adapter] {
         });
         found
     })
+}
+
+fn card(adapter: &wgpu::Adapter) -> Card {
+    let info = adapter.get_info();
+    Card {
+        vendor: info.vendor,
+        pci_address: info.device_pci_bus_id,
+        uuid: vulkan::uuid(adapter),
+    }
 }
 
 /// What kernels may rely on.
@@ -103,6 +145,8 @@ pub(super) struct Abilities {
     pub cooperative_subgroup: Option<u32>,
     pub timestamps: bool,
     pub software: bool,
+    /// Whether its memory is part of the host's RAM.
+    pub shares_ram: bool,
     /// Threads in a workgroup.
     pub threads: u32,
     /// The most bytes that a kernel can see of one buffer.
@@ -141,6 +185,10 @@ impl Abilities {
             cooperative_subgroup: cooperative.then_some(info.subgroup_max_size),
             timestamps: features.contains(TIMESTAMPS),
             software: info.device_type == DeviceType::Cpu,
+            shares_ram: matches!(
+                info.device_type,
+                DeviceType::Cpu | DeviceType::IntegratedGpu
+            ),
             threads: limits
                 .max_compute_invocations_per_workgroup
                 .min(limits.max_compute_workgroup_size_x),

@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{
-    GpuOptions, adapter,
+    adapter::{self, GpuOptions},
     connection::{Connection, Failure},
     exit::Guarded,
     kernels::Pipelines,
@@ -74,13 +74,17 @@ impl Gpu {
         options: &GpuOptions,
         connect: impl FnOnce(&'static wgpu::Adapter) -> Result<Arc<Connection>>,
     ) -> Result<Self> {
-        let (all, index) = (adapter::all(), options.index.unwrap_or(0));
+        let (all, index) = (
+            adapter::all(),
+            options.index.unwrap_or_else(adapter::default_adapter),
+        );
         let adapter = all.get(index).ok_or_else(|| Error::Device {
             device: options
                 .index
                 .map_or("gpu".into(), |index| format!("gpu:{index}")),
             problem: match all.len() {
-                0 => "no GPU adapter was found; install the card's Vulkan driver, or use the CPU"
+                0 => "no GPU adapter was found; install the card's Vulkan driver, check \
+                      CUDA_VISIBLE_DEVICES, or use the CPU"
                     .into(),
                 count => format!("no such adapter; this machine's are 0 to {}", count - 1),
             },

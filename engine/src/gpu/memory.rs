@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     error::Result,
-    placement::{overhead_bytes, temporary_bytes},
+    footprint::{overhead_bytes, temporary_bytes},
 };
 
 /// The most buffers that a kernel binds, which every adapter allows.

@@ -1,6 +1,7 @@
 //! Any vendor's GPU, through wgpu. `docs/gpu.md` explains the design.
 
 mod adapter;
+mod backbone;
 mod connection;
 mod context;
 mod exit;
@@ -12,37 +13,22 @@ mod submit;
 #[cfg(test)]
 mod tests;
 mod transfer;
-mod trunk;
-#[cfg(any(
-    windows,
-    target_os = "linux",
-    target_os = "android",
-    target_os = "freebsd"
-))]
+mod visibility;
+#[cfg_attr(
+    not(any(
+        windows,
+        target_os = "linux",
+        target_os = "android",
+        target_os = "freebsd"
+    )),
+    path = "without_vulkan.rs"
+)]
 mod vulkan;
 mod work;
 
-#[cfg(not(any(
-    windows,
-    target_os = "linux",
-    target_os = "android",
-    target_os = "freebsd"
-)))]
-mod vulkan {
-    use wgpu::{Adapter, Device, DeviceDescriptor, Queue};
-
-    pub(super) fn memory(_: &Adapter) -> Option<(u64, Option<u64>)> {
-        None
-    }
-
-    pub(super) fn open(_: &Adapter, _: &DeviceDescriptor) -> Option<(Device, Queue)> {
-        None
-    }
-}
-
 use std::{ops::Range, sync::Arc, time::Duration};
 
-pub use adapter::{Adapter, adapters};
+pub use adapter::{Adapter, GpuOptions, adapters, default_adapter};
 use connection::Connection;
 use context::Gpu;
 #[cfg(test)]
@@ -50,24 +36,14 @@ pub(crate) use tests::test_devices;
 use work::{View, Work};
 
 use crate::{
-    device::{Accelerator, Backend, Device, InRam, ResidentHead, ResidentShard, Share, Trunk},
+    device::{
+        Accelerator, Backend, Device, InRam, ResidentBackbone, ResidentHead, ResidentShard, Share,
+    },
     error::Result,
     grouped::{LayerShard, Routes, Rows},
     limits::MAX_STEP_ROWS,
-    model::Model,
     weights::Matrix,
 };
-
-/// Which GPU to use, and how much of it.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct GpuOptions {
-    /// An index into [`adapters`]. By default the best one, which is a software one only if there
-    /// is no other.
-    pub index: Option<usize>,
-    /// Bounds all use of its memory, the KV cache included. By default what is free.
-    pub memory: Option<u64>,
-}
 
 impl Device {
     /// Opens a GPU. One adapter may be opened several times, each with a bound of its own.
@@ -80,6 +56,10 @@ impl Device {
 impl Backend for Gpu {
     fn name(&self) -> String {
         self.name.clone()
+    }
+
+    fn mixers(&self) -> &[&'static str] {
+        backbone::MIXERS
     }
 
     fn progress(&self) -> u64 {
@@ -97,8 +77,8 @@ impl Backend for Gpu {
         )?))
     }
 
-    fn load_trunk(&self, model: &Arc<Model>) -> Result<Arc<dyn Trunk>> {
-        Ok(Arc::new(trunk::GpuTrunk::load(self, model)?))
+    fn new_backbone(&self) -> Box<dyn ResidentBackbone> {
+        Box::new(backbone::GpuBackbone::new(self))
     }
 
     fn accelerator(&self) -> Option<&dyn Accelerator> {
@@ -121,6 +101,10 @@ impl Accelerator for Gpu {
 
     fn is_software(&self) -> bool {
         self.abilities.software
+    }
+
+    fn shares_ram(&self) -> bool {
+        self.abilities.shares_ram
     }
 
     fn can_stream(&self, weights: &dyn InRam) -> bool {
@@ -158,7 +142,7 @@ impl Accelerator for Gpu {
         let slab = self.slab_of_rows(width).min(MAX_STEP_ROWS);
         let add = |work: &mut Work, rows: Range<usize>, first: &View, sums: &View| {
             work.write_rows(sums, &second.values()[rows.start * width..rows.end * width])?;
-            trunk::add(work, &first.buffer, None, sums.increased(1.0))
+            backbone::add(work, &first.buffer, None, sums.increased(1.0))
         };
         self.round_trip(first, slab, width, || (), add)
     }

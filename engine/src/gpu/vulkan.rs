@@ -35,6 +35,25 @@ pub(super) fn memory(adapter: &wgpu::Adapter) -> Option<(u64, Option<u64>)> {
     Some((heap.size, has_budget.then_some(free)))
 }
 
+/// The card's identifier, which on NVIDIA's is the one that CUDA knows.
+pub(super) fn uuid(adapter: &wgpu::Adapter) -> Option<[u8; 16]> {
+    // SAFETY: the handles are only read, and only while `adapter` is borrowed.
+    let vulkan = unsafe { adapter.as_hal::<Vulkan>() }?;
+    let (instance, physical) = (vulkan.shared_instance(), vulkan.raw_physical_device());
+    if instance.instance_api_version() < vk::API_VERSION_1_1 {
+        return None;
+    }
+    let mut ids = vk::PhysicalDeviceIDProperties::default();
+    let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut ids);
+    // SAFETY: the call and the structure are part of Vulkan 1.1.
+    unsafe {
+        instance
+            .raw_instance()
+            .get_physical_device_properties2(physical, &mut properties);
+    }
+    Some(ids.device_uuid)
+}
+
 /// Opens the adapter on a queue without graphics, if it has one. Tiled products run faster there.
 pub(super) fn open(
     adapter: &wgpu::Adapter,

@@ -14,7 +14,7 @@ use super::{
     products::Streamer,
     submit::{Command, Submitter},
 };
-use crate::{error::Result, placement::spare_bytes};
+use crate::{error::Result, footprint::spare_bytes};
 
 /// Commands in the first batch after the GPU fell idle, and the most in any. Batches double, so
 /// that the GPU starts at once and yet there are few submissions.

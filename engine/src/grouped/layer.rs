@@ -1,10 +1,10 @@
 //! The weights of a layer of experts, and the parcels that it is cut into.
 
-use super::{Activation, PostReduce, Routes, Rows};
+use super::{Activation, DownBiases, Piece, PostReduce, Routes, Rows};
 use crate::{
+    cost::Demand,
     error::{Error, Result},
     limits::MAX_EXPERTS,
-    sharding::Piece,
     weights::Linear,
 };
 
@@ -34,6 +34,13 @@ impl Expert {
     /// The size of the stored matrices.
     pub fn bytes(&self) -> usize {
         self.linears().map(|linear| linear.weight.bytes()).sum()
+    }
+
+    /// What one row asks of it.
+    pub(crate) fn demand(&self) -> Demand {
+        self.linears()
+            .map(|it| Demand::product(it.weight.shape(), 1))
+            .sum()
     }
 
     fn check(&self, index: usize, hidden: usize, activation: Activation) -> Result<()> {
@@ -82,8 +89,7 @@ pub struct ExpertLayer {
     activation: Activation,
     hidden: usize,
     experts: Vec<Expert>,
-    /// Whether any expert has a down bias. Looking would cost every step a cache miss for each.
-    pub(crate) biased: bool,
+    down_biases: DownBiases,
 }
 
 impl ExpertLayer {
@@ -96,12 +102,13 @@ impl ExpertLayer {
         for (index, expert) in experts.iter().enumerate() {
             expert.check(index, hidden, activation)?;
         }
-        let biased = experts.iter().any(|expert| expert.down.bias.is_some());
+        let biases: Vec<_> = experts.iter().map(|it| it.down.bias.as_deref()).collect();
+        let down_biases = DownBiases::new(hidden, &biases);
         Ok(Self {
             activation,
             hidden,
             experts,
-            biased,
+            down_biases,
         })
     }
 
@@ -139,28 +146,30 @@ impl ExpertLayer {
 
     /// The term that [`reduce`](super::reduce) adds to the partials of these routes.
     pub fn post_reduce(&self, routes: &Routes) -> Result<PostReduce> {
-        routes.check(self.experts.len())?;
-        let term = self.biased.then(|| {
-            let mut term = Rows::zeros(routes.count(), self.hidden);
-            for (sums, routes) in term.values_mut().chunks_mut(self.hidden).zip(routes.iter()) {
-                for route in routes {
-                    let bias = self.experts[route.expert as usize]
-                        .down
-                        .bias
-                        .iter()
-                        .flatten();
-                    sums.iter_mut()
-                        .zip(bias)
-                        .for_each(|(sum, bias)| *sum += route.weight * bias);
-                }
-            }
-            term
+        self.down_biases.post_reduce(routes)
+    }
+
+    pub(crate) fn down_biases(&self) -> &DownBiases {
+        &self.down_biases
+    }
+
+    /// The size of a piece's weights.
+    #[doc(hidden)]
+    pub fn bytes(&self, piece: &Piece) -> usize {
+        let expert = &self.experts[piece.expert];
+        expert.bytes() * piece.columns.len() / expert.width().max(1)
+    }
+
+    /// What `rows` rows are expected to ask of `pieces`, if all experts are equally popular.
+    #[doc(hidden)]
+    pub fn expected_demand(&self, pieces: &[Piece], routes_per_row: usize, rows: usize) -> Demand {
+        let one_row = pieces.iter().map(|piece| {
+            let expert = &self.experts[piece.expert];
+            expert.demand() * (piece.columns.len() as f64 / expert.width().max(1) as f64)
         });
-        Ok(PostReduce {
-            count: routes.count(),
-            width: self.hidden,
-            term,
-        })
+        one_row
+            .sum::<Demand>()
+            .evenly_routed(self.experts.len(), routes_per_row, rows)
     }
 
     /// The weights of `pieces`, which must be of different experts. Nothing is read yet.

@@ -14,16 +14,21 @@
 //! ```
 
 mod activation;
+mod biases;
+mod demands;
 mod halves;
 mod layer;
 #[cfg(test)]
 pub(crate) mod naive;
-mod operation;
 mod reduce;
 mod rows;
+mod slice;
 
 pub use activation::{Activation, Gate, GatedProduct, GroupedOperationRequirement};
+pub(crate) use biases::DownBiases;
+pub(crate) use demands::ExpertDemands;
 pub use layer::{Expert, ExpertLayer, LayerShard};
-pub use operation::{ShardOperation, WholeOperation};
 pub use reduce::{Partial, PostReduce, reduce};
 pub use rows::{Route, Routes, Rows};
+pub use slice::Piece;
+pub(crate) use slice::bundle;

@@ -1,5 +1,7 @@
 //! The operands of a grouped operation: rows, and the experts that each goes to.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::{Error, Result, expect_size};
@@ -63,6 +65,15 @@ impl Rows {
         Self {
             width: self.width,
             values: select(&self.values, self.width, rows),
+        }
+    }
+
+    /// A copy of a run of rows. Panics if it is out of range.
+    #[doc(hidden)]
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        Self {
+            width: self.width,
+            values: self.values[rows.start * self.width..rows.end * self.width].to_vec(),
         }
     }
 

@@ -1,23 +1,35 @@
 //! A model as a description: its blocks and where their weights lie. No arithmetic is here, and
 //! no matrix is read until a device loads it.
 
-mod blocks;
+mod backbone;
+mod batch;
 mod families;
+mod feed_forward;
+mod heads;
+mod mixers;
+mod norm;
 mod parts;
 #[cfg(test)]
 mod tests;
 mod tiny;
 
-use std::path::Path;
+use std::{collections::BTreeSet, ops::Range, path::Path};
 
-pub(crate) use blocks::*;
+pub use backbone::Backbone;
+pub(crate) use backbone::BackboneBlock;
+use backbone::Description;
+pub use batch::{Batch, Span};
+pub(crate) use feed_forward::{FeedForward, Router, Routing, Scoring};
+use heads::HeadShare;
+pub(crate) use mixers::{Attention, Mamba, Mixer, MixerKind, Rope};
+pub(crate) use norm::Norm;
 
 use crate::{
     checkpoint::{Checkpoint, OpenOptions},
-    error::Result,
-    grouped::ExpertLayer,
-    limits::PAGE_TOKENS,
-    weights::Matrix,
+    cost::{BatchShape, Demand},
+    error::{Error, Result},
+    grouped::{Expert, ExpertLayer, Rows},
+    weights::{Format, Linear, Matrix},
 };
 
 /// A language model of any supported family.
@@ -32,13 +44,44 @@ pub struct Model {
     /// `[vocabulary, hidden]`. Its rows are read from the checkpoint as tokens need them.
     pub(crate) embedding: Matrix,
     pub(crate) embedding_scale: f32,
-    /// Each adds `residual_scale * block(norm(x))` to the residual stream `x`.
-    pub(crate) blocks: Vec<Block>,
+    /// Each layer's blocks. A block adds `residual_scale * block(x)` to the residual stream `x`.
+    pub(crate) blocks: Vec<Vec<Block>>,
     pub(crate) residual_scale: f32,
     /// Any scaling of the logits is folded into this gain.
     pub(crate) final_norm: Norm,
     /// `[vocabulary, hidden]`.
     pub(crate) head: Matrix,
+}
+
+#[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant, reason = "a model has few blocks")]
+pub(crate) enum Block {
+    Mixer(Mixer),
+    FeedForward(FeedForward),
+}
+
+impl Block {
+    fn mixer(&self) -> Option<&Mixer> {
+        match self {
+            Self::Mixer(mixer) => Some(mixer),
+            Self::FeedForward(_) => None,
+        }
+    }
+
+    fn feed_forward(&self) -> Option<&FeedForward> {
+        match self {
+            Self::Mixer(_) => None,
+            Self::FeedForward(block) => Some(block),
+        }
+    }
+
+    /// The matrices that stay with the decoder and that every row is multiplied by.
+    pub(crate) fn backbone_products(&self) -> Vec<&Linear> {
+        match self {
+            Self::Mixer(mixer) => mixer.products(),
+            Self::FeedForward(block) => block.router.iter().map(|it| &it.scores).collect(),
+        }
+    }
 }
 
 impl Model {
@@ -83,59 +126,139 @@ impl Model {
         self.head.columns()
     }
 
-    /// The output head's rows for some of the vocabulary. Panics if they are out of range.
-    pub(crate) fn head(&self, tokens: std::ops::Range<usize>) -> Matrix {
-        self.head.slice_rows(tokens)
+    /// The number of layers. Each has a mixer, a feed-forward block, or both.
+    pub fn layer_count(&self) -> usize {
+        self.blocks.len()
     }
 
-    /// The feed-forward layers in order, each with the number of routes that a row takes in it.
+    /// The feed-forward blocks in order, each with the number of routes that a row takes in it.
     pub fn layers(&self) -> impl Iterator<Item = (&ExpertLayer, usize)> {
-        self.blocks.iter().filter_map(|block| match block {
-            Block::FeedForward(block) => Some((&block.experts, block.routes_per_row())),
-            _ => None,
+        self.feed_forward_blocks()
+            .map(|block| (&block.experts, block.routes_per_row()))
+    }
+
+    /// The entries of [`Model::layers`] that lie in these layers.
+    pub fn feed_forwards(&self, layers: Range<usize>) -> Range<usize> {
+        let before = |layer: usize| {
+            let blocks = self.blocks.iter().take(layer).flatten();
+            blocks.filter_map(Block::feed_forward).count()
+        };
+        before(layers.start)..before(layers.end)
+    }
+
+    /// Checks `batch`, and reads its tokens' embeddings.
+    pub fn embed(&self, batch: &Batch) -> Result<Rows> {
+        batch.check()?;
+        let (embedding, vocabulary) = (&self.embedding, self.vocabulary());
+        let mut rows = Rows::zeros(batch.rows(), self.hidden());
+        let tokens = batch.spans.iter().flat_map(|span| &span.tokens);
+        for (row, &id) in rows.values_mut().chunks_mut(self.hidden()).zip(tokens) {
+            let id = id as usize;
+            if id >= vocabulary {
+                return Err(Error::Input(format!(
+                    "token id {id} is outside the vocabulary of {vocabulary}"
+                )));
+            }
+            let stored = embedding.slice_rows(id..id + 1).read()?;
+            embedding.format().decode(&stored, row);
+            row.iter_mut().for_each(|it| *it *= self.embedding_scale);
+        }
+        Ok(rows)
+    }
+
+    /// One layer without its experts' matrices, as `member` of a group holds it. The members divide
+    /// each mixer's heads by `head_shares`, so `&[1.0], 0` gives the whole layer. Nothing is read.
+    pub fn backbone(&self, layer: usize, head_shares: &[f64], member: usize) -> Result<Backbone> {
+        let (share, layers) = (HeadShare::new(head_shares, member)?, self.layer_count());
+        let missing = || Error::Input(format!("there is no layer {layer}: there are {layers}"));
+        let blocks = self.blocks.get(layer).ok_or_else(missing)?;
+        let held = |block: &Block| match block {
+            Block::FeedForward(block) => BackboneBlock::FeedForward(block.routing()),
+            Block::Mixer(mixer) if head_shares.len() == 1 => BackboneBlock::Mixer(mixer.clone()),
+            Block::Mixer(mixer) => {
+                let units = share.units(mixer.units(), layer);
+                BackboneBlock::DividedMixer {
+                    heads: (!units.is_empty()).then(|| mixer.cut(units)),
+                    output_bias: mixer.output().bias.clone(),
+                }
+            }
+        };
+        Backbone::try_from(Description {
+            layer,
+            earlier_feed_forwards: self.feed_forwards(0..layer).end,
+            hidden: self.hidden(),
+            residual_scale: self.residual_scale,
+            blocks: blocks.iter().map(held).collect(),
+            final_norm: (layer + 1 == layers).then(|| self.final_norm.clone()),
         })
     }
 
-    /// The size of the weights that stay with the decoder: all but experts, head and embedding.
+    /// The most members of a group that can each get heads of one mixer.
+    pub fn head_units(&self) -> usize {
+        self.mixer_blocks().map(Mixer::units).max().unwrap_or(1)
+    }
+
+    /// The names of the kinds of mixer that it has, such as `attention` and `mamba2`.
+    pub fn mixers(&self) -> Vec<&'static str> {
+        Vec::from_iter(BTreeSet::from_iter(self.mixer_blocks().map(|it| it.name())))
+    }
+
+    /// The formats of the matrices that devices multiply by.
+    pub fn formats(&self) -> Vec<Format> {
+        let experts = self.layers().flat_map(|(layer, _)| layer.experts());
+        let linears = self
+            .backbone_products()
+            .chain(experts.flat_map(Expert::linears));
+        let matrices = linears.map(|it| &it.weight).chain([&self.head]);
+        Vec::from_iter(BTreeSet::from_iter(matrices.map(Matrix::format)))
+    }
+
+    /// The size of the matrices that stay with the decoder: all but experts, head and embedding.
     pub fn backbone_bytes(&self) -> usize {
-        self.blocks
-            .iter()
-            .flat_map(Block::trunk_linears)
-            .map(|linear| linear.weight.bytes())
-            .sum()
+        self.backbone_products().map(|it| it.weight.bytes()).sum()
     }
 
     /// The decoder's multiplications and additions for the first `tokens` of a sequence.
     pub fn trunk_operations(&self, tokens: usize) -> usize {
-        let linears = self.blocks.iter().flat_map(Block::trunk_linears);
-        let attending = self.blocks.iter().map(|block| match block {
-            Block::Attention(it) => {
-                2 * it.heads * it.head_size * (tokens / 2).min(it.window.unwrap_or(usize::MAX))
-            }
-            _ => 0,
-        });
-        2 * tokens
-            * linears
-                .map(|it| it.weight.shape().values())
-                .chain(attending)
-                .sum::<usize>()
+        let shape = BatchShape {
+            rows: tokens,
+            sequences: 1,
+            context: tokens / 2,
+        };
+        let products = self
+            .backbone_products()
+            .map(|it| Demand::product(it.weight.shape(), tokens));
+        let mixing = self.mixer_blocks().map(|it| it.demand(shape));
+        products.chain(mixing).sum::<Demand>().operations as usize
     }
 
     /// The size of one page of the KV cache, over all layers.
     pub fn page_bytes(&self) -> usize {
-        let values = self.blocks.iter().map(|block| match block {
-            Block::Attention(block) => 2 * block.kv_heads * block.head_size,
-            _ => 0,
-        });
-        values.sum::<usize>() * PAGE_TOKENS * size_of::<half::f16>()
+        self.mixer_blocks().map(|it| it.page_bytes()).sum()
     }
 
     /// The size of one sequence's recurrent state, over all layers. Zero for most families.
     pub fn state_bytes(&self) -> usize {
-        let values = self.blocks.iter().map(|block| match block {
-            Block::Mamba(block) => block.state_values(),
-            _ => 0,
-        });
-        values.sum::<usize>() * size_of::<f32>()
+        self.mixer_blocks().map(|it| it.state_bytes()).sum()
+    }
+
+    /// The output head's rows for some of the vocabulary. Panics if they are out of range.
+    pub(crate) fn head(&self, tokens: Range<usize>) -> Matrix {
+        self.head.slice_rows(tokens)
+    }
+
+    pub(crate) fn mixer_blocks(&self) -> impl Iterator<Item = &Mixer> {
+        self.blocks.iter().flatten().filter_map(Block::mixer)
+    }
+
+    pub(crate) fn feed_forward_blocks(&self) -> impl Iterator<Item = &FeedForward> {
+        self.blocks.iter().flatten().filter_map(Block::feed_forward)
+    }
+
+    pub(crate) fn backbone_products(&self) -> impl Iterator<Item = &Linear> {
+        self.blocks
+            .iter()
+            .flatten()
+            .flat_map(Block::backbone_products)
     }
 }

@@ -11,19 +11,12 @@ use crate::{
 };
 
 fn attention(case: &str, changes: Value) -> Vec<Attention> {
-    let blocks = open(edited(case, changes).path())
-        .unwrap()
-        .blocks
-        .into_iter();
-    blocks
-        .filter_map(|b| {
-            if let Block::Attention(block) = b {
-                Some(block)
-            } else {
-                None
-            }
-        })
-        .collect()
+    let model = open(edited(case, changes).path()).unwrap();
+    let attention = |mixer: &Mixer| match mixer {
+        Mixer::Attention(attention) => Some(attention.clone()),
+        _ => None,
+    };
+    model.mixer_blocks().filter_map(attention).collect()
 }
 
 fn random(case: &str, changes: Value, quantize: Option<Format>) -> Result<Model> {
@@ -287,9 +280,7 @@ fn rows_that_a_block_does_not_divide_take_the_next_format() {
     ] {
         let sizes = json!({"hidden_size": 256, "intermediate_size": width});
         let model = random("mixtral", sizes, Some(asked)).unwrap();
-        let Block::FeedForward(block) = &model.blocks[1] else {
-            panic!()
-        };
+        let block = model.feed_forward_blocks().next().unwrap();
         let expert = &block.experts.experts()[0];
         assert_eq!(
             [expert.up.weight.format(), expert.down.weight.format()],

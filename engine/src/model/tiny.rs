@@ -1,28 +1,33 @@
 //! A model that needs no file, for tests of all that lies around the arithmetic.
 
-use super::{Attention, Block, FeedForward, Model, Norm, Rope, Router, Scoring};
+use super::{Attention, Block, FeedForward, Mixer, Model, Norm, Rope, Router, Scoring};
 use crate::{
     error::Result,
     grouped::{Activation, Expert, ExpertLayer},
     weights::{Format, Linear, Matrix},
 };
 
-const LAYERS: usize = 2;
+const LAYERS: usize = 4;
 const HIDDEN: usize = 32;
-const HEAD_SIZE: usize = 16;
+const HEADS: usize = 4;
+const KV_HEADS: usize = 2;
+const HEAD_SIZE: usize = 8;
 const EXPERTS: usize = 4;
 const WIDTH: usize = 64;
 const CONTEXT: usize = 4096;
 
 impl Model {
     /// A mixture of experts with made-up weights, the same every time, and no stop token but
-    /// `stop_token`. Its experts have down biases, so a wrong post-reduce term shows.
+    /// `stop_token`. Its experts and its attention have output biases, so a wrong post-reduce
+    /// term shows.
     pub fn tiny(vocabulary: usize, stop_token: u32) -> Result<Self> {
         let mut weights = Weights { seed: 0 };
         let mut blocks = Vec::new();
         for _ in 0..LAYERS {
-            blocks.push(Block::Attention(weights.attention()?));
-            blocks.push(Block::FeedForward(weights.feed_forward()?));
+            blocks.push(vec![
+                Block::Mixer(Mixer::Attention(weights.attention()?)),
+                Block::FeedForward(weights.feed_forward()?),
+            ]);
         }
         Ok(Self {
             family: "tiny",
@@ -65,35 +70,33 @@ impl Weights {
 
     fn attention(&mut self) -> Result<Attention> {
         let frequency = |pair| 1e4_f32.powf(-2.0 * pair as f32 / HEAD_SIZE as f32);
+        let linears = [
+            self.matrix(HEADS * HEAD_SIZE, HIDDEN)?.into(),
+            self.matrix(KV_HEADS * HEAD_SIZE, HIDDEN)?.into(),
+            self.matrix(KV_HEADS * HEAD_SIZE, HIDDEN)?.into(),
+            self.biased(HIDDEN, HEADS * HEAD_SIZE)?,
+        ];
         Ok(Attention {
-            norm: norm(),
-            query: self.matrix(HIDDEN, HIDDEN)?.into(),
-            key: self.matrix(HEAD_SIZE, HIDDEN)?.into(),
-            value: self.matrix(HEAD_SIZE, HIDDEN)?.into(),
-            output: self.matrix(HIDDEN, HIDDEN)?.into(),
-            heads: HIDDEN / HEAD_SIZE,
-            kv_heads: 1,
-            head_size: HEAD_SIZE,
-            scale: (HEAD_SIZE as f32).sqrt().recip(),
-            query_key_norms: None,
             rope: Some(Rope {
                 frequencies: (0..HEAD_SIZE / 2).map(frequency).collect(),
                 magnitude: 1.0,
             }),
-            window: None,
-            sinks: None,
+            ..Attention::new(norm(), linears, HEAD_SIZE)
+        })
+    }
+
+    fn biased(&mut self, rows: usize, columns: usize) -> Result<Linear> {
+        Ok(Linear {
+            bias: Some(self.matrix(1, rows)?.to_values()?),
+            weight: self.matrix(rows, columns)?,
         })
     }
 
     fn expert(&mut self) -> Result<Expert> {
-        let bias = Some(self.matrix(1, HIDDEN)?.to_values()?);
         Ok(Expert {
             gate: Some(self.matrix(WIDTH, HIDDEN)?.into()),
             up: self.matrix(WIDTH, HIDDEN)?.into(),
-            down: Linear {
-                weight: self.matrix(HIDDEN, WIDTH)?,
-                bias,
-            },
+            down: self.biased(HIDDEN, WIDTH)?,
         })
     }
 

@@ -1,11 +1,11 @@
 //! The one function that says where an operation runs.
 
 use super::{
-    DataflowPolicy::{self, *},
     DecisionReason::{self, *},
     OpComplexity, Processor, Profile,
-    costs::Demand,
+    costs::FamilyDemand,
 };
+use crate::device::DataflowPolicy::{self, *};
 
 /// Below this many rows, the CPU has read the weights by the time that they could be sent.
 pub(super) const SMALL_BATCH: usize = 16;
@@ -18,8 +18,8 @@ pub(super) struct Operation<'a> {
     /// Where the neighbour runs that it cannot be parted from.
     pub fused_with: Option<Processor>,
     /// What it would ask of the CPU, and of the GPU with the transfers.
-    pub on_cpu: &'a [Demand],
-    pub on_gpu: &'a [Demand],
+    pub on_cpu: &'a [FamilyDemand],
+    pub on_gpu: &'a [FamilyDemand],
 }
 
 /// Where an operation's weights lie or, if it has none, its inputs.
@@ -84,7 +84,10 @@ mod tests {
     use Processor::*;
 
     use super::*;
-    use crate::placement::{Cost, Measurement, ProviderOperationFamily::Upload};
+    use crate::{
+        cost::Cost,
+        placement::{Measurement, ProviderOperationFamily::Upload},
+    };
 
     #[test]
     fn reasons_are_asked_in_order() {
@@ -141,7 +144,7 @@ mod tests {
                 dataflow,
                 reason,
             ) = case;
-            let demands = &[Demand::on_rows(Upload, 0)];
+            let demands = &[FamilyDemand::on_rows(Upload, 0)];
             let operation = Operation {
                 rows,
                 complexity,

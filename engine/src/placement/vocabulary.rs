@@ -51,15 +51,6 @@ pub enum DecisionReason {
     Disabled,
 }
 
-/// Which operand stays in place while the other streams past.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum DataflowPolicy {
-    /// Accumulators stay while the weights pass once.
-    OutputStationary,
-    /// Weights stay while the rows pass.
-    WeightStationary,
-}
-
 /// Which of a machine's two devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -83,17 +74,6 @@ impl OpComplexity {
             Self::Low => 100_000_000,
             Self::Medium => 100_000,
             Self::High => 10_000,
-        }
-    }
-}
-
-impl DataflowPolicy {
-    /// One row's sums stay in registers while the weights pass. More rows pass each block of weights.
-    pub(crate) fn on_cpu(rows: usize) -> Self {
-        if rows == 1 {
-            Self::OutputStationary
-        } else {
-            Self::WeightStationary
         }
     }
 }

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::Piece;
-use crate::grouped::ExpertLayer;
+use crate::grouped::{ExpertLayer, Piece};
 
 /// How a layer is cut.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,9 +1,11 @@
 //! Who computes what.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use super::{ExpertCut, Part, Workload, divide::Dealer};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 
 /// The few numbers from which a plan follows.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,7 +18,7 @@ pub struct Division {
     pub head: Option<usize>,
 }
 
-/// A part of a stage and the rank that computes it.
+/// A part of a unit and the rank that computes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Assignment {
     /// The rank's index.
@@ -27,50 +29,69 @@ pub struct Assignment {
 
 /// Has each column of each layer, and each token of the head, computed by exactly one rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Plan {
-    stages: Vec<Vec<Assignment>>,
+pub struct ExpertPlan {
+    units: Vec<Vec<Assignment>>,
 }
 
-impl Plan {
+impl ExpertPlan {
     /// Divides `workload`.
     pub fn new(workload: &Workload, division: &Division) -> Result<Self> {
+        Self::over(workload, 0..workload.units(), division).map(Self::from_units)
+    }
+
+    /// The plan with these assignments for each unit, which are in rank order.
+    pub fn from_units(units: Vec<Vec<Assignment>>) -> Self {
+        Self { units }
+    }
+
+    /// Divides only some `units` of `workload`, and gives the assignments of each.
+    pub fn over(
+        workload: &Workload,
+        units: Range<usize>,
+        division: &Division,
+    ) -> Result<Vec<Vec<Assignment>>> {
+        ensure(
+            units.end <= workload.units(),
+            format_args!(
+                "there are {} units to divide, not {units:?}",
+                workload.units()
+            ),
+        )?;
         let mut dealer = dealer(&division.shares)?;
-        let stage = |stage| match (workload.whole(stage), division.head) {
+        let assign = |unit| match (workload.whole(unit), division.head) {
             (part @ Part::Tokens(_), Some(rank)) => Ok(vec![Assignment { rank, part }]),
-            (part, _) => deal(workload, stage, &part, division, &mut dealer),
+            (part, _) => deal(workload, unit, &part, division, &mut dealer),
         };
-        Ok(Self {
-            stages: (0..workload.stages()).map(stage).collect::<Result<_>>()?,
-        })
+        units.map(assign).collect()
     }
 
     /// This plan with the parts of the `lost` ranks divided by `heirs`, who keep what they have.
     pub fn without(&self, workload: &Workload, lost: &[usize], heirs: &Division) -> Result<Self> {
         let mut dealer = dealer(&heirs.shares)?;
-        let mut stages = self.stages.clone();
-        for (stage, assignments) in stages.iter_mut().enumerate() {
+        let mut units = self.units.clone();
+        for (unit, assignments) in units.iter_mut().enumerate() {
             let orphans: Vec<_> = assignments
                 .extract_if(.., |a| lost.contains(&a.rank))
                 .collect();
             for orphan in orphans {
-                assignments.extend(deal(workload, stage, &orphan.part, heirs, &mut dealer)?);
+                assignments.extend(deal(workload, unit, &orphan.part, heirs, &mut dealer)?);
             }
             assignments.sort_by_key(|assignment| assignment.rank);
         }
-        Ok(Self { stages })
+        Ok(Self { units })
     }
 
-    /// Each stage's assignments, in rank order.
-    pub fn stages(&self) -> &[Vec<Assignment>] {
-        &self.stages
+    /// Each unit's assignments, in rank order.
+    pub fn units(&self) -> &[Vec<Assignment>] {
+        &self.units
     }
 
     /// The size of each of `ranks` ranks' shards.
     pub fn bytes(&self, workload: &Workload, ranks: usize) -> Vec<u64> {
         let mut bytes = vec![0; ranks];
-        for (stage, assignments) in self.stages.iter().enumerate() {
+        for (unit, assignments) in self.units.iter().enumerate() {
             for Assignment { rank, part } in assignments {
-                bytes[*rank] += workload.bytes(stage, part);
+                bytes[*rank] += workload.bytes(unit, part);
             }
         }
         bytes
@@ -89,14 +110,14 @@ fn dealer(shares: &[f64]) -> Result<Dealer> {
 
 fn deal(
     workload: &Workload,
-    stage: usize,
+    unit: usize,
     part: &Part,
     division: &Division,
     dealer: &mut Dealer,
 ) -> Result<Vec<Assignment>> {
     let parts: Vec<_> = match part {
         Part::Pieces(pieces) => {
-            let dealt = dealer.pieces(workload.layer(stage)?, pieces, division.split);
+            let dealt = dealer.pieces(workload.layer(unit)?, pieces, division.split);
             let held = dealt
                 .into_iter()
                 .enumerate()
@@ -142,13 +163,13 @@ mod tests {
         Workload::of_layers(vec![layer.unwrap(); layers])
     }
 
-    fn assert_covers_once(plan: &Plan, workload: &Workload, seed: u64) {
-        for (stage, assignments) in plan.stages().iter().enumerate() {
-            let experts = workload.layer(stage).unwrap().experts();
+    fn assert_covers_once(plan: &ExpertPlan, workload: &Workload, seed: u64) {
+        for (unit, assignments) in plan.units().iter().enumerate() {
+            let experts = workload.layer(unit).unwrap().experts();
             let mut counts: Vec<_> = experts.iter().map(|e| vec![0; e.width()]).collect();
             for Assignment { part, .. } in assignments {
                 workload
-                    .weights(stage, part)
+                    .weights(unit, part)
                     .expect("pieces are aligned and of different experts");
                 let Part::Pieces(pieces) = part else {
                     panic!("a layer has no tokens")
@@ -187,7 +208,7 @@ mod tests {
                 split,
                 head: None,
             };
-            let plan = Plan::new(&workload, &division).unwrap();
+            let plan = ExpertPlan::new(&workload, &division).unwrap();
             assert_covers_once(&plan, &workload, seed);
 
             division.shares[0] = 0.0;
@@ -201,7 +222,7 @@ mod tests {
                     .zip(idle)
                     .all(|(&b, idle)| !idle || b == 0)
             );
-            for (before, after) in plan.stages().iter().zip(after.stages()) {
+            for (before, after) in plan.units().iter().zip(after.units()) {
                 assert!(
                     before
                         .iter()
@@ -220,7 +241,9 @@ mod tests {
             split: ExpertCut::Slices,
             head: None,
         };
-        let bytes = Plan::new(&workload, &division).unwrap().bytes(&workload, 5);
+        let bytes = ExpertPlan::new(&workload, &division)
+            .unwrap()
+            .bytes(&workload, 5);
         for (bytes, share) in bytes.iter().zip(shares) {
             assert!((*bytes as f64 / workload.total_bytes() as f64 - share / 10.0).abs() < 0.006);
         }
@@ -240,7 +263,7 @@ mod tests {
                 split: ExpertCut::Slices,
                 head: None,
             };
-            assert!(Plan::new(&workload(Format::F32, 1, &[4]), &division).is_err());
+            assert!(ExpertPlan::new(&workload(Format::F32, 1, &[4]), &division).is_err());
         }
     }
 }

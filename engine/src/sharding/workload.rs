@@ -2,24 +2,23 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::Piece;
 use crate::{
     error::{Error, Result},
-    grouped::{ExpertLayer, GroupedOperationRequirement, LayerShard},
+    grouped::{ExpertLayer, GroupedOperationRequirement, LayerShard, Piece},
     model::Model,
     weights::{Format, Matrix},
 };
 
 /// Layers of experts, and perhaps the model that they belong to.
 ///
-/// Each layer is a *stage*, and a model's output head is one more, the last.
+/// Each layer is a *unit*, and a model's output head is one more, the last.
 #[derive(Clone, Debug)]
 pub struct Workload {
     layers: Vec<(ExpertLayer, usize)>,
     model: Option<Arc<Model>>,
 }
 
-/// Some of one stage.
+/// Some of one unit.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Part {
     /// Pieces of different experts of a layer.
@@ -82,24 +81,24 @@ impl Workload {
             .ok_or_else(missing)
     }
 
-    /// The number of stages.
-    pub fn stages(&self) -> usize {
+    /// The number of units.
+    pub fn units(&self) -> usize {
         self.layers.len() + usize::from(self.model.is_some())
     }
 
-    /// All of a stage.
-    pub fn whole(&self, stage: usize) -> Part {
-        match self.layers.get(stage) {
+    /// All of a unit.
+    pub fn whole(&self, unit: usize) -> Part {
+        match self.layers.get(unit) {
             Some((layer, _)) => Part::Pieces(layer.pieces()),
             None => Part::Tokens(0..self.model.as_ref().map_or(0, |model| model.vocabulary())),
         }
     }
 
     /// The weights of a part, not yet read.
-    pub fn weights(&self, stage: usize, part: &Part) -> Result<ShardWeights> {
+    pub fn weights(&self, unit: usize, part: &Part) -> Result<ShardWeights> {
         match (part, &self.model) {
             (Part::Pieces(pieces), _) => {
-                self.layer(stage)?.parcel(pieces).map(ShardWeights::Experts)
+                self.layer(unit)?.parcel(pieces).map(ShardWeights::Experts)
             }
             (Part::Tokens(tokens), Some(model)) => {
                 Ok(ShardWeights::Head(model.head(tokens.clone())))
@@ -109,9 +108,9 @@ impl Workload {
     }
 
     /// The size of a part's weights.
-    pub fn bytes(&self, stage: usize, part: &Part) -> u64 {
+    pub fn bytes(&self, unit: usize, part: &Part) -> u64 {
         let bytes = match part {
-            Part::Pieces(pieces) => pieces.iter().map(|p| self.layers[stage].0.bytes(p)).sum(),
+            Part::Pieces(pieces) => pieces.iter().map(|p| self.layers[unit].0.bytes(p)).sum(),
             Part::Tokens(tokens) => self
                 .model
                 .iter()
@@ -121,10 +120,10 @@ impl Workload {
         usize::try_into(bytes).unwrap_or(u64::MAX)
     }
 
-    /// The size of all stages.
+    /// The size of all units.
     pub fn total_bytes(&self) -> u64 {
-        (0..self.stages())
-            .map(|stage| self.bytes(stage, &self.whole(stage)))
+        (0..self.units())
+            .map(|unit| self.bytes(unit, &self.whole(unit)))
             .sum()
     }
 
@@ -146,15 +145,6 @@ impl Workload {
             .collect::<std::collections::BTreeSet<_>>()
             .into_iter()
             .collect()
-    }
-}
-
-impl ExpertLayer {
-    /// The size of a piece's weights.
-    #[doc(hidden)]
-    pub fn bytes(&self, piece: &Piece) -> usize {
-        let expert = &self.experts()[piece.expert];
-        expert.bytes() * piece.columns.len() / expert.width().max(1)
     }
 }
 

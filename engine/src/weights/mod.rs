@@ -2,8 +2,10 @@
 
 mod codecs;
 mod format;
+mod gather;
 mod matrix;
 mod random;
+pub(crate) mod shape_only;
 #[cfg(test)]
 mod tests;
 mod views;

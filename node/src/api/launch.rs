@@ -83,7 +83,7 @@ impl Builder {
         let builder = self.clone();
         let loaded = executor.aside(move || builder.open()).await?;
         let workload = loaded.workload.clone();
-        let model = serde_json::json!([loaded.name, workload.stages(), workload.total_bytes()]);
+        let model = serde_json::json!([loaded.name, workload.units(), workload.total_bytes()]);
         let habits = hardware
             .cache
             .map(|folder| Record::new(&folder.join("usage"), &model));

@@ -16,6 +16,7 @@ use crate::{Result, protocol::Precision, rank::Held};
 const PIPELINE_ROWS: usize = 192;
 
 /// Where the decoder's own work on a batch has come to.
+#[allow(clippy::large_enum_variant, reason = "there is one for each step")]
 enum Pause {
     Layer {
         step: Step,
@@ -44,6 +45,8 @@ pub(super) async fn forward(
     batch: Batch,
 ) -> Result<Rows> {
     let (table, executor) = (exchanger.table, &exchanger.setup.home.executor);
+    let model = exchanger.setup.workload.model().cloned();
+    let model = model.expect("a decoder has a model");
     let pipelined = batch.rows() >= PIPELINE_ROWS && table.is_networked();
     let mut batches = if pipelined {
         batch.halves().to_vec()
@@ -57,10 +60,14 @@ pub(super) async fn forward(
     loop {
         let table = table.clone();
         let pause = if let Some(batch) = batches.next() {
-            let (decoder, rows) = (decoder.clone(), batch.rows());
+            let (decoder, model, rows) = (decoder.clone(), model.clone(), batch.rows());
             executor
                 .compute(rows, move || {
-                    advance(decoder.begin(&batch)?, &table, pipelined)
+                    advance(
+                        decoder.begin(&batch, model.embed(&batch)?)?,
+                        &table,
+                        pipelined,
+                    )
                 })
                 .await?
         } else if let Some(Lane {
@@ -107,7 +114,6 @@ pub(super) async fn forward(
             Pause::Done => {}
         }
     }
-    let model = decoder.model();
     if outputs.is_empty() {
         return Ok(Rows::zeros(0, model.vocabulary()));
     }
@@ -138,6 +144,7 @@ fn advance(mut step: Step, table: &Arc<Table>, pipelined: bool) -> Result<Pause>
                 _ => Pause::Head(step.final_rows()?),
             },
             Stop::Done => Pause::Done,
+            Stop::Mixer | Stop::End => unreachable!("the decoder has the whole model"),
         });
     }
 }

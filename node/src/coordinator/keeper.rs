@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt, future::join_all, stream::FuturesOrdered};
-use partita_engine::{Assignment, Division, Offload, Plan};
+use partita_engine::{Assignment, Division, ExpertPlan, Offload};
 use tokio::sync::watch;
 
 use super::{
@@ -19,7 +19,7 @@ const STAGES_IN_FLIGHT: usize = 2;
 /// The plan for the fullest cluster seen. Losses are patched over it, so a return moves little.
 struct Home {
     division: Division,
-    plan: Plan,
+    plan: ExpertPlan,
     present: Vec<bool>,
 }
 
@@ -36,7 +36,7 @@ impl Keeper {
     pub(super) fn new(roster: Roster) -> Self {
         let table = Table {
             epoch: 0,
-            stages: vec![Vec::new(); roster.setup.workload.stages()],
+            stages: vec![Vec::new(); roster.setup.workload.units()],
         };
         let routing = Routing {
             table: watch::Sender::new(Err(Error::Stopped)),
@@ -94,7 +94,7 @@ impl Keeper {
         Ok(())
     }
 
-    pub(super) async fn target(&mut self) -> Result<Plan> {
+    pub(super) async fn target(&mut self) -> Result<ExpertPlan> {
         let ranks = self.roster.candidates();
         let present: Vec<_> = ranks.iter().map(|rank| rank.absence.is_none()).collect();
         let knows_all = |home: &Arc<Home>| {
@@ -134,7 +134,7 @@ impl Keeper {
     }
 
     /// Says `false` if the roster changed on the way. Loads in flight are never abandoned.
-    async fn move_to(&mut self, plan: &Plan) -> Result<bool> {
+    async fn move_to(&mut self, plan: &ExpertPlan) -> Result<bool> {
         let Self {
             roster,
             table,
@@ -153,15 +153,15 @@ impl Keeper {
         let (mut moves, mut next) = (FuturesOrdered::new(), 0);
         let (mut arrived, mut done, total) = (0, 0, workload.total_bytes());
         loop {
-            while moves.len() < STAGES_IN_FLIGHT && next < workload.stages() && !roster.has_news() {
+            while moves.len() < STAGES_IN_FLIGHT && next < workload.units() && !roster.has_news() {
                 let held = table.stages[next].clone();
                 moves.push_back(
-                    fill(roster, next, (&plan.stages()[next], &spills[next]), held).boxed(),
+                    fill(roster, next, (&plan.units()[next], &spills[next]), held).boxed(),
                 );
                 next += 1;
             }
             let Some(filled) = moves.next().await else {
-                return Ok(arrived == workload.stages());
+                return Ok(arrived == workload.units());
             };
             if filled.is_err() {
                 moves.by_ref().count().await;

@@ -63,7 +63,16 @@ impl Lodging {
                 sequences: states,
                 ..
             } = capacity;
-            let gpu_bytes = GpuBudget::decoder_bytes(model, pages, states)
+            let layer_bytes = |layer| {
+                Ok(GpuBudget::backbone_bytes(
+                    &model.backbone(layer, &[1.0], 0)?,
+                    pages,
+                    states,
+                ))
+            };
+            let gpu_bytes = (0..model.layer_count())
+                .map(layer_bytes)
+                .sum::<Result<u64>>()?
                 + budget.step_bytes(workload, capacity.rows(), true);
             if let Some(left) = budget.usable().checked_sub(gpu_bytes) {
                 let roomy = left >= experts + capacity.bytes;

@@ -50,7 +50,13 @@ impl Running {
         // A model that cannot fit is refused before anything is read.
         keeper.target().await?;
         let (placer, model) = (setup.home.placer.clone(), setup.workload.model().cloned());
-        let load = move |(model, lodging): (_, Lodging)| placer.load_decoder(&model, lodging.site);
+        let load = move |(model, lodging): (Arc<partita_engine::Model>, Lodging)| {
+            let mut loader = placer.begin_decoder(lodging.site);
+            for layer in 0..model.layer_count() {
+                loader.push(&model.backbone(layer, &[1.0], 0)?)?;
+            }
+            loader.finish()
+        };
         let lodged = model.zip(setup.lodging);
         let trunk = move || Ok(lodged.map(load).transpose()?);
         let load = async { tokio::try_join!(setup.home.executor.aside(trunk), keeper.settle()) };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use partita_engine::{Division, GpuBudget, GroupedOperationRequirement, MAX_STEP_ROWS, Plan};
+use partita_engine::{Division, ExpertPlan, GpuBudget, GroupedOperationRequirement, MAX_STEP_ROWS};
 use tokio::sync::mpsc;
 
 use super::{
@@ -211,7 +211,7 @@ impl Roster {
         &self,
         ranks: Vec<Candidate>,
         remember: bool,
-    ) -> Result<(Division, Plan)> {
+    ) -> Result<(Division, ExpertPlan)> {
         let setup = self.setup.clone();
         let choose = move || {
             let (workload, ranks) = (&setup.workload, &ranks);

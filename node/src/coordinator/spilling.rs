@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use partita_engine::{ExpertStatistics, GpuBudget, Offload, Plan};
+use partita_engine::{ExpertPlan, ExpertStatistics, GpuBudget, Offload};
 
 use super::{Roster, Setup, table::Table};
 use crate::{Result, records::Record};
@@ -67,7 +67,11 @@ pub(super) async fn keep_habits_regularly(setup: Arc<Setup>) {
 
 /// The spill of each assignment of `plan`. Those that `table` serves already stay as they are, and
 /// the others share what they leave of each GPU.
-pub(super) fn spills(roster: &Roster, table: &Table, plan: &Plan) -> Result<Vec<Vec<Offload>>> {
+pub(super) fn spills(
+    roster: &Roster,
+    table: &Table,
+    plan: &ExpertPlan,
+) -> Result<Vec<Vec<Offload>>> {
     let Setup {
         workload,
         habits,
@@ -75,7 +79,7 @@ pub(super) fn spills(roster: &Roster, table: &Table, plan: &Plan) -> Result<Vec<
         ..
     } = &*roster.setup;
     let mut spills: Vec<_> = plan
-        .stages()
+        .units()
         .iter()
         .map(|it| vec![Offload::default(); it.len()])
         .collect();
@@ -85,7 +89,7 @@ pub(super) fn spills(roster: &Roster, table: &Table, plan: &Plan) -> Result<Vec<
         };
         let (mut room, mut places, mut parts) = (roster.gpu_room(member), Vec::new(), Vec::new());
         let mut spilt = false;
-        for (stage, assignments) in plan.stages().iter().enumerate() {
+        for (stage, assignments) in plan.units().iter().enumerate() {
             for (index, wanted) in assignments
                 .iter()
                 .enumerate()

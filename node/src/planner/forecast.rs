@@ -1,6 +1,6 @@
 //! The cost model: how long a plan takes to decode a token and to prefill a prompt.
 
-use partita_engine::{Assignment, Cost, ExpertLayer, Part, Piece, Plan, Speeds, Workload};
+use partita_engine::{Assignment, Cost, ExpertLayer, ExpertPlan, Part, Piece, Speeds, Workload};
 use rand::{SeedableRng, rngs::ChaCha8Rng, seq::index::sample};
 
 use super::{Candidate, Speed, fill::Vessel};
@@ -79,7 +79,7 @@ impl<'a> Forecaster<'a> {
         }
     }
 
-    pub(crate) fn forecast(&self, plan: &Plan) -> Forecast {
+    pub(crate) fn forecast(&self, plan: &ExpertPlan) -> Forecast {
         let trunk = self.trunk();
         let mut whole = Times {
             decode: trunk.decode,
@@ -91,10 +91,10 @@ impl<'a> Forecaster<'a> {
         let on_gpu =
             |(rank, held): (&Candidate, u64)| rank.gpu_room.min(held) as f64 / held.max(1) as f64;
         let on_gpu = &Vec::from_iter(self.ranks.iter().zip(held).map(on_gpu));
-        for (stage, assignments) in plan.stages().iter().enumerate() {
+        for (stage, assignments) in plan.units().iter().enumerate() {
             let (prefill, decodes) = self.errands(stage, assignments, rng);
             // The decoder attends to one half of a prompt while the ranks work on the other.
-            let attention = trunk.prefill / plan.stages().len() as f64;
+            let attention = trunk.prefill / plan.units().len() as f64;
             whole.prefill += self.exchange(&prefill, on_gpu, attention, |r, time| {
                 ranks[r].prefill += time
             });

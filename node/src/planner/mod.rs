@@ -6,7 +6,7 @@ mod remembered;
 
 use fill::{Vessel, fill};
 pub(crate) use forecast::{Forecaster, PROMPT_TOKENS};
-use partita_engine::{Division, ExpertCut, Plan, Speeds, Workload};
+use partita_engine::{Division, ExpertCut, ExpertPlan, Speeds, Workload};
 pub(crate) use remembered::Remembered;
 
 use crate::{Error, Result, member::LinkSpeed};
@@ -44,12 +44,12 @@ pub(crate) struct Planner<'a> {
 
 impl Planner<'_> {
     /// The fastest division that fits, or `previous` if that fits and is nearly as fast.
-    pub(crate) fn choose(&self, previous: Option<Division>) -> Result<(Division, Plan)> {
+    pub(crate) fn choose(&self, previous: Option<Division>) -> Result<(Division, ExpertPlan)> {
         self.check_total()?;
         let forecaster = Forecaster::new(self.workload, self.ranks);
         let mut refusal = None;
         let mut weigh = |division: Division, handicap: f64| {
-            let plan = self.fitting(Plan::new(self.workload, &division).map_err(Error::from));
+            let plan = self.fitting(ExpertPlan::new(self.workload, &division).map_err(Error::from));
             let plan = plan
                 .map_err(|cause| refusal = refusal.take().or(Some(cause)))
                 .ok()?;
@@ -74,7 +74,7 @@ impl Planner<'_> {
     }
 
     /// `plan` with the parts of absent ranks divided among the others, which keep what they have.
-    pub(crate) fn cover(&self, division: &Division, plan: &Plan) -> Result<Plan> {
+    pub(crate) fn cover(&self, division: &Division, plan: &ExpertPlan) -> Result<ExpertPlan> {
         let held = plan.bytes(self.workload, self.ranks.len());
         let absent = |&seat: &usize| self.ranks[seat].absence.is_some();
         let lost: Vec<_> = (0..self.ranks.len()).filter(absent).collect();
@@ -172,7 +172,7 @@ impl Planner<'_> {
         divisions
     }
 
-    fn fitting(&self, plan: Result<Plan>) -> Result<Plan> {
+    fn fitting(&self, plan: Result<ExpertPlan>) -> Result<ExpertPlan> {
         let plan = plan?;
         let held = plan.bytes(self.workload, self.ranks.len());
         match self

@@ -19,7 +19,7 @@ impl Remembered {
             .iter()
             .map(|r| (&r.name, r.share, r.absence.is_none()))
             .collect();
-        let identity = serde_json::json!([workload.stages(), workload.total_bytes(), seats]);
+        let identity = serde_json::json!([workload.units(), workload.total_bytes(), seats]);
         Self {
             record: Record::new(folder, &identity),
             ranks: ranks.len(),

@@ -171,7 +171,7 @@ fn survivors_inherit_within_their_memory_and_spares_come_last() {
         split: ExpertCut::Slices,
         head: None,
     };
-    let plan = Plan::new(workload, &division).unwrap();
+    let plan = ExpertPlan::new(workload, &division).unwrap();
     let lost = Candidate {
         absence: Some("gone".into()),
         ..Default::default()

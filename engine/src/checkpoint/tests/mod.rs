@@ -13,7 +13,7 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Block, Linear, Model, OpenOptions, Result};
+use crate::{Linear, Model, OpenOptions, Result};
 
 pub(crate) fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures")
@@ -67,13 +67,13 @@ pub(crate) fn edited(case: &str, changes: Value) -> TempDir {
 
 /// Every matrix of a model, with its bias.
 pub(crate) fn linears(model: &Model) -> Vec<Linear> {
-    let trunk = model.blocks.iter().flat_map(Block::trunk_linears);
+    let backbone = model.backbone_products();
     let experts = model
         .layers()
         .flat_map(|(layer, _)| layer.experts())
         .flat_map(|e| e.linears());
     let tables = [&model.embedding, &model.head].map(|matrix| matrix.clone().into());
-    trunk.chain(experts).cloned().chain(tables).collect()
+    backbone.chain(experts).cloned().chain(tables).collect()
 }
 
 pub(crate) fn values(model: &Model) -> Vec<(Vec<f32>, Option<Vec<f32>>)> {

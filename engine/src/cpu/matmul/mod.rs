@@ -34,7 +34,10 @@ use super::{
     simd::{CACHE_LINE, Cache, Isa, LINE, Line, prefetch},
     tasks::{Core, take},
 };
-use crate::{device::Strips, placement::DataflowPolicy, weights::Shape};
+use crate::{
+    device::{DataflowPolicy, Strips},
+    weights::Shape,
+};
 
 /// Enough rows to repay unpacking the weights, and few enough to stay in a core's own cache.
 pub(super) const SLAB_ROWS: usize = 96;

@@ -82,15 +82,15 @@ impl Kernel {
             Self::Measure => shaders!("products/measure"),
             Self::Unstrip => shaders!("products/unstrip"),
             Self::Prepare => shaders!("products/prepare"),
-            Self::Add => shaders!("trunk/add"),
+            Self::Add => shaders!("products/add"),
             Self::Route => shaders!("library/router", "products/route"),
-            Self::Store => shaders!("trunk/heads", "trunk/store"),
-            Self::Attend => shaders!("trunk/heads", "trunk/attend"),
-            Self::AttendTiles => shaders!("trunk/heads", "trunk/attend_tiles"),
-            Self::Merge => shaders!("trunk/merge"),
-            Self::MambaConvolve => shaders!("trunk/mamba", "trunk/mamba_convolve"),
-            Self::MambaScan => shaders!("trunk/mamba", "trunk/mamba_scan"),
-            Self::MambaNorm => shaders!("trunk/mamba", "trunk/mamba_norm"),
+            Self::Store => shaders!("mixers/heads", "mixers/store"),
+            Self::Attend => shaders!("mixers/heads", "mixers/attend"),
+            Self::AttendTiles => shaders!("mixers/heads", "mixers/attend_tiles"),
+            Self::Merge => shaders!("mixers/merge"),
+            Self::MambaConvolve => shaders!("mixers/mamba", "mixers/mamba_convolve"),
+            Self::MambaScan => shaders!("mixers/mamba", "mixers/mamba_scan"),
+            Self::MambaNorm => shaders!("mixers/mamba", "mixers/mamba_norm"),
         }
     }
 

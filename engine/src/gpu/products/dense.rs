@@ -6,8 +6,9 @@ use super::{
     shapes::{Stream, Tile, dense_dataflow},
 };
 use crate::{
-    device::ResidentHead,
+    device::{DataflowPolicy, ResidentHead},
     error::Result,
+    footprint::LOGIT_BYTES,
     gpu::{
         context::Gpu,
         kernels::{Formats, Kernel},
@@ -15,7 +16,6 @@ use crate::{
     },
     grouped::Rows,
     limits::MAX_STEP_ROWS,
-    placement::{DataflowPolicy, LOGIT_BYTES},
     weights::Linear,
 };
 

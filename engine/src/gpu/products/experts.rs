@@ -8,6 +8,7 @@ use super::{
     shapes::{Stream, Tile, grouped_dataflow},
 };
 use crate::{
+    device::DataflowPolicy,
     device::{Accelerator, ResidentShard, Share},
     error::{Error, Result},
     gpu::{
@@ -16,7 +17,6 @@ use crate::{
         work::{CHUNK, Scratch, Work, padded, slabs},
     },
     grouped::{Activation, Expert, Gate, LayerShard, Routes, Rows},
-    placement::DataflowPolicy,
     weights::{Format, Linear},
 };
 
@@ -144,11 +144,6 @@ impl Experts {
 
     pub(super) fn is_empty(&self) -> bool {
         self.groups.is_empty()
-    }
-
-    /// Whether this could be the whole of a layer with rows of `hidden` and `experts` experts.
-    pub(in crate::gpu) fn fits(&self, hidden: usize, experts: usize) -> bool {
-        (self.hidden, self.layer_experts) == (hidden, experts)
     }
 
     fn widest(&self) -> usize {

@@ -9,6 +9,8 @@ mod share;
 mod streaming;
 mod unstrip;
 
+use std::any::Any;
+
 use bytemuck::{Pod, Zeroable};
 pub(super) use dense::Dense;
 pub(super) use experts::Experts;
@@ -22,6 +24,13 @@ use super::{
     work::{Scratch, View, Work, padded},
 };
 use crate::{error::Result, model::Norm};
+
+/// Weights that the GPU loaded and handed out as a trait object, as what they are.
+pub(super) fn own<T: Any>(weights: &dyn Any) -> &T {
+    weights
+        .downcast_ref()
+        .expect("a GPU is given only weights that it loaded")
+}
 
 /// A norm's gain on the GPU.
 pub(super) struct Gain {

@@ -2,11 +2,11 @@
 
 use super::bank::BAND;
 use crate::{
+    device::DataflowPolicy,
     gpu::{
         adapter::Abilities,
         kernels::{Kernel, THREADS, Variant},
     },
-    placement::DataflowPolicy,
 };
 
 /// Threads that the largest GPUs keep in flight.

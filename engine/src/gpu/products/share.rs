@@ -1,8 +1,8 @@
 //! The GPU's share of a layer whose routes the host has: resident experts, streamed ones, or both.
 
-use std::{any::Any, time::Duration};
+use std::time::Duration;
 
-use super::{Experts, Output, Routed, streaming::stream};
+use super::{Experts, Output, Routed, own, streaming::stream};
 use crate::{
     device::Share,
     error::Result,
@@ -41,10 +41,8 @@ impl Gpu {
             output.accumulate = true;
             Ok(())
         };
-        let resident = share
-            .resident
-            .and_then(|parcel| (parcel as &dyn Any).downcast_ref());
-        if let Some(experts) = resident.filter(|experts: &&Experts| !experts.is_empty()) {
+        let resident = share.resident.map(|shard| own::<Experts>(shard));
+        if let Some(experts) = resident.filter(|experts| !experts.is_empty()) {
             apply(work, experts)?;
         }
         let sending = share

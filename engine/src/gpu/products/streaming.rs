@@ -17,13 +17,13 @@ use super::{
 use crate::{
     device::{Chore, InRam, Strips},
     error::Result,
+    footprint::{STAGING_BUFFERS, Streaming},
     gpu::{
         context::Gpu,
         memory::Buffer,
         work::{CHUNK, Scratch, Work},
     },
     grouped::Route,
-    placement::{STAGING_BUFFERS, Streaming},
     weights::Format,
 };
 

@@ -1,9 +1,9 @@
-//! Blocks of the trunk at sizes that the tiny checkpoints do not reach, against the CPU device.
+//! Blocks of the backbone at sizes that the tiny checkpoints do not reach, against the CPU device.
 
 use std::ops::Range;
 
 use super::*;
-use crate::model::{Attention, Block, FeedForward, Norm, Rope, Router, Scoring};
+use crate::model::{Attention, Block, FeedForward, Mixer, Norm, Rope, Router, Scoring};
 
 const HIDDEN: usize = 72;
 const TOKENS: usize = 200;
@@ -20,28 +20,24 @@ fn norm(seed: u64, width: usize) -> Norm {
 
 pub(super) fn attention(heads: usize, kv_heads: usize, head_size: usize) -> Attention {
     let frequency = |pair: usize| 1e4f32.powf(-2.0 * pair as f32 / head_size as f32);
+    let linears = [
+        linear(Format::F32, 2, heads * head_size, HIDDEN),
+        linear(Format::F32, 3, kv_heads * head_size, HIDDEN),
+        linear(Format::F32, 4, kv_heads * head_size, HIDDEN),
+        linear(Format::F32, 5, HIDDEN, heads * head_size),
+    ];
     Attention {
-        norm: norm(1, HIDDEN),
-        query: linear(Format::F32, 2, heads * head_size, HIDDEN),
-        key: linear(Format::F32, 3, kv_heads * head_size, HIDDEN),
-        value: linear(Format::F32, 4, kv_heads * head_size, HIDDEN),
-        output: linear(Format::F32, 5, HIDDEN, heads * head_size),
-        heads,
-        kv_heads,
-        head_size,
         scale: 2.0 / (head_size as f32).sqrt(),
-        query_key_norms: None,
         rope: Some(Rope {
             frequencies: (0..head_size / 2).map(frequency).collect(),
             magnitude: 1.1,
         }),
-        window: None,
-        sinks: None,
+        ..Attention::new(norm(1, HIDDEN), linears, head_size)
     }
 }
 
 /// The embedding is small, so that the block's output is all that is compared.
-pub(super) fn model(block: Block) -> Arc<Model> {
+fn model(block: Block) -> Arc<Model> {
     Arc::new(Model {
         family: "test",
         context: 4096,
@@ -49,11 +45,15 @@ pub(super) fn model(block: Block) -> Arc<Model> {
         sampling: Default::default(),
         embedding: linear(Format::F32, 6, TOKENS, HIDDEN).weight,
         embedding_scale: 0.5,
-        blocks: vec![block],
+        blocks: vec![vec![block]],
         residual_scale: 0.9,
         final_norm: norm(7, HIDDEN),
         head: linear(Format::F32, 8, TOKENS, HIDDEN).weight,
     })
+}
+
+pub(super) fn model_of(attention: Attention) -> Arc<Model> {
+    model(Block::Mixer(Mixer::Attention(attention)))
 }
 
 /// Two sequences interleave their pages.
@@ -111,7 +111,7 @@ fn long_attention_agrees_with_the_cpu() {
         vec![late(661..664)],
     ];
     for block in blocks {
-        let (size, model) = (block.head_size, model(Block::Attention(block)));
+        let (size, model) = (block.head_size, model_of(block));
         let run = |device: &Device| {
             let model = Standalone::load(device, &model).unwrap();
             steps
@@ -129,9 +129,9 @@ fn long_attention_agrees_with_the_cpu() {
 
 #[test]
 fn open_steps_share_a_sequence_while_its_cache_grows() {
-    let model = model(Block::Attention(attention(2, 1, 16)));
+    let model = model_of(attention(2, 1, 16));
     let run = |device: &Device| {
-        let decoder = Decoder::load(device, &model).unwrap();
+        let decoder = Standalone::load(device, &model).unwrap();
         let begin = |positions| {
             let span = Span {
                 pages: vec![0, 1, 100],
@@ -150,6 +150,60 @@ fn open_steps_share_a_sequence_while_its_cache_grows() {
             .iter()
             .zip(&expected)
             .for_each(|(a, b)| assert_close(a, b, "an open step"));
+    }
+}
+
+#[test]
+fn every_page_and_state_is_usable_past_the_size_of_one_buffer() {
+    let small = |abilities| Abilities {
+        binding: 1 << 20,
+        portion: 128 << 10,
+        ..abilities
+    };
+    let Some(gpu) = open(None, small) else {
+        return;
+    };
+    let sinks = Some(values(11, 4, 3.0));
+    let mamba = crate::checkpoint::tests::tiny("nemotron_h");
+    let mamba = Arc::new(Model::open(&mamba, &OpenOptions::default()).unwrap());
+    // The first model's buffers hold 64 pages each.
+    let placed = |sequence: u32, pages: &[u32], positions| Span {
+        pages: pages.into(),
+        state: 600 * sequence,
+        tokens: span(sequence, Range::clone(&positions))
+            .tokens
+            .iter()
+            .map(|id| id % 64)
+            .collect(),
+        ..span(sequence, positions)
+    };
+    let (scattered, far) = ([3, 280, 63, 64, 160, 0, 161, 162, 65, 4], [800, 801]);
+    let steps = [
+        vec![placed(0, &scattered, 0..20)],
+        vec![placed(1, &far, 0..33)],
+        vec![placed(1, &far, 33..34)],
+        vec![placed(0, &scattered, 20..150), placed(1, &far, 34..40)],
+        vec![placed(0, &scattered, 150..290)],
+        vec![placed(0, &scattered, 290..291), placed(1, &far, 40..41)],
+    ];
+    assert!(600 * mamba.state_bytes() > 2 << 20);
+    for model in [
+        model_of(Attention {
+            sinks,
+            ..attention(4, 2, 64)
+        }),
+        mamba,
+    ] {
+        let run = |device: &Device| {
+            let model = Standalone::load(device, &model).unwrap();
+            steps
+                .clone()
+                .map(|spans| model.logits(&Batch { spans }).unwrap())
+        };
+        let found = run(&Device(Arc::new(gpu.clone())));
+        for (step, (found, expected)) in found.iter().zip(&run(&cpu())).enumerate() {
+            assert_close(found, expected, &format!("{}, step {step}", model.family()));
+        }
     }
 }
 
@@ -188,7 +242,7 @@ fn routes_of_many_experts_agree_with_the_cpu() {
             let batch = Batch {
                 spans: vec![span(0, 0..6)],
             };
-            let mut step = Decoder::load(device, &model)
+            let mut step = Standalone::load(device, &model)
                 .unwrap()
                 .begin(&batch)
                 .unwrap();

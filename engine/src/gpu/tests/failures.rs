@@ -1,10 +1,9 @@
 //! What goes wrong with a GPU is an error that names the cause.
 
 use super::{
-    blocks::{attention, model, span},
+    blocks::{attention, model_of, span},
     *,
 };
-use crate::model::{Attention, Block};
 
 #[test]
 fn a_missing_adapter_is_named() {
@@ -36,8 +35,8 @@ fn memory_is_bounded_and_given_back() {
     drop(first);
     drop(WholeOperation::load(&device, &layer).unwrap());
 
-    let model = Standalone::load(&device, &model(Block::Attention(attention(2, 1, 16)))).unwrap();
-    for page in [1000, u32::MAX] {
+    let model = Standalone::load(&device, &model_of(attention(2, 1, 16))).unwrap();
+    for page in [1000, MAX_PAGES as u32 - 1] {
         let far = Span {
             pages: vec![page],
             ..span(0, 0..1)
@@ -74,23 +73,49 @@ fn a_lost_device_fails_every_call() {
 }
 
 #[test]
-fn a_value_too_large_for_the_cache_is_reported() {
-    let mut block: Attention = attention(2, 1, 16);
-    block.value.bias = Some(vec![1e5; 16]);
-    let model = model(Block::Attention(block));
-    for device in test_devices() {
-        let model = Standalone::load(&device, &model).unwrap();
-        for positions in [0..1, 0..40] {
-            let error = model
-                .logits(&Batch {
-                    spans: vec![span(0, positions)],
-                })
-                .unwrap_err();
-            assert!(
-                error.to_string().contains("too large for the f16 KV cache"),
-                "{error}"
-            );
+fn a_value_too_large_for_the_cache_is_clamped_as_on_the_cpu() {
+    let mut block = attention(2, 1, 16);
+    let biases = (0..16).map(|index| [1e5, -3e38, 3e4, -5e4][index % 4]);
+    block.value.bias = Some(biases.collect());
+    let model = model_of(block);
+    let run = |device: &Device| {
+        let model = Standalone::load(device, &model).unwrap();
+        [0..40, 40..41].map(|positions| {
+            let spans = vec![span(0, positions)];
+            model.logits(&Batch { spans }).unwrap()
+        })
+    };
+    let expected = run(&cpu());
+    for found in test_devices().iter().map(run) {
+        for (found, expected) in found.iter().zip(&expected) {
+            assert_close(found, expected, "clamped");
         }
+    }
+}
+
+#[test]
+fn one_sequences_huge_or_missing_numbers_do_not_reach_another() {
+    let model = model_of(attention(2, 1, 16));
+    for device in test_devices() {
+        let loaded = Standalone::load(&device, &model).unwrap();
+        let beside = |value: f32| {
+            let batch = Batch {
+                spans: vec![span(0, 0..20), span(1, 0..20)],
+            };
+            let mut rows = model.embed(&batch).unwrap();
+            let width = rows.width();
+            rows.values_mut()[..20 * width].fill(value);
+            let mut step = loaded.decoder().begin(&batch, rows).unwrap();
+            assert_eq!(step.advance().unwrap(), Stop::Head);
+            step.final_rows().unwrap().slice(20..40)
+        };
+        let expected = beside(1.0);
+        assert!(
+            [1e30, f32::INFINITY, f32::NAN]
+                .map(beside)
+                .iter()
+                .all(|it| *it == expected)
+        );
     }
 }
 

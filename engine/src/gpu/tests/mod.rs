@@ -8,7 +8,7 @@ mod sharing;
 use std::sync::{Arc, OnceLock};
 
 use super::{adapter::Abilities, connection::Connection, context::Gpu};
-use crate::*;
+use crate::{decoder::Standalone, *};
 
 crate::conformance::suite!(super::test_devices);
 
@@ -67,6 +67,7 @@ pub(super) fn cooperative(subgroup: u32) -> Abilities {
         cooperative_subgroup: Some(subgroup),
         timestamps: false,
         software: false,
+        shares_ram: false,
         threads: 1024,
         binding: 1 << 30,
         portion: 1 << 30,

@@ -198,6 +198,17 @@ fn a_large_addition_stays_on_the_cpu_until_a_profile_says_otherwise() {
 }
 
 #[test]
+fn only_integrated_and_software_adapters_share_the_ram() {
+    assert!(!Placer::new(cpu(), PlacerOptions::default()).gpu_shares_ram());
+    let Some(placer) = placer(1 << 20, ExpertsOn::Auto) else {
+        return;
+    };
+    let kind = crate::gpu::adapter::all()[0].get_info().device_type;
+    let shares = [wgpu::DeviceType::IntegratedGpu, wgpu::DeviceType::Cpu].contains(&kind);
+    assert_eq!(placer.gpu_shares_ram(), shares);
+}
+
+#[test]
 fn what_was_meant_for_a_full_gpu_stays_in_ram() {
     let Some(placer) = placer(1 << 10, ExpertsOn::Gpu) else {
         return;

@@ -5,7 +5,8 @@ use crate::{
     checkpoint::{Loader, Name, Settings},
     error::Result,
     grouped::Expert,
-    model::{Block, Model, Router, Scoring, parts::*},
+    limits::MAX_LAYERS,
+    model::{Block, Mixer, Model, Router, Scoring, parts::*},
 };
 
 pub(super) const FAMILY: Family = Family {
@@ -50,9 +51,9 @@ fn build(parts: &Parts) -> Result<Model> {
     let relu2 = FeedForwardParts::relu2(parts)?;
     let biased = settings.flag(["mlp_bias", ""])?;
     let is_renamed = parts.root.at(["model.norm_f", ""]).weight().exists();
-    let trunk = if is_renamed { "model" } else { "backbone" };
+    let body = if is_renamed { "model" } else { "backbone" };
     let names = Names {
-        trunk,
+        body,
         embedding: "embeddings",
         final_norm: "norm_f",
     };
@@ -60,10 +61,15 @@ fn build(parts: &Parts) -> Result<Model> {
         let norm = parts.norm(layer.at(["norm", "attn_norm"]), parts.hidden)?;
         let mixer = layer.at(["mixer", ""]);
         let (router, experts) = match layers[index] {
-            Layer::Mamba => return Ok(vec![Block::Mamba(mamba(parts, norm, &mixer)?)]),
+            Layer::Mamba => {
+                return Ok(vec![Block::Mixer(Mixer::Mamba(mamba(
+                    parts, norm, &mixer,
+                )?))]);
+            }
             Layer::Attention(kv_heads) => {
                 let attention = AttentionParts::without_rope(parts, kv_heads)?;
-                return Ok(vec![Block::Attention(attention.load_at(norm, &mixer)?)]);
+                let attention = attention.load_at(norm, &mixer)?;
+                return Ok(vec![Block::Mixer(Mixer::Attention(attention))]);
             }
             Layer::Dense(width) => (
                 None,

@@ -4,14 +4,14 @@ use super::{Parts, rope::rope};
 use crate::{
     checkpoint::{Loader, Name},
     error::Result,
-    model::{Attention, Norm, Rope},
+    limits::MAX_HEADS,
+    model::{Attention, Norm, Rope, mixers::MAX_HEAD_SIZE},
     weights::Linear,
 };
 
 const WINDOW: Name = ["sliding_window", "attention.sliding_window"];
 const KV_HEADS: Name = ["num_key_value_heads", "attention.head_count_kv"];
 const HEAD_SIZE: Name = ["head_dim", "attention.key_length"];
-const MAX_HEAD_SIZE: usize = 256;
 
 /// What the attention blocks of a model share.
 pub(crate) struct AttentionParts<'a> {
@@ -46,7 +46,10 @@ impl<'a> AttentionParts<'a> {
     /// Attention that knows no positions. `kv_heads` overrides the settings.
     pub(crate) fn without_rope(parts: &'a Parts, kv_heads: Option<usize>) -> Result<Self> {
         let settings = parts.settings;
-        let heads = settings.size(["num_attention_heads", "attention.head_count"])?;
+        let heads = settings.within(
+            ["num_attention_heads", "attention.head_count"],
+            1..=MAX_HEADS,
+        )?;
         let kv_heads = kv_heads.map_or_else(|| settings.size_or(KV_HEADS, heads), Ok)?;
         if !heads.is_multiple_of(kv_heads) {
             return Err(settings.invalid(KV_HEADS, format!("it must divide the {heads} heads")));
@@ -119,22 +122,17 @@ impl<'a> AttentionParts<'a> {
             Some(all) => Ok(all.slice_rows(start..start + rows)),
             None => place.at(name).linear(rows, hidden, biased),
         };
-        Ok(Attention {
-            norm,
-            query: self.half_split(input(["q_proj", "attn_q"], 0, queries)?),
-            key: self.half_split(input(["k_proj", "attn_k"], queries, keys)?),
-            value: input(["v_proj", "attn_v"], queries + keys, keys)?,
-            output: place
+        let linears = [
+            self.half_split(input(["q_proj", "attn_q"], 0, queries)?),
+            self.half_split(input(["k_proj", "attn_k"], queries, keys)?),
+            input(["v_proj", "attn_v"], queries + keys, keys)?,
+            place
                 .at(["o_proj", "attn_output"])
                 .linear(hidden, queries, biased)?,
-            heads,
-            kv_heads,
-            head_size,
-            scale: 1.0 / (head_size as f32).sqrt(),
-            query_key_norms: None,
+        ];
+        Ok(Attention {
             rope: self.rope.clone(),
-            window: None,
-            sinks: None,
+            ..Attention::new(norm, linears, head_size)
         })
     }
 

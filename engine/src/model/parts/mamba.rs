@@ -6,7 +6,11 @@ use super::Parts;
 use crate::{
     checkpoint::{Loader, Name, Settings},
     error::Result,
-    model::{Mamba, Norm},
+    limits::MAX_HEADS,
+    model::{
+        Mamba, Norm,
+        mixers::{MAX_STATE_SIZE, MAX_TAPS},
+    },
     weights::Linear,
 };
 
@@ -15,7 +19,7 @@ const GROUPS: Name = ["n_groups", "ssm.group_count"];
 pub(crate) fn mamba(parts: &Parts, norm: Norm, place: &Loader) -> Result<Mamba> {
     let (settings, hidden) = (parts.settings, parts.hidden);
     settings.expect_neutral(["mamba_hidden_act", ""], "silu")?;
-    let heads = settings.within(["mamba_num_heads", "ssm.time_step_rank"], 1..=4096)?;
+    let heads = settings.within(["mamba_num_heads", "ssm.time_step_rank"], 1..=MAX_HEADS)?;
     let head_size = match settings.is_gguf() {
         true => settings.size(["", "ssm.inner_size"])?.div_ceil(heads),
         false => settings.within(["mamba_head_dim", ""], 1..=4096)?,
@@ -24,8 +28,8 @@ pub(crate) fn mamba(parts: &Parts, norm: Norm, place: &Loader) -> Result<Mamba> 
     if !heads.is_multiple_of(groups) {
         return Err(settings.invalid(GROUPS, format!("it must divide the {heads} heads")));
     }
-    let state_size = settings.within(["ssm_state_size", "ssm.state_size"], 1..=1024)?;
-    let taps = settings.within(["conv_kernel", "ssm.conv_kernel"], 1..=64)?;
+    let state_size = settings.within(["ssm_state_size", "ssm.state_size"], 1..=MAX_STATE_SIZE)?;
+    let taps = settings.within(["conv_kernel", "ssm.conv_kernel"], 1..=MAX_TAPS)?;
     let biased = settings.flag(["use_bias", ""])?;
     let inner = heads * head_size;
     let channels = inner + 2 * groups * state_size;

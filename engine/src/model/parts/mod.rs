@@ -9,14 +9,13 @@ pub(super) use attention::AttentionParts;
 pub(super) use feed_forward::{EXPERTS, FeedForwardParts, PROJECTIONS, WIDTH, feed_forward};
 pub(super) use mamba::mamba;
 
-use super::{Attention, Block, FeedForward, Model, Norm};
+use super::{Attention, Block, FeedForward, Mixer, Model, Norm};
 use crate::{
     checkpoint::{Checkpoint, Loader, Name, Settings},
     error::Result,
+    limits::MAX_LAYERS,
 };
 
-/// The largest published models have 126.
-pub(super) const MAX_LAYERS: usize = 1024;
 /// Experts in all layers together. The largest published models have 25,000.
 const MAX_MODEL_EXPERTS: usize = 1 << 17;
 const LAYERS: Name = ["num_hidden_layers", "block_count"];
@@ -25,7 +24,7 @@ const VOCABULARY: Name = ["vocab_size", "vocab_size"];
 
 /// What transformers calls the places outside the layers.
 pub(super) struct Names {
-    pub trunk: &'static str,
+    pub body: &'static str,
     pub embedding: &'static str,
     pub final_norm: &'static str,
 }
@@ -72,14 +71,14 @@ impl<'a> Parts<'a> {
         mut layer: impl FnMut(usize, &Loader) -> Result<(Attention, FeedForward)>,
     ) -> Result<Model> {
         let names = Names {
-            trunk: "model",
+            body: "model",
             embedding: "embed_tokens",
             final_norm: "norm",
         };
         self.model(&names, self.layers()?, |index, place| {
             let (attention, feed_forward) = layer(index, place)?;
             Ok(vec![
-                Block::Attention(attention),
+                Block::Mixer(Mixer::Attention(attention)),
                 Block::FeedForward(feed_forward),
             ])
         })
@@ -98,8 +97,8 @@ impl<'a> Parts<'a> {
             hidden,
             ..
         } = self;
-        let trunk = root.at([names.trunk, ""]);
-        let table = trunk.at([names.embedding, "token_embd"]).weight();
+        let body = root.at([names.body, ""]);
+        let table = body.at([names.embedding, "token_embd"]).weight();
         let vocabulary = match table.stored_shape() {
             Some([rows @ (1..), _]) if settings.is_gguf() => settings.size_or(VOCABULARY, *rows)?,
             _ => settings.size(VOCABULARY)?,
@@ -115,12 +114,11 @@ impl<'a> Parts<'a> {
 
         let (mut blocks, mut experts) = (Vec::new(), 0);
         for index in 0..layers {
-            for block in layer(index, &trunk.at(["layers", "blk"]).index(index))? {
-                if let Block::FeedForward(block) = &block {
-                    experts += block.experts.experts().len();
-                }
-                blocks.push(block);
+            let layer = layer(index, &body.at(["layers", "blk"]).index(index))?;
+            for block in layer.iter().filter_map(Block::feed_forward) {
+                experts += block.experts.experts().len();
             }
+            blocks.push(layer);
             if experts > MAX_MODEL_EXPERTS {
                 let limit = format!("all layers together can have at most {MAX_MODEL_EXPERTS}");
                 return Err(settings.invalid(EXPERTS, limit));
@@ -141,7 +139,7 @@ impl<'a> Parts<'a> {
             embedding_scale: 1.0,
             blocks,
             residual_scale: 1.0,
-            final_norm: self.norm(trunk.at([names.final_norm, "output_norm"]), *hidden)?,
+            final_norm: self.norm(body.at([names.final_norm, "output_norm"]), *hidden)?,
             head: head.packed(&[vocabulary, *hidden])?,
         })
     }

@@ -2,11 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Cost;
-use crate::{
-    placement::ProviderOperationFamily,
-    weights::{Format, Shape},
-};
+use super::FamilyDemand;
+use crate::{cost::Cost, placement::ProviderOperationFamily, weights::Format};
 
 /// How far one timing moves a correction towards itself, and the most that it may be taken to
 /// differ, so that one stall does not overturn a decision.
@@ -61,38 +58,7 @@ struct Correction {
 /// A family, a format, and the logarithm of the number of rows.
 type Kind = (ProviderOperationFamily, Option<Format>, u32);
 
-/// What a call asks of one family.
-#[derive(Clone, Copy, Debug)]
-pub(in crate::placement) struct Demand {
-    pub family: ProviderOperationFamily,
-    pub format: Option<Format>,
-    pub bytes: f64,
-    pub operations: f64,
-}
-
-impl Demand {
-    /// Work on `bytes` of rows.
-    pub(in crate::placement) fn on_rows(family: ProviderOperationFamily, bytes: usize) -> Self {
-        Self {
-            family,
-            format: None,
-            bytes: bytes as f64,
-            operations: 0.0,
-        }
-    }
-
-    /// A matrix times `rows` rows.
-    pub(in crate::placement) fn product(shape: Shape, rows: usize) -> Self {
-        let (bytes, operations) = (shape.bytes() as f64, (2 * rows * shape.values()) as f64);
-        let family = ProviderOperationFamily::MatrixMultiply;
-        Self {
-            family,
-            format: Some(shape.format),
-            bytes,
-            operations,
-        }
-    }
-
+impl FamilyDemand {
     fn kind(&self, rows: usize) -> Kind {
         (self.family, self.format, rows.max(1).ilog2())
     }
@@ -153,21 +119,20 @@ impl Profile {
     }
 
     /// The seconds that `demands` take beyond a call's fixed cost, uncorrected.
-    pub(in crate::placement) fn variable(&self, demands: &[Demand]) -> Option<f64> {
-        let seconds = |&Demand {
-                           family,
-                           format,
-                           bytes,
-                           operations,
-                       }: &Demand| {
-            self.cost(family, format)
-                .map(|cost| cost.seconds(bytes, operations) - cost.fixed)
+    pub(in crate::placement) fn variable(&self, demands: &[FamilyDemand]) -> Option<f64> {
+        let seconds = |it: &FamilyDemand| {
+            let cost = self.cost(it.family, it.format)?;
+            Some(cost.time(it.demand) - cost.fixed)
         };
         demands.iter().map(seconds).sum()
     }
 
     /// The seconds of one call on `rows` rows. The first of its `demands` names its kind.
-    pub(in crate::placement) fn predict(&self, demands: &[Demand], rows: usize) -> Option<f64> {
+    pub(in crate::placement) fn predict(
+        &self,
+        demands: &[FamilyDemand],
+        rows: usize,
+    ) -> Option<f64> {
         let first = demands.first()?;
         let seconds = self.cost(first.family, first.format)?.fixed + self.variable(demands)?;
         Some(
@@ -177,21 +142,26 @@ impl Profile {
     }
 
     /// As [`Profile::predict`], with the benefit of the doubt, which a few timings take away.
-    pub(in crate::placement) fn hope(&self, demands: &[Demand], rows: usize) -> Option<f64> {
+    pub(in crate::placement) fn hope(&self, demands: &[FamilyDemand], rows: usize) -> Option<f64> {
         let seen = self
             .correction(demands.first()?, rows)
             .map_or(0.0, |it| f64::from(it.seen));
         Some(self.predict(demands, rows)? / (1.0 + DOUBT * (1.0 - LEARNING_RATE).powf(seen)))
     }
 
-    fn correction(&self, kind: &Demand, rows: usize) -> Option<&Correction> {
+    fn correction(&self, kind: &FamilyDemand, rows: usize) -> Option<&Correction> {
         self.corrections
             .iter()
             .find(|it| it.kind == kind.kind(rows))
     }
 
     /// Learns from a call that took `surprise` times its prediction.
-    pub(in crate::placement) fn observe(&mut self, kind: &Demand, rows: usize, surprise: f64) {
+    pub(in crate::placement) fn observe(
+        &mut self,
+        kind: &FamilyDemand,
+        rows: usize,
+        surprise: f64,
+    ) {
         let kind = kind.kind(rows);
         match self.corrections.iter_mut().find(|it| it.kind == kind) {
             Some(it) if it.warm && surprise.is_normal() => {
@@ -238,13 +208,14 @@ mod tests {
         profile
     }
 
-    fn demand(format: Format) -> Demand {
-        Demand {
-            family: MatrixMultiply,
-            format: Some(format),
-            bytes: 1.0,
-            operations: 0.0,
-        }
+    fn demand(format: Format) -> FamilyDemand {
+        FamilyDemand::products(
+            format,
+            crate::Demand {
+                bytes: 1.0,
+                operations: 0.0,
+            },
+        )
     }
 
     #[test]
@@ -255,7 +226,7 @@ mod tests {
             [1.5, 2.5, 3.5].map(Some)
         );
         assert_eq!(
-            profile().predict(&[demand(Format::BF16), Demand::on_rows(Upload, 1)], 1),
+            profile().predict(&[demand(Format::BF16), FamilyDemand::on_rows(Upload, 1)], 1),
             None
         );
     }

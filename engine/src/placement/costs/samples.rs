@@ -1,27 +1,22 @@
 //! Made-up weights and operands to time a device on.
 
-use std::sync::Arc;
-
 use crate::{
-    decoder::{Batch, Span},
     error::Result,
     grouped::{Activation, Expert, ExpertLayer, Route, Routes, Rows},
     limits::PAGE_TOKENS,
-    model::{Attention, Block, FeedForward, Model, Norm, Router, Scoring},
+    model::{
+        Attention, Backbone, Batch, Block, FeedForward, Mixer, Model, Norm, Router, Scoring, Span,
+    },
     weights::{Format, Linear, Matrix},
 };
 
 pub(super) const HIDDEN: usize = 1024;
 const WIDTH: usize = 512;
 
-/// The model's attention is wide beside its rows, so that its products take little of the time.
+/// The layer's attention is wide beside its rows, so that its products take little of the time.
 pub(super) const MODEL_HIDDEN: usize = 256;
 pub(super) const HEADS: usize = 8;
 pub(super) const HEAD_SIZE: usize = 64;
-
-/// The model's blocks.
-pub(super) const ATTENTION: usize = 0;
-pub(super) const FEED_FORWARD: usize = 1;
 
 fn linear(format: Format, rows: usize, columns: usize) -> Result<Linear> {
     Matrix::random(format, rows, columns, 0, 0.02).map(Linear::from)
@@ -54,7 +49,7 @@ pub(super) fn operands(
 }
 
 /// One block of attention and one that routes.
-pub(super) fn model() -> Result<Arc<Model>> {
+pub(super) fn layer() -> Result<Backbone> {
     let norm = || Norm {
         gain: vec![1.0; MODEL_HIDDEN],
         epsilon: 1e-5,
@@ -63,21 +58,13 @@ pub(super) fn model() -> Result<Arc<Model>> {
         linear(Format::BF16, HEADS * HEAD_SIZE, MODEL_HIDDEN)?,
         linear(Format::BF16, MODEL_HIDDEN, HEADS * HEAD_SIZE)?,
     );
-    let attention = Attention {
-        norm: norm(),
-        query: project.clone(),
-        key: project.clone(),
-        value: project.clone(),
-        output: merge.clone(),
-        heads: HEADS,
-        kv_heads: HEADS,
-        head_size: HEAD_SIZE,
-        scale: 0.125,
-        query_key_norms: None,
-        rope: None,
-        window: None,
-        sinks: None,
-    };
+    let linears = [
+        project.clone(),
+        project.clone(),
+        project.clone(),
+        merge.clone(),
+    ];
+    let attention = Attention::new(norm(), linears, HEAD_SIZE);
     let router = Router {
         scores: linear(Format::BF16, 32, MODEL_HIDDEN)?,
         scoring: Scoring::Softmax,
@@ -97,24 +84,25 @@ pub(super) fn model() -> Result<Arc<Model>> {
         router: Some(router),
         experts,
     };
-    Ok(Arc::new(Model {
+    let model = Model {
         family: "sample",
         context: usize::MAX,
         stop_tokens: Vec::new(),
         sampling: Default::default(),
         embedding: project.weight.clone(),
         embedding_scale: 1.0,
-        blocks: vec![
-            Block::Attention(attention),
+        blocks: vec![vec![
+            Block::Mixer(Mixer::Attention(attention)),
             Block::FeedForward(feed_forward),
-        ],
+        ]],
         residual_scale: 0.01,
         final_norm: norm(),
         head: project.weight,
-    }))
+    };
+    model.backbone(0, &[1.0], 0)
 }
 
-/// One sequence's `count` rows from `start` on, for the [`model`].
+/// One sequence's `count` rows from `start` on, for the [`layer`].
 pub(super) fn batch(start: usize, count: usize) -> Result<(Batch, Rows)> {
     let pages = (0..(start + count).div_ceil(PAGE_TOKENS) as u32).collect();
     let span = Span {

@@ -1,14 +1,15 @@
 //! Measuring a device. Each family is timed on next to no work, which gives its fixed cost, and on
 //! much work of one kind, which gives the cost of a byte or an operation.
 
-use std::{ops::Range, time::Instant};
+use std::{ops::Range, sync::Arc, time::Instant};
 
 use super::{
-    Cost, Measurement,
-    samples::{self, ATTENTION, FEED_FORWARD, HEAD_SIZE, HEADS, HIDDEN, MODEL_HIDDEN},
+    Measurement,
+    samples::{self, HEAD_SIZE, HEADS, HIDDEN, MODEL_HIDDEN},
 };
 use crate::{
-    device::{Activations, Device, Share},
+    cost::Cost,
+    device::{Activations, Device, ResidentBackbone, Share},
     error::{Error, Result},
     grouped::{Activation, LayerShard, Rows},
     placement::ProviderOperationFamily::{self, *},
@@ -41,10 +42,12 @@ pub(in crate::placement) struct Bench<'a> {
 impl Bench<'_> {
     /// The families that work on rows alone.
     pub(in crate::placement) fn rows(&self) -> Result<Vec<Measurement>> {
-        let trunk = self.device.0.load_trunk(&samples::model()?)?;
+        let mut backbone = self.device.0.new_backbone();
+        backbone.push(&samples::layer()?)?;
+        let backbone = Arc::<dyn ResidentBackbone>::from(backbone);
         let begin = |start, count| {
             let (batch, rows) = samples::batch(start, count)?;
-            self.timed(|| trunk.clone().begin(&batch, rows))
+            self.timed(|| backbone.clone().begin(&batch, rows))
         };
         type Call<'a> = &'a dyn Fn(&mut dyn Activations, &Rows) -> Result<()>;
         let time = |start, count, call: Call| {
@@ -63,10 +66,10 @@ impl Bench<'_> {
         };
         let of_call = |call: Call| by_rows(&|rows| time(0, rows, call));
         let adding = of_call(&|step, rows| step.add(rows))?;
-        let routing = of_call(&|step, _| step.routes(FEED_FORWARD).map(drop))?;
-        let norming = of_call(&|step, _| step.final_rows().map(drop))?;
+        let routing = of_call(&|step, _| step.routes(0).map(drop))?;
+        let norming = of_call(&|step, _| step.finish().map(drop))?;
 
-        let attend: Call = &|step, _| step.mix(ATTENTION);
+        let attend: Call = &|step, _| step.mix(0);
         let fixed = time(0, 1, attend)?;
         let (rows, prefill) = grown(fixed, [32, MOST_ROWS], |rows| time(0, rows, attend))?;
         let width = (HEADS * HEAD_SIZE) as f64;
@@ -86,9 +89,7 @@ impl Bench<'_> {
         ];
         if self.device.0.accelerator().is_some() {
             const BLOCKS: usize = 16;
-            let all = time(0, 1, &|step, _| {
-                (0..BLOCKS).try_for_each(|_| step.mix(ATTENTION))
-            })?;
+            let all = time(0, 1, &|step, _| (0..BLOCKS).try_for_each(|_| step.mix(0)))?;
             let block = beyond(fixed, all) / (BLOCKS - 1) as f64;
             let graph = Cost {
                 fixed: beyond(block, fixed),

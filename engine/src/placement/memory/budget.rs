@@ -1,10 +1,13 @@
 //! What a model needs of a GPU beside its experts and its head.
 
-use super::footprint::*;
 use crate::{
-    grouped::{Expert, ExpertLayer},
-    limits::{MAX_STEP_ROWS, PAGE_TOKENS},
-    model::{Block, Model},
+    footprint::{
+        LOGIT_BYTES, Streaming, matrix_bytes, overhead_bytes, row_bytes, spare_bytes,
+        temporary_bytes,
+    },
+    grouped::{Expert, ExpertLayer, Route},
+    limits::MAX_STEP_ROWS,
+    model::{Backbone, Mixer, Model, Routing},
     sharding::Workload,
     weights::Shape,
 };
@@ -19,33 +22,30 @@ impl GpuBudget {
         self.0 - overhead_bytes(self.0)
     }
 
-    /// The decoder's weights, with so many pages of KV cache and recurrent states.
-    pub fn decoder_bytes(model: &Model, pages: usize, states: usize) -> u64 {
-        let block = |block: &Block| {
-            let matrices = block
-                .trunk_linears()
-                .into_iter()
-                .map(|it| matrix_bytes(it.weight.shape()));
-            let own = match block {
-                Block::Attention(it) => {
-                    let head = it.head_size.next_multiple_of(16);
-                    4 * it.kv_heads * head * PAGE_TOKENS * pages + 12 * it.heads * head
-                }
-                Block::Mamba(it) => {
-                    let constants =
-                        it.convolution.weight.shape().values() + 2 * it.input.weight.rows();
-                    4 * (it.state_values() * states + constants)
-                }
-                Block::FeedForward(it) => {
-                    let (experts, biased) = (it.experts.experts(), it.experts.biased);
-                    let biases = usize::from(biased) * row_bytes(model.hidden()) as usize;
-                    experts.len() * (biases + 4)
-                        + usize::from(it.router.is_none()) * 8 * MAX_STEP_ROWS
-                }
-            };
-            matrices.sum::<u64>() + own as u64 + 2 * row_bytes(model.hidden()) + 512
+    /// One layer of a decoder, with so many pages of KV cache and recurrent states.
+    pub fn backbone_bytes(layer: &Backbone, pages: usize, states: usize) -> u64 {
+        let row = row_bytes(layer.0.hidden);
+        let mixer = |mixer: &Mixer| {
+            let pages = (mixer.gpu_page_bytes() as u64).saturating_mul(pages as u64);
+            let states = (mixer.state_bytes() as u64).saturating_mul(states as u64);
+            (mixer.gpu_constant_bytes() as u64)
+                .saturating_add(pages)
+                .saturating_add(states)
         };
-        model.blocks.iter().map(block).sum()
+        let routing = |routing: &Routing| {
+            let down_bias = routing.down_biases.rows().map_or(0, |_| row);
+            let selection_bias = size_of::<f32>() as u64;
+            let dense_routes = usize::from(routing.router.is_none()) * MAX_STEP_ROWS;
+            routing.experts() as u64 * (down_bias + selection_bias)
+                + (dense_routes * size_of::<Route>()) as u64
+        };
+        // Each block's norm, the final one, and the padding of small buffers.
+        let norms = layer.0.blocks.len() as u64 * (2 * row + 512);
+        let products = layer.products().into_iter();
+        (products.map(|it| matrix_bytes(it.weight.shape())))
+            .chain(layer.held_mixers().map(mixer))
+            .chain(layer.routings().map(routing))
+            .fold(norms, u64::saturating_add)
     }
 
     /// The temporaries of steps of up to `rows` rows, with or without the decoder's own blocks.
@@ -72,9 +72,13 @@ impl GpuBudget {
         } else {
             in_slabs(hidden)
         };
-        let [projected, mixed, attended] = match workload.model() {
-            Some(model) if with_decoder => decoder_temporaries(model, rows),
-            _ => [0; 3],
+        let Temporaries {
+            projected,
+            mixed,
+            scratch,
+        } = match workload.model() {
+            Some(model) if with_decoder => Temporaries::of(model, rows),
+            _ => Temporaries::default(),
         };
         let (between, stream) = (in_slabs(routes * width), u64::from(with_decoder) * input);
         let temporaries = [
@@ -83,7 +87,7 @@ impl GpuBudget {
             input.max(mixed) / 2,
             between,
             between / 2,
-            in_slabs(routes * hidden).max(attended),
+            in_slabs(routes * hidden).max(scratch),
             input / hidden.max(1) * (routes * 40 + 32) + 16 * experts + 1024,
             projected,
             mixed,
@@ -128,30 +132,34 @@ impl GpuBudget {
     }
 }
 
-/// The largest output of a block's first product, input of its last, and partial sums between.
-fn decoder_temporaries(model: &Model, rows: u64) -> [u64; 3] {
-    let block = |block: &Block| match block {
-        Block::Attention(it) => {
-            let projected = [&it.query, &it.key, &it.value].map(|it| row_bytes(it.weight.rows()));
-            // A context is shared out only until a few thousand workgroups have some of it.
-            let shares = (rows * (it.heads * model.context.div_ceil(128)) as u64).min(2048);
-            let attended = shares * 4 * (it.head_size.next_multiple_of(16) + 2) as u64;
-            [
-                rows * projected.iter().sum::<u64>(),
-                rows * projected[0],
-                attended,
-            ]
+/// The largest temporaries of any of a decoder's blocks.
+#[derive(Default)]
+struct Temporaries {
+    /// The output of a block's first products.
+    projected: u64,
+    /// The input of a mixer's output matrix.
+    mixed: u64,
+    /// What a mixer needs between the two.
+    scratch: u64,
+}
+
+impl Temporaries {
+    fn of(model: &Model, rows: u64) -> Self {
+        let mut most = Self::default();
+        for (layer, _) in model.layers() {
+            most.projected = most.projected.max(rows * row_bytes(layer.experts().len()));
         }
-        Block::Mamba(it) => {
-            let widths = [
-                it.input.weight.rows(),
-                it.gated_norm.gain.len(),
-                it.convolution.weight.rows(),
-            ];
-            widths.map(|width| rows * row_bytes(width))
+        for mixer in model.mixer_blocks() {
+            let projections = mixer.projections().into_iter();
+            let projected: u64 = projections.map(|it| row_bytes(it.weight.rows())).sum();
+            most.projected = most.projected.max(rows * projected);
+            most.mixed = most
+                .mixed
+                .max(rows * row_bytes(mixer.output().weight.columns()));
+            most.scratch = most
+                .scratch
+                .max(mixer.gpu_scratch_bytes(rows, model.context));
         }
-        Block::FeedForward(it) => [rows * row_bytes(it.experts.experts().len()), 0, 0],
-    };
-    let larger = |most: [u64; 3], next: [u64; 3]| [0, 1, 2].map(|i| most[i].max(next[i]));
-    model.blocks.iter().map(block).fold([0; 3], larger)
+        most
+    }
 }

@@ -1,10 +1,9 @@
 //! What fits on a GPU, and which weights deserve the room.
 
 mod budget;
-pub(super) mod footprint;
-mod residency;
-mod usage;
+mod offload;
+mod statistics;
 
 pub use budget::GpuBudget;
-pub use residency::Offload;
-pub use usage::ExpertStatistics;
+pub use offload::Offload;
+pub use statistics::ExpertStatistics;

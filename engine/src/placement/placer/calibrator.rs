@@ -20,9 +20,10 @@ use super::{
     machine::{Machine, Unit, lock},
 };
 use crate::{
+    cost::Cost,
     error::Result,
     placement::{
-        Cost, Measurement, Processor, Profile,
+        Measurement, Processor, Profile,
         ProviderOperationFamily::{Library, MatrixMultiply, Upload},
         costs::Bench,
     },
@@ -173,7 +174,7 @@ impl Wishes {
                 .for_each(|it| unit.profile().insert(*it));
             return true;
         }
-        let Ok(_turn) = machine.turn.try_write() else {
+        let Ok(_busy) = machine.turn.try_write() else {
             return false;
         };
         if let Err(cause) = machine.measure(unit, wish.1, interrupted) {
@@ -249,8 +250,14 @@ impl Placer {
     /// Its profiles' costs for experts in `format`, first brought up to date: a machine may be
     /// busier than it was.
     pub fn speeds(&self, format: Format) -> Result<Speeds> {
+        if let Some(in_ram) = self.cpu().modelled_cost() {
+            return Ok(Speeds {
+                in_ram,
+                on_gpu: None,
+            });
+        }
         let machine = &*self.machine;
-        let _turn = machine.loading();
+        let _busy = machine.loading();
         let refresh = |unit: &Unit| {
             let bench = Bench {
                 device: &unit.device,

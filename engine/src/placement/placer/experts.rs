@@ -5,59 +5,58 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{
-    ExpertsOn,
-    machine::{Call, Machine},
-};
+use super::machine::{Call, ExpertsOn, Machine};
 use crate::{
+    cost::Demand,
     device::{Accelerator, ResidentShard, Share},
-    error::Result,
-    grouped::{LayerShard, Partial, Routes, Rows},
+    error::{Result, expect_size},
+    grouped::{ExpertDemands, LayerShard, Partial, Routes, Rows},
     placement::{
         Offload, OpComplexity, Processor,
         ProviderOperationFamily::*,
-        costs::Demand,
+        costs::FamilyDemand,
         decide::{Decision, Location, Operation, SMALL_BATCH},
     },
     weights::Format,
 };
 
-pub(super) struct PlacedShard {
-    machine: Arc<Machine>,
+/// A [`LayerShard`] on the devices of a [`Placer`](super::Placer).
+pub struct LoadedShard {
+    pub(super) machine: Arc<Machine>,
     hidden: usize,
-    pub on_gpu: Option<Half>,
-    pub in_ram: Option<Half>,
+    layer_experts: usize,
+    pub(super) on_gpu: Option<Portion>,
+    pub(super) in_ram: Option<Portion>,
     /// Whether what is in RAM can pass through the GPU.
     streamable: bool,
 }
 
 /// The pieces on one device.
-pub(super) struct Half {
+pub(super) struct Portion {
     pub weights: Box<dyn ResidentShard>,
     format: Format,
-    /// For each expert of the layer, the bytes and the number of its weights here.
-    sizes: Vec<[usize; 2]>,
+    demands: ExpertDemands,
+}
+
+/// When the GPU computed its share of a call.
+pub(super) struct GpuTiming {
+    pub start: Instant,
+    pub duration: Duration,
+    /// The part of `duration` in which streamed weights were sent.
+    pub sending: Duration,
 }
 
 /// How one call's work is divided.
-pub(super) struct Division<'a> {
+pub(super) struct Split<'a> {
     pub share: Share<'a>,
     /// What the GPU's resident pieces have to do, if anything.
-    pub resident: Option<Demand>,
+    pub resident: Option<FamilyDemand>,
     /// The same for the pieces in RAM, and who does it.
-    pub spilled: Option<(Demand, Decision)>,
+    pub spilled: Option<(FamilyDemand, Decision)>,
 }
 
-impl Half {
+impl Portion {
     fn new(parcel: &LayerShard, weights: Box<dyn ResidentShard>) -> Self {
-        let mut sizes = vec![[0; 2]; parcel.layer_experts()];
-        for (expert, piece) in parcel.pieces() {
-            let values = piece
-                .linears()
-                .map(|linear| linear.weight.shape().values())
-                .sum();
-            sizes[*expert] = [piece.bytes(), values];
-        }
         let format = parcel
             .pieces()
             .first()
@@ -65,66 +64,37 @@ impl Half {
         Self {
             weights,
             format,
-            sizes,
+            demands: parcel.demands(),
         }
     }
 
-    /// What `routes` ask of it, if anything, with the numbers of routes and experts that it has.
-    fn demand(&self, routes: &Routes) -> Option<(Demand, [usize; 2])> {
-        let mut visits = vec![0; self.sizes.len()];
-        routes
-            .all()
-            .iter()
-            .for_each(|route| visits[route.expert as usize] += 1);
-        let (mut demand, mut counts) = (self.product(0.0, 0.0), [0; 2]);
-        for (&visits, &[bytes, values]) in visits.iter().zip(&self.sizes) {
-            if visits > 0 && bytes > 0 {
-                demand.bytes += bytes as f64;
-                demand.operations += (2 * visits * values) as f64;
-                counts = [counts[0] + visits, counts[1] + 1];
-            }
-        }
-        (counts[0] > 0).then_some((demand, counts))
-    }
-
-    /// What `routes` routes to any experts are likely to ask of it.
-    pub(super) fn expected_demand(&self, routes: usize) -> Demand {
-        let [bytes, values] = [0, 1].map(|i| self.sizes.iter().map(|it| it[i] as f64).sum::<f64>());
-        let visits = routes as f64 / self.sizes.len() as f64;
-        self.product(bytes * (1.0 - (-visits).exp()), 2.0 * visits * values)
-    }
-
-    fn product(&self, bytes: f64, operations: f64) -> Demand {
-        Demand {
-            family: MatrixMultiply,
-            format: Some(self.format),
-            bytes,
-            operations,
-        }
+    /// What `rows` rows are likely to ask of it, while their routes are not known.
+    pub(super) fn expected_demand(&self, routes_per_row: usize, rows: usize) -> FamilyDemand {
+        FamilyDemand::products(self.format, self.demands.expected(routes_per_row, rows))
     }
 }
 
-impl PlacedShard {
+impl LoadedShard {
     pub(super) fn load(
         machine: &Arc<Machine>,
         parcel: &LayerShard,
         spill: &Offload,
     ) -> Result<Self> {
-        let _turn = machine.loading();
+        let _busy = machine.loading();
         let favoured =
             parcel.only(|expert| !spill.has(expert) && machine.experts != ExpertsOn::Cpu);
         let on_gpu = machine.try_gpu(!favoured.pieces().is_empty(), |gpu| {
-            Ok(Half::new(&favoured, gpu.0.load_shard(&favoured)?))
+            Ok(Portion::new(&favoured, gpu.0.load_shard(&favoured)?))
         })?;
         let rest = parcel.only(|expert| {
             on_gpu
                 .as_ref()
-                .is_none_or(|half| half.sizes[expert][0] == 0)
+                .is_none_or(|portion| !portion.demands.has(expert))
         });
         let in_ram = (on_gpu.is_none() || !rest.pieces().is_empty())
-            .then(|| Ok(Half::new(&rest, machine.cpu.device.0.load_shard(&rest)?)))
+            .then(|| Ok(Portion::new(&rest, machine.cpu.device.0.load_shard(&rest)?)))
             .transpose()?;
-        let lent = in_ram.as_ref().and_then(|half| half.weights.in_ram());
+        let lent = in_ram.as_ref().and_then(|portion| portion.weights.in_ram());
         let gpu = machine
             .accelerator()
             .filter(|_| machine.experts != ExpertsOn::Cpu);
@@ -134,6 +104,7 @@ impl PlacedShard {
         Ok(Self {
             machine: machine.clone(),
             hidden: parcel.hidden(),
+            layer_experts: parcel.layer_experts(),
             on_gpu,
             in_ram,
             streamable,
@@ -145,7 +116,7 @@ impl PlacedShard {
             .iter()
             .chain(&self.in_ram)
             .next()
-            .map_or(Format::F32, |half| half.format)
+            .map_or(Format::F32, |portion| portion.format)
     }
 
     /// Whether profiles have anything to decide for it.
@@ -158,40 +129,25 @@ impl PlacedShard {
         self.streamable && (rows >= SMALL_BATCH || self.machine.experts == ExpertsOn::Gpu)
     }
 
-    pub(super) fn is_on(&self, machine: &Arc<Machine>) -> bool {
-        Arc::ptr_eq(&self.machine, machine)
+    /// Fails unless it is of a layer of so many `experts`, with rows of `hidden` values.
+    pub(crate) fn check_layer(&self, hidden: usize, experts: usize) -> Result<()> {
+        expect_size("the width of a shard", self.hidden, hidden)?;
+        expect_size(
+            "the number of experts in a shard's layer",
+            self.layer_experts,
+            experts,
+        )
     }
 
     /// Decides who computes what for `routes`, whose rows now lie on `rows_on`.
-    pub(super) fn divide(&self, routes: &Routes, rows_on: Processor) -> Division<'_> {
-        let rows = routes.count();
-        let resident = self
-            .on_gpu
-            .as_ref()
-            .and_then(|half| Some(half.demand(routes)?.0));
-        let spilled = self.in_ram.as_ref().and_then(|half| half.demand(routes));
-        let spilled = spilled.map(|(product, [visits, experts])| {
-            // Rows that go to the GPU anyway cost streaming nothing more.
-            let travel = rows_on == Processor::Cpu && resident.is_none();
-            let operation = Operation {
-                rows,
-                // An expert that meets only one row computes dot products.
-                complexity: if visits >= 2 * experts {
-                    OpComplexity::High
-                } else {
-                    OpComplexity::Medium
-                },
-                elements: visits * self.hidden,
-                fused_with: (self.machine.experts == ExpertsOn::Gpu).then_some(Processor::Gpu),
-                on_cpu: &[product],
-                on_gpu: &self.gpu_demands(Some(product), None, rows * usize::from(travel)),
-            };
-            (
-                product,
-                self.machine
-                    .decide(&operation, Location::Host, self.streamable),
-            )
+    pub(super) fn split(&self, routes: &Routes, rows_on: Processor) -> Split<'_> {
+        let resident = self.on_gpu.as_ref().and_then(|portion| {
+            let load = portion.demands.load(routes);
+            (load.visits > 0).then(|| FamilyDemand::products(portion.format, load.demand))
         });
+        // Rows that go to the GPU anyway cost streaming nothing more.
+        let travel = rows_on == Processor::Cpu && resident.is_none();
+        let spilled = self.place_offloaded(routes, travel);
         let streams = spilled.is_some_and(|(_, decision)| decision.processor == Processor::Gpu);
         let share = Share {
             resident: self
@@ -205,27 +161,58 @@ impl PlacedShard {
                 .filter(|_| streams)
                 .and_then(|it| it.weights.in_ram()),
         };
-        Division {
+        Split {
             share,
             resident,
             spilled,
         }
     }
 
+    /// What `routes` ask of the slices in RAM, if anything, and which device is to do it. `travel`
+    /// says whether the rows would go to the GPU and back for this alone.
+    fn place_offloaded(&self, routes: &Routes, travel: bool) -> Option<(FamilyDemand, Decision)> {
+        let portion = self.in_ram.as_ref()?;
+        let load = Some(portion.demands.load(routes)).filter(|load| load.visits > 0)?;
+        let (rows, product) = (
+            routes.count(),
+            FamilyDemand::products(portion.format, load.demand),
+        );
+        let operation = Operation {
+            rows,
+            // An expert that meets only one row computes dot products.
+            complexity: if load.visits >= 2 * load.experts {
+                OpComplexity::High
+            } else {
+                OpComplexity::Medium
+            },
+            elements: load.visits * self.hidden,
+            fused_with: (self.machine.experts == ExpertsOn::Gpu).then_some(Processor::Gpu),
+            on_cpu: &[product],
+            on_gpu: &self.gpu_demands(Some(product), None, rows * usize::from(travel)),
+        };
+        let decision = self
+            .machine
+            .decide(&operation, Location::Host, self.streamable);
+        Some((product, decision))
+    }
+
     /// What the GPU is asked for some products, with the way there and back of `travelling` rows.
     fn gpu_demands(
         &self,
-        streamed: Option<Demand>,
-        resident: Option<Demand>,
+        streamed: Option<FamilyDemand>,
+        resident: Option<FamilyDemand>,
         travelling: usize,
-    ) -> Vec<Demand> {
-        let upload = streamed.map(|product| Demand {
+    ) -> Vec<FamilyDemand> {
+        let upload = streamed.map(|product| FamilyDemand {
             family: Upload,
-            operations: 0.0,
+            demand: Demand {
+                operations: 0.0,
+                ..product.demand
+            },
             ..product
         });
         let bytes = travelling * self.hidden * size_of::<f32>();
-        let rows = [Upload, Download].map(|family| Demand::on_rows(family, bytes));
+        let rows = [Upload, Download].map(|family| FamilyDemand::on_rows(family, bytes));
         upload
             .into_iter()
             .chain(streamed)
@@ -237,23 +224,23 @@ impl PlacedShard {
     /// The reducible sum of the pieces in RAM, if the CPU is to compute any.
     pub(super) fn on_cpu(
         &self,
-        division: &Division,
+        split: &Split,
         rows: &Rows,
         routes: &Routes,
     ) -> Result<Option<Rows>> {
         let work = self
             .in_ram
             .as_ref()
-            .zip(division.spilled)
-            .filter(|_| division.uses_cpu());
-        let compute = |(half, (product, decision)): (&Half, _)| {
+            .zip(split.spilled)
+            .filter(|_| split.uses_cpu());
+        let compute = |(portion, (product, decision)): (&Portion, _)| {
             let call = Call {
                 decision,
                 rows: rows.count(),
                 demands: &[product],
             };
             self.machine
-                .run(call, || half.weights.partial(rows, routes))
+                .run(call, || portion.weights.partial(rows, routes))
         };
         work.map(compute).transpose()
     }
@@ -262,7 +249,8 @@ impl PlacedShard {
     fn merge(&self, gpu: &dyn Accelerator, first: Rows, second: Rows) -> Result<Rows> {
         let (rows, elements) = (first.count(), first.values().len());
         let bytes = size_of_val(first.values());
-        let on_gpu = &[Elementwise, Upload, Download].map(|family| Demand::on_rows(family, bytes));
+        let on_gpu =
+            &[Elementwise, Upload, Download].map(|family| FamilyDemand::on_rows(family, bytes));
         let (on_cpu, complexity) = (&on_gpu[..1], OpComplexity::Low);
         let operation = Operation {
             rows,
@@ -288,17 +276,23 @@ impl PlacedShard {
         }
     }
 
-    /// Enters the GPU's share of a call, of whose `duration` streamed weights took `sending`.
+    /// Enters the GPU's share of a call on `rows` rows, which came from `rows_on`, in the trace.
     pub(super) fn enter_share(
         &self,
-        division: &Division,
-        [rows, travelling]: [usize; 2],
-        start: Instant,
-        [duration, sending]: [Duration; 2],
+        split: &Split,
+        rows: usize,
+        rows_on: Processor,
+        timing: GpuTiming,
     ) {
+        let GpuTiming {
+            start,
+            duration,
+            sending,
+        } = timing;
+        let travelling = if rows_on == Processor::Cpu { rows } else { 0 };
         let machine = &*self.machine;
-        let streamed = division.spilled.filter(|_| !division.uses_cpu());
-        let demands = &self.gpu_demands(streamed.map(|it| it.0), division.resident, travelling);
+        let streamed = split.spilled.filter(|_| !split.uses_cpu());
+        let demands = &self.gpu_demands(streamed.map(|it| it.0), split.resident, travelling);
         let decision = streamed.map_or_else(|| machine.follow(Processor::Gpu, rows), |it| it.1);
         let call = Call {
             decision,
@@ -306,7 +300,7 @@ impl PlacedShard {
             demands,
         };
         // Time that was hidden behind the CPU's says nothing about the GPU.
-        let predicted = match division.uses_cpu() {
+        let predicted = match split.uses_cpu() {
             true => machine
                 .unit(Processor::Gpu)
                 .profile()
@@ -342,7 +336,7 @@ impl PlacedShard {
     }
 }
 
-impl Division<'_> {
+impl Split<'_> {
     pub(super) fn uses_cpu(&self) -> bool {
         self.spilled.is_some() && self.share.streamed.is_none()
     }
@@ -352,26 +346,35 @@ impl Division<'_> {
     }
 }
 
-impl ResidentShard for PlacedShard {
-    fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Rows> {
-        let (_turn, count) = (self.machine.computing(), rows.count());
-        let division = self.divide(routes, Processor::Cpu);
-        let Some(gpu) = self.machine.accelerator().filter(|_| division.uses_gpu()) else {
-            let sums = self.on_cpu(&division, rows, routes)?;
+impl LoadedShard {
+    /// What the shard contributes to each row.
+    pub fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Partial> {
+        routes.check_with(rows, self.hidden, self.layer_experts)?;
+        if rows.count() == 0 {
+            return Ok(Partial(rows.clone()));
+        }
+        self.compute(rows, routes).map(Partial)
+    }
+
+    fn compute(&self, rows: &Rows, routes: &Routes) -> Result<Rows> {
+        let (_busy, count) = (self.machine.computing(), rows.count());
+        let split = self.split(routes, Processor::Cpu);
+        let Some(gpu) = self.machine.accelerator().filter(|_| split.uses_gpu()) else {
+            let sums = self.on_cpu(&split, rows, routes)?;
             return Ok(sums.unwrap_or_else(|| Rows::zeros(count, self.hidden)));
         };
-        let (start, mut from_cpu, mut hidden) = (Instant::now(), Ok(None), Duration::ZERO);
-        let (sums, sending) = gpu.partial(division.share, (rows, routes), &mut || {
+        let (start, mut from_cpu, mut overlapped) = (Instant::now(), Ok(None), Duration::ZERO);
+        let (sums, sending) = gpu.partial(split.share, (rows, routes), &mut || {
             let start = Instant::now();
-            from_cpu = self.on_cpu(&division, rows, routes);
-            hidden = start.elapsed();
+            from_cpu = self.on_cpu(&split, rows, routes);
+            overlapped = start.elapsed();
         })?;
-        self.enter_share(
-            &division,
-            [count; 2],
+        let timing = GpuTiming {
             start,
-            [start.elapsed() - hidden, sending],
-        );
+            duration: start.elapsed() - overlapped,
+            sending,
+        };
+        self.enter_share(&split, count, Processor::Cpu, timing);
         match from_cpu? {
             Some(from_cpu) => self.merge(gpu, sums, from_cpu),
             None => Ok(sums),

@@ -5,22 +5,23 @@ use std::sync::Arc;
 use super::machine::{Call, Machine};
 use crate::{
     device::ResidentHead,
-    error::Result,
+    error::{Result, expect_size},
     grouped::Rows,
-    placement::{Offload, Processor, ProviderOperationFamily::*, costs::Demand},
+    placement::{Offload, Processor, ProviderOperationFamily::*, costs::FamilyDemand},
     weights::{Matrix, Shape},
 };
 
-pub(super) struct PlacedHead {
-    machine: Arc<Machine>,
-    pub processor: Processor,
-    pub weights: Box<dyn ResidentHead>,
+/// Some rows of an output head, on one of a [`Placer`](super::Placer)'s devices.
+pub struct LoadedHead {
+    pub(super) machine: Arc<Machine>,
+    pub(super) processor: Processor,
+    pub(super) weights: Box<dyn ResidentHead>,
     shape: Shape,
 }
 
-impl PlacedHead {
+impl LoadedHead {
     pub(super) fn load(machine: &Arc<Machine>, head: &Matrix, spill: &Offload) -> Result<Self> {
-        let _turn = machine.loading();
+        let _busy = machine.loading();
         let on_gpu = machine.try_gpu(!spill.has(0), |gpu| gpu.load_head(head))?;
         let processor = Processor::gpu_if(on_gpu.is_some());
         let weights = on_gpu
@@ -34,20 +35,25 @@ impl PlacedHead {
         })
     }
 
-    /// The product for `rows` rows and, on a GPU, the way home of the logits.
-    pub(super) fn demands(&self, rows: usize) -> Vec<Demand> {
-        let logits = Demand::on_rows(Download, rows * self.shape.rows * size_of::<f32>());
+    /// The product for `rows` rows and, on a GPU, the download of the logits.
+    pub(super) fn demands(&self, rows: usize) -> Vec<FamilyDemand> {
+        let logits = FamilyDemand::on_rows(Download, rows * self.shape.rows * size_of::<f32>());
         let logits = Some(logits).filter(|_| self.processor == Processor::Gpu);
-        [Demand::product(self.shape, rows)]
+        [FamilyDemand::product(self.shape, rows)]
             .into_iter()
             .chain(logits)
             .collect()
     }
-}
 
-impl ResidentHead for PlacedHead {
-    fn logits(&self, rows: &Rows) -> Result<Rows> {
-        let (_turn, count) = (self.machine.computing(), rows.count());
+    /// Fails unless it takes rows of `hidden` values.
+    pub(crate) fn check_width(&self, hidden: usize) -> Result<()> {
+        expect_size("the width of the rows", hidden, self.shape.columns)
+    }
+
+    /// Each row's logits for the tokens that this part of the head covers.
+    pub fn logits(&self, rows: &Rows) -> Result<Rows> {
+        self.check_width(rows.width())?;
+        let (_busy, count) = (self.machine.computing(), rows.count());
         let decision = self.machine.follow(self.processor, count);
         let call = Call {
             decision,

@@ -1,4 +1,4 @@
-//! The devices with their profiles, and the books that all placed work writes in.
+//! The devices with their profiles, and the trace and statistics that all placed work adds to.
 
 use std::{
     sync::{
@@ -8,29 +8,53 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{ExpertsOn, PlacerOptions};
 use crate::{
     device::{Accelerator, Device},
-    error::Result,
+    error::{Error, Result},
     placement::{
         ExpertStatistics, OpComplexity, Processor, Profile, ProfileStore,
-        costs::Demand,
+        costs::FamilyDemand,
         decide::{Decision, Location, Operation, Profiles, decide},
-        ledger::{Entry, Ledger},
+        trace::{Entry, Tracer},
     },
 };
+
+/// Where experts are computed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ExpertsOn {
+    /// Wherever they are predicted to be faster.
+    #[default]
+    Auto,
+    /// All lie in RAM, and the CPU computes them.
+    Cpu,
+    /// Those that do not fit on the GPU stream through it, however few the rows.
+    Gpu,
+}
+
+/// What a [`Placer`](super::Placer) has beside its CPU.
+#[derive(Clone, Default)]
+pub struct PlacerOptions {
+    /// Without one, everything runs on the CPU.
+    pub gpu: Option<Device>,
+    /// Overrules the placing of experts.
+    pub experts: ExpertsOn,
+    /// Without one, nothing is measured unless that is asked for.
+    pub profiles: Option<Arc<dyn ProfileStore>>,
+}
 
 pub(super) struct Machine {
     pub cpu: Unit,
     pub gpu: Option<Unit>,
     pub experts: ExpertsOn,
     pub store: Option<Arc<dyn ProfileStore>>,
-    /// Work shares it, and a measurement takes it alone.
+    /// Loading and computing hold this lock for reading. A measurement holds it for writing, so that
+    /// nothing else runs while a device is timed.
     pub turn: RwLock<()>,
     /// Grows with each computation.
     pub calls: AtomicU64,
-    ledger: Mutex<Option<Ledger>>,
-    usage: Mutex<ExpertStatistics>,
+    tracer: Mutex<Option<Tracer>>,
+    statistics: Mutex<ExpertStatistics>,
 }
 
 pub(super) struct Unit {
@@ -43,10 +67,10 @@ pub(super) struct Call<'a> {
     pub decision: Decision,
     pub rows: usize,
     /// The first names its family.
-    pub demands: &'a [Demand],
+    pub demands: &'a [FamilyDemand],
 }
 
-/// Locks books that a panic elsewhere cannot have left unusable.
+/// Locks records that a panic elsewhere cannot have left unusable.
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -82,8 +106,8 @@ impl Machine {
             store: profiles,
             turn: RwLock::default(),
             calls: AtomicU64::new(0),
-            ledger: Mutex::default(),
-            usage: Mutex::default(),
+            tracer: Mutex::default(),
+            statistics: Mutex::default(),
         }
     }
 
@@ -102,12 +126,12 @@ impl Machine {
         self.gpu.as_ref()?.device.0.accelerator()
     }
 
-    pub(super) fn ledger(&self) -> MutexGuard<'_, Option<Ledger>> {
-        lock(&self.ledger)
+    pub(super) fn tracer(&self) -> MutexGuard<'_, Option<Tracer>> {
+        lock(&self.tracer)
     }
 
-    pub(super) fn usage(&self) -> MutexGuard<'_, ExpertStatistics> {
-        lock(&self.usage)
+    pub(super) fn statistics(&self) -> MutexGuard<'_, ExpertStatistics> {
+        lock(&self.statistics)
     }
 
     /// Keeps measurements away while the guard lives. Guards may nest.
@@ -119,6 +143,27 @@ impl Machine {
     pub(super) fn computing(&self) -> RwLockReadGuard<'_, ()> {
         self.calls.fetch_add(1, Relaxed);
         self.loading()
+    }
+
+    /// `on_gpu` if there is a GPU, it is `wanted`, and it has the memory.
+    pub(super) fn try_gpu<T>(
+        &self,
+        wanted: bool,
+        on_gpu: impl FnOnce(&Device) -> Result<T>,
+    ) -> Result<Option<T>> {
+        match self
+            .gpu
+            .as_ref()
+            .filter(|_| wanted)
+            .map(|gpu| on_gpu(&gpu.device))
+            .transpose()
+        {
+            Err(cause @ Error::OutOfMemory { .. }) => {
+                tracing::info!("some weights stay in RAM: {cause}");
+                Ok(None)
+            }
+            loaded => loaded,
+        }
     }
 
     /// Places `operation`. It is as if there were no GPU unless that is `able` to take it.
@@ -184,13 +229,13 @@ impl Machine {
         start: Instant,
         duration: Duration,
     ) {
-        if let Some(ledger) = &mut *self.ledger() {
+        if let Some(tracer) = &mut *self.tracer() {
             let &Call {
                 decision,
                 rows,
                 demands,
             } = call;
-            ledger.enter(Entry {
+            tracer.enter(Entry {
                 family: demands[0].family,
                 decision,
                 rows,

@@ -1,66 +1,27 @@
-//! A machine's CPU and GPU as one device, which places each operation and accounts for it.
+//! A machine's CPU and GPU as one device, which places each operation and traces it.
 
+mod activations;
+mod backbone;
 mod calibrator;
 mod experts;
 mod head;
 mod machine;
-mod step;
+mod meter;
 
 use std::sync::Arc;
 
+pub(crate) use activations::PlacedActivations;
+pub use backbone::DecoderSite;
+pub(crate) use backbone::{BackboneLoader, Outline, PlacedBackbone};
 use calibrator::Calibrator;
 pub use calibrator::{Calibration, Speeds};
+pub use experts::LoadedShard;
+pub use head::LoadedHead;
 use machine::Machine;
+pub use machine::{ExpertsOn, PlacerOptions};
 
-use super::{ExpertStatistics, Offload, ProfileStore, Recording, Trace, ledger::Ledger};
-use crate::{
-    decoder::Decoder,
-    device::{Device, LoadedHead, LoadedShard},
-    error::{Error, Result},
-    grouped::LayerShard,
-    model::Model,
-    weights::Matrix,
-};
-
-/// Where experts are computed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ExpertsOn {
-    /// Wherever they are predicted to be faster.
-    #[default]
-    Auto,
-    /// All lie in RAM, and the CPU computes them.
-    Cpu,
-    /// Those that do not fit on the GPU stream through it, however few the rows.
-    Gpu,
-}
-
-/// What a [`Placer`] has beside its CPU.
-#[derive(Clone, Default)]
-pub struct PlacerOptions {
-    /// Without one, everything runs on the CPU.
-    pub gpu: Option<Device>,
-    /// Overrules the placing of experts.
-    pub experts: ExpertsOn,
-    /// Without one, nothing is measured unless that is asked for.
-    pub profiles: Option<Arc<dyn ProfileStore>>,
-}
-
-/// Where a decoder's weights and KV cache lie.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DecoderSite {
-    /// In RAM.
-    Cpu,
-    /// On the GPU, with a cache that grows as it is used.
-    Gpu,
-    /// On a GPU that has no room to copy a growing cache, which is therefore taken at once.
-    FullGpu {
-        /// Of the KV cache.
-        pages: usize,
-        /// Recurrent ones.
-        states: usize,
-    },
-}
+use super::{ExpertStatistics, Offload, Recording, Trace, trace::Tracer};
+use crate::{device::Device, error::Result, grouped::LayerShard, weights::Matrix};
 
 /// A CPU and perhaps a GPU, which share the work. Clones are the same machine.
 ///
@@ -101,6 +62,13 @@ impl Placer {
         self.machine.accelerator().map(|gpu| gpu.budget())
     }
 
+    /// Whether it has a GPU whose memory is part of the RAM: an integrated or a software one.
+    pub fn gpu_shares_ram(&self) -> bool {
+        self.machine
+            .accelerator()
+            .is_some_and(|gpu| gpu.shares_ram())
+    }
+
     /// A number that keeps growing while either device works.
     pub fn progress(&self) -> u64 {
         self.machine
@@ -111,31 +79,23 @@ impl Placer {
 
     /// Makes a parcel resident: `spill` in RAM and the rest, if it fits, on the GPU.
     pub fn load_shard(&self, parcel: &LayerShard, spill: &Offload) -> Result<LoadedShard> {
-        let placed = experts::PlacedShard::load(&self.machine, parcel, spill)?;
-        self.calibrator.note(placed.format(), placed.has_choices());
-        Ok(LoadedShard::new(parcel, Box::new(placed)))
+        let shard = LoadedShard::load(&self.machine, parcel, spill)?;
+        self.calibrator.note(shard.format(), shard.has_choices());
+        Ok(shard)
     }
 
-    /// Makes some rows of an output head resident: on the GPU, unless they spill or do not fit.
+    /// Makes some rows of an output head resident: on the GPU, unless they are offloaded or do not fit.
     pub fn load_head(&self, head: &Matrix, spill: &Offload) -> Result<LoadedHead> {
-        let placed = head::PlacedHead::load(&self.machine, head, spill)?;
-        Ok(LoadedHead {
-            hidden: head.columns(),
-            resident: Box::new(placed),
-        })
+        LoadedHead::load(&self.machine, head, spill)
     }
 
-    /// Loads all of `model` but its experts and its head.
-    pub fn load_decoder(&self, model: &Arc<Model>, site: DecoderSite) -> Result<Decoder> {
-        Ok(Decoder::new(
-            model,
-            Arc::new(step::PlacedTrunk::load(&self.machine, model, site)?),
-        ))
+    pub(crate) fn begin_backbone(&self, site: DecoderSite) -> BackboneLoader {
+        BackboneLoader::new(&self.machine, site)
     }
 
-    /// Forgets the account so far, and starts a new one.
+    /// Forgets the trace so far, and starts a new one.
     pub fn record(&self, recording: Recording) {
-        *self.machine.ledger() = Ledger::open(recording);
+        *self.machine.tracer() = Tracer::open(recording);
         if recording != Recording::Off {
             self.calibrator.want();
         }
@@ -144,37 +104,14 @@ impl Placer {
     /// What has run since [`Placer::record`].
     pub fn trace(&self) -> Trace {
         self.machine
-            .ledger()
+            .tracer()
             .as_ref()
-            .map(Ledger::trace)
+            .map(Tracer::trace)
             .unwrap_or_default()
     }
 
     /// The routes that its decoders have handed to the host since the last call.
     pub fn take_statistics(&self) -> ExpertStatistics {
-        std::mem::take(&mut self.machine.usage())
-    }
-}
-
-impl Machine {
-    /// `on_gpu` if there is a GPU, it is `wanted`, and it has the memory.
-    fn try_gpu<T>(
-        &self,
-        wanted: bool,
-        on_gpu: impl FnOnce(&Device) -> Result<T>,
-    ) -> Result<Option<T>> {
-        match self
-            .gpu
-            .as_ref()
-            .filter(|_| wanted)
-            .map(|gpu| on_gpu(&gpu.device))
-            .transpose()
-        {
-            Err(cause @ Error::OutOfMemory { .. }) => {
-                tracing::info!("some weights stay in RAM: {cause}");
-                Ok(None)
-            }
-            loaded => loaded,
-        }
+        std::mem::take(&mut self.machine.statistics())
     }
 }

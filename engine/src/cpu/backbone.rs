@@ -1,0 +1,228 @@
+//! The weights that stay with the decoder, and a step's way through them.
+
+use std::sync::{Arc, Mutex};
+
+use super::{
+    Cpu, Workspace,
+    matmul::{Input, Packed, Product, pack},
+    mixers::{self, CpuMixer, MixerPass, Scratch},
+    norm::normalize,
+    pool::lock,
+    router,
+    simd::add_lines,
+    tasks::{Team, reuse},
+};
+use crate::{
+    device::{Activations, Backend, ResidentBackbone},
+    error::Result,
+    grouped::{Route, Routes, Rows},
+    model::{Backbone, Batch, Norm, Routing},
+};
+
+pub(super) struct CpuBackbone {
+    cpu: Cpu,
+    mixers: Vec<LoadedMixer>,
+    routings: Vec<LoadedRouting>,
+    residual_scale: f32,
+    final_norm: Option<Norm>,
+}
+
+struct LoadedMixer {
+    norm: Norm,
+    projections: Vec<Packed>,
+    core: Mutex<Box<dyn CpuMixer>>,
+    /// The width of the output matrix's input.
+    mixed_width: usize,
+    output: Vec<Packed>,
+}
+
+struct LoadedRouting {
+    routing: Routing,
+    /// Its [`Routing::products`].
+    matrices: Vec<Packed>,
+}
+
+impl CpuBackbone {
+    pub(super) fn new(cpu: &Cpu) -> Self {
+        Self {
+            cpu: cpu.clone(),
+            mixers: Vec::new(),
+            routings: Vec::new(),
+            residual_scale: 1.0,
+            final_norm: None,
+        }
+    }
+}
+
+impl ResidentBackbone for CpuBackbone {
+    fn push(&mut self, layer: &Backbone) -> Result<()> {
+        let cores = layer.held_mixers().map(mixers::load);
+        let cores = cores.collect::<Result<Vec<_>>>()?;
+        let mut packed = pack(layer.products().into_iter(), self.cpu.threads())?.into_iter();
+        let mut take = |count| packed.by_ref().take(count).collect();
+        for (mixer, core) in layer.held_mixers().zip(cores) {
+            self.mixers.push(LoadedMixer {
+                norm: mixer.norm().clone(),
+                projections: take(mixer.projections().len()),
+                core: Mutex::new(core),
+                mixed_width: mixer.output().weight.columns(),
+                output: take(1),
+            });
+        }
+        for routing in layer.routings() {
+            self.routings.push(LoadedRouting {
+                routing: routing.without_weights(),
+                matrices: take(routing.products().len()),
+            });
+        }
+        self.residual_scale = layer.0.residual_scale;
+        self.final_norm.clone_from(&layer.0.final_norm);
+        Ok(())
+    }
+
+    fn begin(self: Arc<Self>, batch: &Batch, residual: Rows) -> Result<Box<dyn Activations>> {
+        Ok(Box::new(CpuActivations {
+            backbone: self,
+            batch: batch.clone(),
+            residual,
+            scratch: Scratch::default(),
+        }))
+    }
+}
+
+struct CpuActivations {
+    backbone: Arc<CpuBackbone>,
+    batch: Batch,
+    residual: Rows,
+    scratch: Scratch,
+}
+
+impl CpuActivations {
+    fn normalize_into(&self, team: &mut Team, norm: &Norm, out: &mut [f32]) {
+        let width = self.residual.width();
+        team.for_each_row(out, width, |row, out, worker| {
+            out.copy_from_slice(&self.residual.values()[row * width..][..width]);
+            normalize(worker.core.isa, out, &norm.gain, norm.epsilon);
+        });
+    }
+
+    fn normalized(&self, team: &mut Team, norm: &Norm) -> Rows {
+        let mut rows = Rows::zeros(self.residual.count(), self.residual.width());
+        self.normalize_into(team, norm, rows.values_mut());
+        rows
+    }
+
+    /// Leaves the mixer's output in the workspace's [`Product`].
+    fn run(&mut self, mixer: &LoadedMixer, workspace: &mut Workspace) {
+        let Workspace {
+            team,
+            product,
+            rows,
+            mixers,
+            ..
+        } = workspace;
+        let (count, hidden) = (self.residual.count(), self.residual.width());
+        let normalized = reuse(rows, count * hidden);
+        self.normalize_into(team, &mixer.norm, normalized);
+        product.compute(team, &mixer.projections, Input::new(normalized, hidden));
+
+        let mixed = reuse(rows, count * mixer.mixed_width);
+        let pass = MixerPass {
+            batch: &self.batch,
+            team,
+            projected: product,
+            device_scratch: mixers,
+            step_scratch: &mut self.scratch,
+        };
+        lock(&mixer.core).mix(pass, mixed);
+        product.compute(team, &mixer.output, Input::new(mixed, mixer.mixed_width));
+    }
+}
+
+impl Activations for CpuActivations {
+    fn mix(&mut self, mixer: usize) -> Result<()> {
+        let backbone = self.backbone.clone();
+        let workspace = &mut *backbone.cpu.workspace();
+        self.run(&backbone.mixers[mixer], workspace);
+        let (Workspace { team, product, .. }, hidden) = (workspace, self.residual.width());
+        team.for_each_row(
+            self.residual.values_mut(),
+            hidden,
+            |row, residual, worker| {
+                let output = product.row(0, row);
+                add_lines(worker.core.isa, residual, backbone.residual_scale, output);
+            },
+        );
+        Ok(())
+    }
+
+    fn mixer_output(&mut self, mixer: usize) -> Result<Rows> {
+        let backbone = self.backbone.clone();
+        let workspace = &mut *backbone.cpu.workspace();
+        self.run(&backbone.mixers[mixer], workspace);
+        let (Workspace { team, product, .. }, hidden) = (workspace, self.residual.width());
+        let mut output = Rows::zeros(self.residual.count(), hidden);
+        team.for_each_row(output.values_mut(), hidden, |row, output, _| {
+            product.copy_row(0, row, output);
+        });
+        Ok(output)
+    }
+
+    fn keep(&mut self, rows: &[usize]) -> Result<()> {
+        self.residual = self.residual.select(rows);
+        Ok(())
+    }
+
+    fn route(&mut self, block: usize) -> Result<(Rows, Routes)> {
+        let block = &self.backbone.routings[block];
+        let Workspace { team, product, .. } = &mut *self.backbone.cpu.workspace();
+        let rows = self.normalized(team, &block.routing.norm);
+        let routes = block.route(team, product, &rows)?;
+        Ok((rows, routes))
+    }
+
+    fn add(&mut self, output: &Rows) -> Result<()> {
+        let (team, width) = (&mut self.backbone.cpu.workspace().team, output.width());
+        let scale = self.backbone.residual_scale;
+        team.for_each_row(self.residual.values_mut(), width, |row, residual, _| {
+            let output = &output.values()[row * width..];
+            residual
+                .iter_mut()
+                .zip(output)
+                .for_each(|(sum, output)| *sum += scale * output);
+        });
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<Rows> {
+        Ok(match &self.backbone.final_norm {
+            Some(norm) => self.normalized(&mut self.backbone.cpu.workspace().team, norm),
+            None => self.residual.clone(),
+        })
+    }
+}
+
+impl LoadedRouting {
+    /// The routes of `rows`, which are normalised.
+    fn route(&self, team: &mut Team, product: &mut Product, rows: &Rows) -> Result<Routes> {
+        let Some(router) = &self.routing.router else {
+            return Ok(Routes::dense(rows.count()));
+        };
+        product.compute(
+            team,
+            &self.matrices,
+            Input::new(rows.values(), rows.width()),
+        );
+        let per_row = router.routes_per_row();
+        let mut routes: Vec<Route> = bytemuck::zeroed_vec(rows.count() * per_row);
+        team.for_each_row(&mut routes, per_row, |row, routes, worker| {
+            let logits = reuse(&mut worker.lines, self.matrices[0].strips());
+            logits
+                .iter_mut()
+                .zip(product.row(0, row))
+                .for_each(|(to, line)| *to = *line);
+            router::choose(worker.core.isa, router, logits, routes);
+        });
+        Routes::new(per_row, routes)
+    }
+}

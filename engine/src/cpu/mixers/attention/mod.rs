@@ -1,0 +1,297 @@
+//! Causal grouped-query attention over a paged cache, between its projections.
+
+mod cache;
+mod flash;
+mod rope;
+
+use std::ops::Range;
+
+use cache::HeadCache;
+use flash::{Queries, Softmax};
+use rope::Rotations;
+
+use super::pass::{CpuMixer, MixerPass};
+use crate::{
+    cpu::{
+        matmul::{Product, SLAB_ROWS},
+        norm::normalize,
+        simd::{LINE, Line},
+        tasks::{Team, even_parts, reuse, take},
+    },
+    model::{Attention, Batch, MixerKind, Span},
+};
+
+/// A query's pages are not cut into parts much shorter than this.
+const PART_PAGES: usize = 8;
+
+pub(super) struct CpuAttention {
+    block: Attention,
+    /// One for each KV head.
+    caches: Vec<HeadCache>,
+}
+
+impl CpuAttention {
+    pub(super) fn new(block: &Attention) -> Self {
+        let mut block = block.clone();
+        block.forget_weights();
+        let caches = (0..block.kv_heads).map(|_| HeadCache::default()).collect();
+        Self { block, caches }
+    }
+}
+
+impl CpuMixer for CpuAttention {
+    fn mix(&mut self, step: MixerPass<'_>, out: &mut [f32]) {
+        let mut pass = Pass {
+            block: &self.block,
+            batch: step.batch,
+            team: step.team,
+            buffers: step.device_scratch.get(),
+        };
+        pass.position(step.projected, step.step_scratch.get());
+        pass.store(&mut self.caches);
+        pass.plan();
+        pass.attend(&self.caches);
+        pass.merge(out);
+    }
+}
+
+/// Consecutive tokens of one span against some of its pages. It is one task for each KV head.
+struct Tile {
+    span: usize,
+    /// The tokens, as rows of the step.
+    rows: Range<usize>,
+    first_position: usize,
+    pages: Range<usize>,
+    /// The tokens in all earlier tiles, which places this one's results.
+    earlier: usize,
+}
+
+#[derive(Default)]
+struct Buffers {
+    /// Each row's queries, keys and values.
+    projected: Vec<f32>,
+    tiles: Vec<Tile>,
+    /// A slab for each task.
+    weighted: Vec<Line>,
+    softmax: Vec<Softmax>,
+}
+
+/// One block's attention for one step.
+struct Pass<'a> {
+    block: &'a Attention,
+    batch: &'a Batch,
+    team: &'a mut Team,
+    buffers: &'a mut Buffers,
+}
+
+impl Pass<'_> {
+    /// The widths of a row's queries, of its keys or values, and of all three.
+    fn widths(&self) -> [usize; 3] {
+        let Attention {
+            heads,
+            kv_heads,
+            head_size,
+            ..
+        } = self.block;
+        [
+            heads * head_size,
+            kv_heads * head_size,
+            (heads + 2 * kv_heads) * head_size,
+        ]
+    }
+
+    fn window(&self) -> usize {
+        self.block.window.unwrap_or(usize::MAX)
+    }
+
+    /// Normalises, rotates and scales.
+    fn position(&mut self, product: &Product, rotations: &mut Rotations) {
+        let (block, [query_width, key_width, width]) = (self.block, self.widths());
+        if let Some(rope) = &block.rope {
+            rotations.prepare(rope, self.batch);
+        }
+        let projected = reuse(&mut self.buffers.projected, self.batch.rows() * width);
+        self.team
+            .for_each_row(projected, width, |row, projected, worker| {
+                let (queries, rest) = projected.split_at_mut(query_width);
+                let (keys, values) = rest.split_at_mut(key_width);
+                product.copy_row(2, row, values);
+                for (matrix, heads) in [&mut *queries, keys].into_iter().enumerate() {
+                    product.copy_row(matrix, row, heads);
+                    if let Some(norm) = block.query_key_norms.as_ref().map(|norms| &norms[matrix]) {
+                        for run in heads.chunks_mut(norm.gain.len()) {
+                            normalize(worker.core.isa, run, &norm.gain, norm.epsilon);
+                        }
+                    }
+                    if block.rope.is_some() {
+                        rotations.rotate(row, heads, block.head_size);
+                    }
+                }
+                queries.iter_mut().for_each(|query| *query *= block.scale);
+            });
+    }
+
+    fn store(&mut self, caches: &mut [HeadCache]) {
+        let ([query_width, key_width, width], window) = (self.widths(), self.window());
+        let (size, batch, projected) = (self.block.head_size, self.batch, &self.buffers.projected);
+        self.team
+            .for_each(caches.iter_mut().enumerate(), |(head, cache), _| {
+                let mut rows = projected
+                    .chunks(width)
+                    .map(|row| &row[query_width + head * size..]);
+                for Span {
+                    tokens,
+                    start,
+                    pages,
+                    ..
+                } in &batch.spans
+                {
+                    let end = start + tokens.len();
+                    cache.allocate(pages, (start + 1).saturating_sub(window)..end, size);
+                    for (position, row) in (*start..end).zip(&mut rows) {
+                        cache.store(pages, position, &row[..size], &row[key_width..][..size]);
+                    }
+                }
+            });
+    }
+
+    /// Cuts spans into slabs of queries. If that leaves threads idle, it cuts their pages too.
+    fn plan(&mut self) {
+        let Attention {
+            heads,
+            kv_heads,
+            group,
+            ..
+        } = *self.block;
+        let (window, most_tokens) = (self.window(), (SLAB_ROWS / group.min(heads)).max(1));
+        let slabs = self
+            .batch
+            .spans
+            .iter()
+            .map(|span| span.tokens.len().div_ceil(most_tokens));
+        let parts = (4 * self.team.threads() - 3).div_ceil(slabs.sum::<usize>() * kv_heads);
+        self.buffers.tiles.clear();
+        let (mut row, mut earlier) = (0, 0);
+        for (span, Span { tokens, start, .. }) in self.batch.spans.iter().enumerate() {
+            for positions in even_parts(*start..start + tokens.len(), most_tokens) {
+                let (first_position, rows) = (positions.start, row..row + positions.len());
+                let first_key = (first_position + 1).saturating_sub(window);
+                let pages = first_key / LINE..positions.end.div_ceil(LINE);
+                let most_pages = pages.len().div_ceil(parts).max(PART_PAGES);
+                for pages in even_parts(pages, most_pages) {
+                    let rows = rows.clone();
+                    self.buffers.tiles.push(Tile {
+                        span,
+                        rows,
+                        first_position,
+                        pages,
+                        earlier,
+                    });
+                    earlier += positions.len();
+                }
+                row = rows.end;
+            }
+        }
+    }
+
+    fn attend(&mut self, caches: &[HeadCache]) {
+        let (block, head_size) = (self.block, self.block.head_size);
+        let (heads, strips) = (block.heads, head_size.div_ceil(LINE));
+        let (window, width, batch) = (self.window(), self.widths()[2], self.batch);
+        let Buffers {
+            projected,
+            tiles,
+            weighted,
+            softmax,
+        } = &mut *self.buffers;
+        let queries = heads * tiles.iter().map(|tile| tile.rows.len()).sum::<usize>();
+        let (mut weighted, mut softmax) =
+            (reuse(weighted, queries * strips), reuse(softmax, queries));
+        let tasks = tiles
+            .iter()
+            .flat_map(|tile| (0..block.kv_heads).map(move |kv_head| (tile, kv_head)));
+        let tasks = tasks.map(|(tile, kv_head)| {
+            let rows = tile.rows.len() * block.heads_of(kv_head).len();
+            let out = (take(&mut weighted, rows * strips), take(&mut softmax, rows));
+            (tile, kv_head, out)
+        });
+        self.team.for_each(tasks, |(tile, kv_head, out), worker| {
+            let heads = block.heads_of(kv_head);
+            let (group, rows) = (heads.len(), tile.rows.len() * heads.len());
+            let lines = reuse(&mut worker.lines, (strips + 1) * rows);
+            let (lines, scores) = lines.split_at_mut(strips * rows);
+            for row in 0..rows {
+                let (token, head) = (tile.rows.start + row / group, heads.start + row % group);
+                let query = &projected[token * width + head * head_size..][..head_size];
+                for (strip, values) in query.chunks(LINE).enumerate() {
+                    lines[strip * rows + row] = Line::padded(values);
+                }
+            }
+            let (cache, table) = (&caches[kv_head], &batch.spans[tile.span].pages);
+            let first_position = tile.first_position;
+            let queries = Queries {
+                lines,
+                group,
+                first_position,
+                window,
+                cache,
+                table,
+            };
+            queries.attend(&worker.core, tile.pages.clone(), scores, out);
+        });
+    }
+
+    /// Joins each query's parts and its sink into one softmax.
+    fn merge(&mut self, out: &mut [f32]) {
+        let block @ &Attention {
+            heads,
+            head_size,
+            ref sinks,
+            ..
+        } = self.block;
+        let strips = head_size.div_ceil(LINE);
+        let Buffers {
+            tiles,
+            weighted,
+            softmax,
+            ..
+        } = &*self.buffers;
+        self.team
+            .for_each_row(out, heads * head_size, |row, out, _| {
+                let tiles = &tiles[tiles.partition_point(|tile| tile.rows.end <= row)..];
+                let tiles = &tiles[..tiles.partition_point(|tile| tile.rows.start <= row)];
+                let (tokens, token) = (tiles[0].rows.len(), row - tiles[0].rows.start);
+                out.fill(0.0);
+                for (head, out) in out.chunks_mut(head_size).enumerate() {
+                    let group = block.heads_of(block.kv_head_of(head));
+                    let (rows, place) = (
+                        tokens * group.len(),
+                        token * group.len() + head - group.start,
+                    );
+                    let tasks = tiles
+                        .iter()
+                        .map(|tile| tile.earlier * heads + group.start * tokens);
+                    let sink = sinks.as_ref().map(|sinks| Softmax {
+                        reference: sinks[head],
+                        sum: 1.0,
+                    });
+                    let parts = tasks.clone().map(|task| softmax[task + place]).chain(sink);
+                    let largest = parts
+                        .clone()
+                        .map(|part| part.reference)
+                        .fold(f32::MIN, f32::max);
+                    let share = |part: Softmax| (part.reference - largest).exp();
+                    let total: f32 = parts.map(|part| part.sum * share(part)).sum();
+                    for task in tasks {
+                        let factor = share(softmax[task + place]) / total;
+                        for (strip, out) in out.chunks_mut(LINE).enumerate() {
+                            let line = &weighted[task * strips + strip * rows + place];
+                            out.iter_mut()
+                                .zip(line.iter())
+                                .for_each(|(out, x)| *out += factor * x);
+                        }
+                    }
+                }
+            });
+    }
+}

@@ -1,0 +1,22 @@
+//! The kinds of mixer that the CPU has kernels for.
+
+mod attention;
+mod mamba;
+mod pass;
+
+pub(super) use pass::{CpuMixer, MixerPass, Scratch};
+
+use crate::{
+    error::Result,
+    model::{Attention, Mamba, Mixer},
+};
+
+pub(super) const KINDS: &[&str] = &[Attention::NAME, Mamba::NAME];
+
+/// Reads what `mixer` needs beside its projections and its output matrix.
+pub(super) fn load(mixer: &Mixer) -> Result<Box<dyn CpuMixer>> {
+    Ok(match mixer {
+        Mixer::Attention(block) => Box::new(attention::CpuAttention::new(block)),
+        Mixer::Mamba(block) => Box::new(mamba::CpuMamba::load(block)?),
+    })
+}

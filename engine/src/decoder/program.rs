@@ -1,0 +1,51 @@
+//! The order of a decoder's blocks.
+
+use std::ops::Range;
+
+use crate::{
+    model::{Backbone, BackboneBlock},
+    placement::Outline,
+};
+
+/// One block. Its index is into the [`Outline`] of the decoder's backbone.
+pub(super) enum Instruction {
+    Mix(usize),
+    MixDivided {
+        /// This member's heads, if it has any.
+        mixer: Option<usize>,
+        output_bias: Option<Vec<f32>>,
+    },
+    FeedForward(usize),
+}
+
+#[derive(Default)]
+pub(super) struct Program {
+    pub layers: Range<usize>,
+    pub instructions: Vec<Instruction>,
+    /// Whether its last layer is the model's.
+    pub ends_model: bool,
+}
+
+impl Program {
+    /// The instructions of `layer`, which is about to follow `outline`.
+    pub(super) fn compile(layer: &Backbone, outline: &Outline) -> Vec<Instruction> {
+        let take = |next: &mut usize| std::mem::replace(next, *next + 1);
+        let (mut mixers, mut routings) = (outline.mixers.len(), outline.routings.len());
+        let instruction = |block: &BackboneBlock| match block {
+            BackboneBlock::Mixer(_) => Instruction::Mix(take(&mut mixers)),
+            BackboneBlock::DividedMixer { heads, output_bias } => Instruction::MixDivided {
+                mixer: heads.as_ref().map(|_| take(&mut mixers)),
+                output_bias: output_bias.clone(),
+            },
+            BackboneBlock::FeedForward(_) => Instruction::FeedForward(take(&mut routings)),
+        };
+        layer.0.blocks.iter().map(instruction).collect()
+    }
+
+    /// The instruction from which on no row affects another, here or in a later stage.
+    pub(super) fn end_of_mixing(&self) -> Option<usize> {
+        let mixes = |it: &Instruction| !matches!(it, Instruction::FeedForward(_));
+        let last = self.instructions.iter().rposition(mixes);
+        self.ends_model.then(|| last.map_or(0, |last| last + 1))
+    }
+}

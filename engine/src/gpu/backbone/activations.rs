@@ -1,0 +1,208 @@
+//! One step's residual stream. Nothing waits for the GPU until the host needs some rows.
+
+use std::{ops::Range, sync::Arc, time::Duration};
+
+use super::{
+    layers::{GpuBackbone, StepBuffers},
+    pool::Growth,
+    routing::add,
+    table::{BatchTable, Slots},
+};
+use crate::{
+    device::{
+        AcceleratorActivations, Activations, ResidentBackbone, ResidentHead, ResidentShard, Share,
+    },
+    error::Result,
+    gpu::{
+        context::lock,
+        memory::Buffer,
+        products::{Dense, Experts, Input, Output, own},
+        work::{Scratch, View, Work, padded, slabs},
+    },
+    grouped::{Route, Routes, Rows},
+    model::{Backbone, Batch},
+};
+
+impl ResidentBackbone for GpuBackbone {
+    fn push(&mut self, layer: &Backbone) -> Result<()> {
+        self.load(layer)
+    }
+
+    fn reserve(&self, pages: usize, states: usize) -> Result<()> {
+        let [pages, states] = [pages, states].map(|ample| Growth { needed: 1, ample });
+        self.grow(&mut self.gpu.work()?, pages, states)
+    }
+
+    fn begin(self: Arc<Self>, batch: &Batch, input: Rows) -> Result<Box<dyn Activations>> {
+        let gpu = self.gpu.clone();
+        let (mut work, slots) = (gpu.work()?, Slots::of(batch));
+        self.make_room(&mut work, &slots)?;
+
+        let (rows, width, words) = (input.count(), input.width(), BatchTable::words(batch));
+        let idle = lock(&self.idle).pop();
+        let (residual, table) = idle.map(|idle| (idle.residual, idle.table)).unzip();
+        let residual = View {
+            buffer: reuse(&work, residual, rows * padded(width) * size_of::<f32>())?,
+            rows: 0..rows,
+            width,
+        };
+        let table = reuse(&work, table, size_of_val(&*words))?;
+        work.write_rows(&residual, input.values())?;
+        work.write(&table, &words)?;
+        Ok(Box::new(GpuActivations {
+            backbone: self,
+            residual,
+            table: BatchTable::new(batch, slots, table),
+        }))
+    }
+}
+
+/// `idle` if it has `bytes`, or else a new buffer.
+fn reuse(work: &Work, idle: Option<Buffer>, bytes: usize) -> Result<Buffer> {
+    match idle.filter(|idle| idle.bytes() >= bytes) {
+        Some(idle) => Ok(idle),
+        None => work
+            .gpu
+            .allocate(work.roomy(bytes), "the activations of a step"),
+    }
+}
+
+/// Waits for the rows of `view`, and for the bytes of `others`.
+fn read(work: Work, view: &View, others: &[(&Buffer, Range<usize>)]) -> Result<(Rows, Vec<u8>)> {
+    let mut values = Vec::new();
+    let others = work.read(view, others, &mut values, || ())?;
+    Ok((Rows::new(view.width, values)?, others))
+}
+
+struct GpuActivations {
+    backbone: Arc<GpuBackbone>,
+    residual: View,
+    table: BatchTable,
+}
+
+impl GpuActivations {
+    /// The residual, as the place that a block adds its output to.
+    fn sum(&self) -> Output<'_> {
+        self.residual.increased(self.backbone.residual_scale)
+    }
+
+    /// A feed-forward block's routes, and its input or else no rows.
+    fn read_routes(&self, block: usize, with_input: bool) -> Result<(Rows, Routes)> {
+        let (block, count) = (&self.backbone.routings[block], self.residual.count());
+        let mut work = self.backbone.gpu.work()?;
+        let mut routed = block.route(&mut work, &self.residual)?;
+        routed.choose(&mut work, count)?;
+        let input = match with_input {
+            true => self.residual.normed(&block.norm).to_floats(&mut work)?,
+            false => self.residual.slice(0..0),
+        };
+        let span = 0..count * block.per_row * size_of::<Route>();
+        let (input, routes) = read(work, &input, &[(&routed.routes, span)])?;
+        let routes = Routes::new(block.per_row, bytemuck::pod_collect_to_vec(&routes))?;
+        Ok((input, routes))
+    }
+}
+
+impl Activations for GpuActivations {
+    fn mix(&mut self, mixer: usize) -> Result<()> {
+        let (mixer, mut work) = (&self.backbone.mixers[mixer], self.backbone.gpu.work()?);
+        mixer.apply(&mut work, &self.table, &self.residual, self.sum())
+    }
+
+    fn mixer_output(&mut self, mixer: usize) -> Result<Rows> {
+        let (mixer, mut work) = (&self.backbone.mixers[mixer], self.backbone.gpu.work()?);
+        let output = work.rows(Scratch::Normed, self.residual.count(), self.residual.width)?;
+        mixer.apply(&mut work, &self.table, &self.residual, output.overwritten())?;
+        Ok(read(work, &output, &[])?.0)
+    }
+
+    fn keep(&mut self, rows: &[usize]) -> Result<()> {
+        let (first, last) = (rows[0], rows[rows.len() - 1]);
+        if last - first + 1 == rows.len() {
+            self.residual = self.residual.slice(first..last + 1);
+            return Ok(());
+        }
+        let mut work = self.backbone.gpu.work()?;
+        let kept = work.rows(Scratch::Input, rows.len(), self.residual.width)?;
+        let mut at = 0;
+        for run in rows.chunk_by(|a, b| a + 1 == *b) {
+            let span = self.residual.slice(run[0]..run[0] + run.len()).span();
+            work.copy(&self.residual.buffer, span.clone(), &kept.buffer, at);
+            at += span.len();
+        }
+        work.copy(&kept.buffer, kept.span(), &self.residual.buffer, 0);
+        self.residual.rows = kept.rows;
+        Ok(())
+    }
+
+    fn route(&mut self, block: usize) -> Result<(Rows, Routes)> {
+        self.read_routes(block, true)
+    }
+
+    fn routes(&mut self, block: usize) -> Result<Routes> {
+        Ok(self.read_routes(block, false)?.1)
+    }
+
+    fn add(&mut self, output: &Rows) -> Result<()> {
+        let mut work = self.backbone.gpu.work()?;
+        let rows = work.upload(Scratch::Input, output.values(), output.width())?;
+        add(&mut work, &rows.buffer, None, self.sum())
+    }
+
+    fn finish(&mut self) -> Result<Rows> {
+        let mut work = self.backbone.gpu.work()?;
+        let rows = match &self.backbone.final_norm {
+            Some(norm) => self.residual.normed(norm).to_floats(&mut work)?,
+            None => self.residual.clone(),
+        };
+        Ok(read(work, &rows, &[])?.0)
+    }
+
+    fn accelerator(&mut self) -> Option<&mut dyn AcceleratorActivations> {
+        Some(self)
+    }
+}
+
+impl AcceleratorActivations for GpuActivations {
+    fn feed_forward(&mut self, block: usize, whole: &dyn ResidentShard) -> Result<()> {
+        let (block, experts) = (&self.backbone.routings[block], own::<Experts>(whole));
+        let mut work = self.backbone.gpu.work()?;
+        for rows in slabs(self.residual.count(), experts.slab(block.per_row)?) {
+            let view = &self.residual.slice(rows);
+            block.apply(&mut work, experts, Output { view, ..self.sum() })?;
+        }
+        Ok(())
+    }
+
+    fn add_share(&mut self, block: usize, share: Share, routes: &Routes) -> Result<Duration> {
+        let (block, gpu) = (&self.backbone.routings[block], &self.backbone.gpu);
+        let mut work = gpu.work()?;
+        let input = self.residual.normed(&block.norm).to_floats(&mut work)?;
+        let given = (routes.all(), routes.per_row());
+        let sending = gpu.apply_share(&mut work, share, &input, given, self.sum())?;
+        block.add_post_reduce(&mut work, routes, self.sum())?;
+        work.flush().map(|()| sending)
+    }
+
+    fn logits(&mut self, head: &dyn ResidentHead) -> Result<Rows> {
+        let (head, norm) = (own::<Dense>(head), self.backbone.final_norm.as_ref());
+        let mut values = Vec::new();
+        for rows in slabs(self.residual.count(), head.slab()) {
+            let mut work = self.backbone.gpu.work()?;
+            let logits = work.rows(Scratch::Output, rows.len(), head.width)?;
+            let view = &self.residual.slice(rows);
+            head.apply(&mut work, Input { view, norm }, logits.overwritten())?;
+            work.read(&logits, &[], &mut values, || ())?;
+        }
+        Rows::new(head.width, values)
+    }
+}
+
+impl Drop for GpuActivations {
+    fn drop(&mut self) {
+        // A step without logits has never been waited for. A failure is kept for the next call.
+        _ = self.backbone.gpu.work().and_then(Work::finish);
+        let (residual, table) = (self.residual.buffer.clone(), self.table.buffer.clone());
+        lock(&self.backbone.idle).push(StepBuffers { residual, table });
+    }
+}

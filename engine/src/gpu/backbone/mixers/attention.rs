@@ -1,0 +1,331 @@
+//! Attention over a paged cache, between its projections.
+
+use std::f64::consts::TAU;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::pass::{Constants, GpuMixer, MixerPass};
+use crate::{
+    error::Result,
+    gpu::{
+        backbone::pool::Segment,
+        context::Gpu,
+        kernels::{Kernel, THREADS, Variant},
+        memory::Buffer,
+        work::{Scratch, Work, padded},
+    },
+    limits::PAGE_TOKENS,
+    model::Attention,
+};
+
+const _: () = assert!(PAGE_TOKENS == 32, "`PAGE` in heads.wgsl");
+
+/// `LOWEST` in `numbers.wgsl`: the sink of a head that has none.
+const NO_SINK: f32 = -3.0e38;
+
+/// Workgroups that fill the largest GPUs. With fewer, a long context is shared out.
+const FULL: usize = 512;
+
+/// A step is attended in tiles if a span has this many rows, and heads fit in workgroup memory.
+const LEAST_TILE: usize = 16;
+const LARGEST_TILED_HEAD: usize = 128;
+
+/// `Attention` in `heads.wgsl`.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Settings {
+    scale: f32,
+    window: u32,
+    stride: u32,
+    key_start: u32,
+    value_start: u32,
+    epsilons: [f32; 2],
+    magnitude: f32,
+    gains: [u32; 2],
+    sinks: u32,
+    output_stride: u32,
+    share: u32,
+    shares: u32,
+    spans: u32,
+    first_page: u32,
+    pages: u32,
+    resumes: u32,
+}
+
+/// The sizes that kernels are compiled for, since dividing by a variable is slow.
+#[derive(Clone, Copy)]
+struct Shape {
+    heads: usize,
+    kv_heads: usize,
+    group: usize,
+    skipped: usize,
+    head_size: usize,
+    /// How many values the queries' norm and the keys' take together, or 0 if there are none.
+    runs: [usize; 2],
+}
+
+impl Shape {
+    fn padded_head(self) -> usize {
+        self.head_size.next_multiple_of(16)
+    }
+
+    fn of(self, kernel: Kernel) -> Variant {
+        (kernel
+            .of(THREADS)
+            .with("HEADS", self.heads)
+            .with("KV_HEADS", self.kv_heads))
+        .with("GROUP", self.group)
+        .with("SKIPPED", self.skipped)
+        .with("HEAD_SIZE", self.head_size)
+        .with("HEAD", self.padded_head())
+        .with("STRIPS", self.padded_head() / 16)
+        .with("QUERY_RUN", self.runs[0])
+        .with("KEY_RUN", self.runs[1])
+    }
+
+    /// The tiled kernel for subgroups of at most `subgroup` threads, and the queries in its tile.
+    fn tiled(self, subgroup: u32) -> (Variant, usize) {
+        let queries = THREADS / subgroup as usize * 16;
+        let variant = self.of(Kernel::AttendTiles).with("QUERIES", queries);
+        (
+            variant.with("OWN", PAGE_TOKENS / 4 * queries / THREADS),
+            queries,
+        )
+    }
+}
+
+pub(super) struct GpuAttention {
+    constants: Buffer,
+    settings: Settings,
+    shape: Shape,
+}
+
+impl GpuAttention {
+    pub(super) fn load(gpu: &Gpu, block: &Attention) -> Result<Self> {
+        let &Attention {
+            heads,
+            kv_heads,
+            head_size,
+            ..
+        } = block;
+        let (queries, keys) = (padded(heads * head_size), padded(kv_heads * head_size));
+        let mut constants = Constants::default();
+        let in_turns = |&frequency: &f32| {
+            f32::from_bits((f64::from(frequency) / TAU * 2f64.powi(32)).round() as i64 as u32)
+        };
+        constants.push(&match &block.rope {
+            Some(rope) => rope.frequencies.iter().map(in_turns).collect(),
+            None => vec![0.0; head_size / 2],
+        });
+        let mut settings = Settings {
+            scale: block.scale,
+            window: block
+                .window
+                .and_then(|window| window.try_into().ok())
+                .unwrap_or(u32::MAX),
+            stride: (queries + 2 * keys) as u32,
+            key_start: queries as u32,
+            value_start: (queries + keys) as u32,
+            magnitude: block.rope.as_ref().map_or(1.0, |rope| rope.magnitude),
+            sinks: constants.push(block.sinks.as_ref().unwrap_or(&vec![NO_SINK; heads])),
+            output_stride: queries as u32,
+            ..Default::default()
+        };
+        let mut shape = Shape {
+            heads,
+            kv_heads,
+            group: block.group,
+            skipped: block.skipped,
+            head_size,
+            runs: [0; 2],
+        };
+        for (index, norm) in block.query_key_norms.iter().flatten().enumerate() {
+            shape.runs[index] = norm.gain.len();
+            settings.epsilons[index] = norm.epsilon;
+            settings.gains[index] = constants.push(&norm.gain);
+        }
+        Ok(Self {
+            constants: gpu.constant(&constants.0, "weights")?,
+            settings,
+            shape,
+        })
+    }
+
+    /// Runs a kernel that includes `heads.wgsl` on one buffer of the cache.
+    fn dispatch(
+        &self,
+        work: &mut Work,
+        pass: &MixerPass,
+        cache: &Segment,
+        call: Call,
+    ) -> Result<()> {
+        let mut buffers = vec![
+            &pass.projected.buffer,
+            &pass.table.buffer,
+            &self.constants,
+            &cache.buffer,
+        ];
+        buffers.extend(call.output);
+        let settings = Settings {
+            spans: pass.table.spans_start(),
+            first_page: cache.slots.start as u32,
+            pages: cache.slots.len() as u32,
+            ..call.settings
+        };
+        work.dispatch(call.variant, &buffers, &settings, call.grid)
+    }
+
+    /// Writes each row's key and value to the cache.
+    fn store(&self, work: &mut Work, pass: &MixerPass) -> Result<()> {
+        pass.pages.iter().try_for_each(|cache| {
+            let call = Call {
+                variant: self.shape.of(Kernel::Store),
+                output: None,
+                settings: self.settings,
+                grid: [self.shape.kv_heads, pass.table.rows, 1],
+            };
+            self.dispatch(work, pass, cache, call)
+        })
+    }
+
+    /// How to spread `rows` rows of up to `context` positions over workgroups.
+    fn spread(&self, rows: usize, context: usize) -> Spread {
+        let Shape {
+            heads,
+            group,
+            skipped,
+            ..
+        } = self.shape;
+        let blocks = context.div_ceil(THREADS);
+        // Heads that share a workgroup read their keys once, but leave fewer workgroups.
+        let suits = |&queries: &usize| {
+            let share_a_kv_head = [heads, group, skipped].iter().all(|it| it % queries == 0);
+            share_a_kv_head && rows * heads / queries * blocks >= FULL / 2
+        };
+        let queries = (2..=4).rev().find(suits).unwrap_or(1);
+        // Merging costs as much as another block.
+        let wanted = if blocks <= 2 {
+            1
+        } else {
+            FULL / (rows * heads / queries)
+        };
+        let share = blocks.div_ceil(wanted.clamp(1, THREADS)) * THREADS;
+        Spread {
+            queries,
+            share,
+            shares: context.div_ceil(share),
+        }
+    }
+
+    /// Attends row by row, and first writes each row's key and value if it `stores`.
+    fn attend(&self, work: &mut Work, pass: &MixerPass, stores: bool) -> Result<()> {
+        let (rows, heads, head) = (pass.table.rows, self.shape.heads, self.shape.padded_head());
+        let longest = pass.table.spans.iter().map(|span| span.end).max();
+        let context = longest.unwrap_or(1).min(self.settings.window as usize);
+        let Spread {
+            queries,
+            share,
+            shares,
+        } = self.spread(rows, context);
+        let segmented = pass.pages.len() > 1;
+        let merges = segmented || shares > 1;
+        let output = if merges {
+            let floats = rows * heads * shares * (head + 2);
+            work.scratch(Scratch::Partials, floats * size_of::<f32>())?
+        } else {
+            pass.mixed.buffer.clone()
+        };
+        for (index, cache) in pass.pages.iter().enumerate() {
+            let call = Call {
+                variant: (self.shape.of(Kernel::Attend))
+                    .with("TURNS", THREADS.div_ceil(THREADS / (head / 8)))
+                    .with("QUERIES", queries)
+                    .flag("STORES", stores)
+                    .flag("SEGMENTED", segmented),
+                output: Some(&output),
+                settings: Settings {
+                    share: share as u32,
+                    shares: shares as u32,
+                    resumes: (index > 0).into(),
+                    ..self.settings
+                },
+                grid: [heads / queries, shares, rows],
+            };
+            self.dispatch(work, pass, cache, call)?;
+        }
+        if !merges {
+            return Ok(());
+        }
+        let sizes = [shares, self.shape.head_size, head].map(|size| size as u32);
+        let values = [sizes[0], sizes[1], sizes[2], self.settings.output_stride];
+        let buffers = [&output, &pass.mixed.buffer];
+        work.dispatch(
+            Kernel::Merge.of(THREADS),
+            &buffers,
+            &values,
+            [heads, rows, 1],
+        )
+    }
+}
+
+/// One run of an attention kernel.
+struct Call<'a> {
+    variant: Variant,
+    output: Option<&'a Buffer>,
+    settings: Settings,
+    grid: [usize; 3],
+}
+
+/// What one workgroup of the row-by-row kernel takes.
+struct Spread {
+    /// Query heads of one row.
+    queries: usize,
+    /// Positions.
+    share: usize,
+    /// How many workgroups share a query.
+    shares: usize,
+}
+
+impl GpuMixer for GpuAttention {
+    fn mix(&self, work: &mut Work, pass: &MixerPass) -> Result<()> {
+        let (spans, one_buffer) = (&pass.table.spans, pass.pages.len() == 1);
+        // In decoding no row reads another's key, so the attending kernel can store it.
+        if one_buffer && spans.len() == pass.table.rows {
+            return self.attend(work, pass, true);
+        }
+        self.store(work, pass)?;
+        let longest = spans.iter().map(|span| span.len()).max().unwrap_or(0);
+        let tiles =
+            one_buffer && longest >= LEAST_TILE && self.shape.head_size <= LARGEST_TILED_HEAD;
+        let Some(subgroup) = work.gpu.abilities.cooperative_subgroup.filter(|_| tiles) else {
+            return self.attend(work, pass, false);
+        };
+        let (variant, queries) = self.shape.tiled(subgroup);
+        let call = Call {
+            variant,
+            output: Some(&pass.mixed.buffer),
+            settings: self.settings,
+            grid: [self.shape.heads, longest.div_ceil(queries), spans.len()],
+        };
+        self.dispatch(work, pass, &pass.pages[0], call)
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+#[test]
+fn cooperative_attention_is_valid() {
+    for (subgroup, head_size) in [(32, 16), (32, LARGEST_TILED_HEAD), (64, 80)] {
+        let shape = Shape {
+            heads: 4,
+            kv_heads: 2,
+            group: 2,
+            skipped: 0,
+            head_size,
+            runs: [0; 2],
+        };
+        shape
+            .tiled(subgroup)
+            .0
+            .validate(&crate::gpu::tests::cooperative(subgroup));
+    }
+}

@@ -1,0 +1,76 @@
+//! The kinds of mixer that the GPU has kernels for, and the norm and products around each.
+
+mod attention;
+mod mamba;
+mod pass;
+
+use pass::{GpuMixer, MixerPass};
+
+use super::{pool::Pool, table::BatchTable};
+use crate::{
+    error::Result,
+    gpu::{
+        context::Gpu,
+        products::{Dense, Gain, Output},
+        work::{Scratch, View, Work, padded},
+    },
+    model::{Attention, Mamba, Mixer},
+};
+
+pub(in crate::gpu) const KINDS: &[&str] = &[Attention::NAME, Mamba::NAME];
+
+fn load_core(gpu: &Gpu, mixer: &Mixer) -> Result<Box<dyn GpuMixer>> {
+    Ok(match mixer {
+        Mixer::Attention(block) => Box::new(attention::GpuAttention::load(gpu, block)?),
+        Mixer::Mamba(block) => Box::new(mamba::GpuMamba::load(gpu, block)?),
+    })
+}
+
+pub(super) struct LoadedMixer {
+    norm: Gain,
+    projections: Dense,
+    core: Box<dyn GpuMixer>,
+    output: Dense,
+    pub pages: Pool,
+    pub states: Pool,
+}
+
+impl LoadedMixer {
+    pub(super) fn load(gpu: &Gpu, mixer: &Mixer) -> Result<Self> {
+        Ok(Self {
+            norm: Gain::load(gpu, mixer.norm())?,
+            projections: Dense::load(gpu, &mixer.projections())?,
+            core: load_core(gpu, mixer)?,
+            output: Dense::load(gpu, &[mixer.output()])?,
+            pages: Pool::new(mixer.gpu_page_bytes(), "a layer's KV cache"),
+            states: Pool::new(mixer.state_bytes(), "a layer's states"),
+        })
+    }
+
+    pub(super) fn apply(
+        &self,
+        work: &mut Work,
+        table: &BatchTable,
+        residual: &View,
+        output: Output,
+    ) -> Result<()> {
+        let projected = work.rows(Scratch::Projected, table.rows, self.projections.width)?;
+        let input = residual.normed(&self.norm);
+        self.projections
+            .apply(work, input, projected.overwritten())?;
+
+        let mixed = work.rows(Scratch::Mixed, table.rows, self.output.input_width)?;
+        if mixed.width != padded(mixed.width) {
+            work.clear(&mixed.buffer, mixed.span());
+        }
+        let pass = MixerPass {
+            table,
+            projected: &projected,
+            mixed: &mixed,
+            pages: &self.pages.segments(&table.slots.pages),
+            states: &self.states.segments(&table.slots.states),
+        };
+        self.core.mix(work, &pass)?;
+        self.output.apply(work, mixed.plain(), output)
+    }
+}

@@ -1,0 +1,12 @@
+//! The decoder's own weights on the GPU, with the KV cache and the recurrent states.
+
+mod activations;
+mod layers;
+mod mixers;
+mod pool;
+mod routing;
+mod table;
+
+pub(super) use layers::GpuBackbone;
+pub(super) use mixers::KINDS as MIXERS;
+pub(super) use routing::add;

@@ -1,0 +1,119 @@
+//! The part of a feed-forward block that stays with the decoder: its norm, its router and its
+//! post-reduce term.
+
+use crate::{
+    error::Result,
+    gpu::{
+        context::Gpu,
+        kernels::{Kernel, THREADS},
+        memory::Buffer,
+        products::{Experts, Gain, GpuRouter, Output, Routed},
+        work::{Scratch, View, Work, padded},
+    },
+    grouped::Routes,
+    limits::MAX_STEP_ROWS,
+    model::Routing,
+};
+
+pub(super) struct LoadedRouting {
+    pub norm: Gain,
+    pub per_row: usize,
+    chooser: Chooser,
+    /// A row for each expert.
+    down_biases: Option<Buffer>,
+}
+
+enum Chooser {
+    /// The routes of the longest step.
+    Dense(Buffer),
+    Scored(Box<GpuRouter>),
+}
+
+impl LoadedRouting {
+    pub(super) fn load(gpu: &Gpu, block: &Routing) -> Result<Self> {
+        let hidden = block.norm.gain.len();
+        let down_biases = block.down_biases.rows().map(|biases| {
+            let mut rows = Vec::new();
+            for bias in biases.chunks(hidden) {
+                rows.extend(bias);
+                rows.resize(rows.len().next_multiple_of(padded(hidden)), 0.0f32);
+            }
+            gpu.constant(&rows, "weights")
+        });
+        Ok(Self {
+            norm: Gain::load(gpu, &block.norm)?,
+            per_row: block.routes_per_row(),
+            chooser: match &block.router {
+                Some(router) => Chooser::Scored(GpuRouter::load(gpu, router)?.into()),
+                None => {
+                    Chooser::Dense(gpu.constant(Routes::dense(MAX_STEP_ROWS).all(), "weights")?)
+                }
+            },
+            down_biases: down_biases.transpose()?,
+        })
+    }
+
+    /// The routes of `residual`, which may be still to be chosen.
+    pub(super) fn route(&self, work: &mut Work, residual: &View) -> Result<Routed<'_>> {
+        match &self.chooser {
+            Chooser::Dense(routes) => Ok(Routed::given(routes.clone(), 1)),
+            Chooser::Scored(router) => router.score(work, residual.normed(&self.norm)),
+        }
+    }
+
+    /// Runs the whole block on one slab of the residual.
+    pub(super) fn apply(&self, work: &mut Work, experts: &Experts, residual: Output) -> Result<()> {
+        let mut routed = self.route(work, residual.view)?;
+        experts.apply(
+            work,
+            residual.view.normed(&self.norm),
+            &mut routed,
+            residual,
+        )?;
+        let Some(biases) = &self.down_biases else {
+            return Ok(());
+        };
+        routed.choose(work, residual.view.count())?;
+        add(work, biases, Some(&routed), residual)
+    }
+
+    /// Adds the post-reduce term of routes that the host has.
+    pub(super) fn add_post_reduce(
+        &self,
+        work: &mut Work,
+        routes: &Routes,
+        residual: Output,
+    ) -> Result<()> {
+        let Some(biases) = &self.down_biases else {
+            return Ok(());
+        };
+        let buffer = work.scratch(Scratch::Routes, size_of_val(routes.all()))?;
+        work.write(&buffer, routes.all())?;
+        add(
+            work,
+            biases,
+            Some(&Routed::given(buffer, self.per_row)),
+            residual,
+        )
+    }
+}
+
+/// Adds to each row of `residual` its own of `rows` or, if `routed`, those of its experts.
+pub(in crate::gpu) fn add(
+    work: &mut Work,
+    rows: &Buffer,
+    routed: Option<&Routed>,
+    residual: Output,
+) -> Result<()> {
+    let variant = Kernel::Add.of(THREADS).flag("ROUTED", routed.is_some());
+    let (routes, per_row) = routed.map_or((rows, 0), |routed| (&routed.routes, routed.per_row));
+    let view = residual.view;
+    let values = [
+        view.start(),
+        view.stride(),
+        per_row as u32,
+        residual.scale.to_bits(),
+    ];
+    let grid = [view.width.div_ceil(4 * THREADS), view.count(), 1];
+    work.dispatch(variant, &[rows, routes, &view.buffer], &values, grid)
+}

@@ -1,0 +1,157 @@
+// What the attention kernels share: the KV cache, and the norm and rope of a head.
+//
+// The norms take QUERY_RUN and KEY_RUN values together, or 0 if there are none.
+//
+// A head of HEAD_SIZE is padded to HEAD values. A page holds, for each KV head, its keys and then
+// its values as f16, each in strips of 16 values for all of the page's tokens.
+
+// The output of the query, key and value matrices, side by side.
+@group(0) @binding(0) var<storage, read> projected: array<f32>;
+// Per row its position and where its page table starts; see `table.rs`.
+@group(0) @binding(1) var<storage, read> batch: array<u32>;
+@group(0) @binding(2) var<storage, read> constants: array<f32>;
+@group(0) @binding(3) var<storage, read_write> cache: array<vec4u>;
+
+struct Attention {
+    scale: f32,
+    window: u32,
+    // Of `projected`.
+    stride: u32,
+    key_start: u32,
+    value_start: u32,
+    query_epsilon: f32,
+    key_epsilon: f32,
+    magnitude: f32,
+    // Places in `constants`, which starts with the rope's frequencies.
+    query_gain: u32,
+    key_gain: u32,
+    sinks: u32,
+    output_stride: u32,
+    // How many positions a workgroup takes, when several share a query.
+    share: u32,
+    shares: u32,
+    // The place of the spans in `batch`.
+    spans: u32,
+    // The pages that `cache` holds.
+    first_page: u32,
+    pages: u32,
+    // Whether an earlier run, on another buffer of the cache, has left sums to go on from.
+    resumes: u32,
+}
+
+var<immediate> attention: Attention;
+
+const PAGE = 32u;
+// In vectors: a strip, and one head's keys or values in a page.
+const STRIP = PAGE * 2u;
+const SLAB = HEAD / 16u * STRIP;
+const LARGEST_HALF = 65504.0;
+
+fn position_of(row: u32) -> u32 {
+    return batch[row * 2u];
+}
+
+fn first_visible(position: u32) -> u32 {
+    return position + 1u - min(attention.window, position + 1u);
+}
+
+fn kv_head_of(head: u32) -> u32 {
+    return (SKIPPED + head) / GROUP;
+}
+
+// The page of a position, counted from the first in `cache`.
+fn page_of(row: u32, position: u32) -> u32 {
+    return batch[batch[row * 2u + 1u] + position / PAGE] - attention.first_page;
+}
+
+// Whether `cache` holds a position. If not, another buffer does.
+fn is_held(row: u32, position: u32) -> bool {
+    return page_of(row, position) < attention.pages;
+}
+
+// Where a key starts in the cache. Its value is a SLAB further on.
+fn key_at(row: u32, kv_head: u32, position: u32) -> u32 {
+    let page = page_of(row, position);
+    return (page * KV_HEADS + kv_head) * 2u * SLAB + position % PAGE * 2u;
+}
+
+// How far into a key or value its `index`th eight values lie.
+fn eighth(index: u32) -> u32 {
+    return index / 2u * STRIP + index % 2u;
+}
+
+// The part that lane `lane` of `lanes` has in the sum of squares of the run that holds `column`.
+fn run_squares(start: u32, column: u32, run: u32, lane: u32, lanes: u32) -> f32 {
+    let first = start + column / run * run;
+    var squares = 0.0;
+    for (var i = lane; i < run; i += lanes) {
+        squares += projected[first + i] * projected[first + i];
+    }
+    return squares;
+}
+
+// The cosine and sine of a pair's angle. Frequencies are in 2^-32 turns, so that the product wraps
+// exactly where a float would lose the angle at late positions.
+fn rotation(position: u32, pair: u32) -> vec2f {
+    let angle = f32(bitcast<i32>(position * bitcast<u32>(constants[pair]))) * 1.4629180793e-9;
+    return vec2f(cos(angle), sin(angle)) * attention.magnitude;
+}
+
+// Value `index` of the head at `column`, with its norm's gain and rotated; 0 in the padding.
+fn rotated(start: u32, column: u32, run: u32, gain: u32, position: u32, index: u32) -> f32 {
+    let pairs = HEAD_SIZE / 2u;
+    let pair = min(index, HEAD_SIZE - 1u) % pairs;
+    var x = vec2f(projected[start + column + pair], projected[start + column + pair + pairs]);
+    if run != 0u {
+        let at = gain + column % run + pair;
+        x *= vec2f(constants[at], constants[at + pairs]);
+    }
+    let turn = rotation(position, pair);
+    let value = select(x.x * turn.x - x.y * turn.y, x.y * turn.x + x.x * turn.y, index >= pairs);
+    return select(0.0, value, index < HEAD_SIZE);
+}
+
+fn query_value(row: u32, head: u32, index: u32) -> f32 {
+    let start = row * attention.stride;
+    let column = head * HEAD_SIZE;
+    return rotated(start, column, QUERY_RUN, attention.query_gain, position_of(row), index);
+}
+
+// A key and then a value, on their way to the cache.
+var<workgroup> fresh: array<f32, 2u * HEAD>;
+
+// Writes a row's key and value for one KV head. Takes the whole workgroup.
+fn store(thread: u32, row: u32, kv_head: u32) {
+    let position = position_of(row);
+    let keys = row * attention.stride + attention.key_start;
+    let values = row * attention.stride + attention.value_start;
+    let column = kv_head * HEAD_SIZE;
+    let run = KEY_RUN;
+    let cached = key_at(row, kv_head, position);
+    for (var i = thread; i < HEAD; i += THREADS) {
+        fresh[i] = rotated(keys, column, run, attention.key_gain, position, i);
+        let value = projected[values + column + min(i, HEAD_SIZE - 1u)];
+        fresh[HEAD + i] = select(0.0, value, i < HEAD_SIZE);
+    }
+    var factor = 1.0;
+    if run != 0u {
+        let squares = reduce(thread, vec4f(run_squares(keys, column, run, thread, THREADS)), false);
+        factor = norm_factor(squares.x, run, attention.key_epsilon);
+    }
+    workgroupBarrier();
+    if thread < HEAD / 4u && is_held(row, position) {
+        let is_value = thread / (HEAD / 8u);
+        var eight: array<vec4f, 2>;
+        for (var h = 0u; h < 2u; h++) { // unrolled
+            let at = thread * 8u + h * 4u;
+            let four = vec4f(fresh[at], fresh[at + 1u], fresh[at + 2u], fresh[at + 3u])
+                * select(factor, 1.0, is_value == 1u);
+            // The cache stays finite, so that what is masked later counts for nothing.
+            let is_number = (bitcast<vec4u>(four) & vec4u(0x7fffffffu)) <= vec4u(0x7f800000u);
+            let clamped = clamp(four, vec4f(-LARGEST_HALF), vec4f(LARGEST_HALF));
+            eight[h] = select(vec4f(), clamped, is_number);
+        }
+        let place = cached + is_value * SLAB + eighth(thread % (HEAD / 8u));
+        cache[place] = to_halves(eight[0], eight[1]);
+    }
+}

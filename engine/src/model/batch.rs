@@ -1,0 +1,137 @@
+//! The rows of one step: a ragged batch of runs of tokens.
+
+use std::collections::HashSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    cost::BatchShape,
+    error::{Error, Result, ensure},
+    limits::{MAX_PAGES, MAX_STATES, MAX_STEP_ROWS, PAGE_TOKENS},
+};
+
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Span {
+    /// The tokens, at least one.
+    pub tokens: Vec<u32>,
+    /// The position of the first.
+    pub start: usize,
+    /// The sequence's page table: position `p` lies in page `pages[p / PAGE_TOKENS]`. Devices grow
+    /// their cache up to the highest page named, so low numbers should be used first.
+    pub pages: Vec<u32>,
+    /// The slot of the sequence's recurrent state, which is cleared when `start` is 0.
+    pub state: u32,
+    /// How many of the last tokens need logits.
+    pub outputs: usize,
+}
+
+/// Spans of different sequences; their tokens, in order, are the step's rows.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Batch {
+    /// The spans.
+    pub spans: Vec<Span>,
+}
+
+impl Batch {
+    /// The number of tokens.
+    pub fn rows(&self) -> usize {
+        self.spans.iter().map(|span| span.tokens.len()).sum()
+    }
+
+    /// The same rows as two steps of equal size. The first must pass each block before the second.
+    pub fn halves(self) -> [Self; 2] {
+        let (mut first, mut second) = (Self::default(), Self::default());
+        let mut room = self.rows() / 2;
+        for mut span in self.spans {
+            let later = span.tokens.split_off(room.min(span.tokens.len()));
+            room -= span.tokens.len();
+            let outputs = span.outputs.min(later.len());
+            span.outputs -= outputs;
+            let start = span.start + span.tokens.len();
+            second.spans.push(Span {
+                tokens: later,
+                start,
+                outputs,
+                ..span.clone()
+            });
+            first.spans.push(span);
+        }
+        [first, second].map(|mut half| {
+            half.spans.retain(|span| !span.tokens.is_empty());
+            half
+        })
+    }
+
+    /// The rows that need logits.
+    pub(crate) fn output_rows(&self) -> Vec<usize> {
+        let mut end = 0;
+        let outputs = |span: &Span| {
+            end += span.tokens.len();
+            end - span.outputs..end
+        };
+        self.spans.iter().flat_map(outputs).collect()
+    }
+
+    /// Fails unless devices can run it. It may have come from a peer.
+    pub(crate) fn check(&self) -> Result<()> {
+        let rows = self.rows();
+        ensure(
+            (1..=MAX_STEP_ROWS).contains(&rows),
+            format_args!("a step has 1 to {MAX_STEP_ROWS} rows, not {rows}"),
+        )?;
+        self.spans.iter().try_for_each(Span::check)
+    }
+
+    /// Fails if two spans would write to the same recurrent state.
+    pub(crate) fn check_states_differ(&self) -> Result<()> {
+        let mut seen = HashSet::new();
+        ensure(
+            self.spans.iter().all(|span| seen.insert(span.state)),
+            "two spans of a step cannot share a slot for recurrent state",
+        )
+    }
+}
+
+impl Span {
+    /// The position after its last token.
+    pub(crate) fn end(&self) -> usize {
+        self.start.saturating_add(self.tokens.len())
+    }
+
+    /// The span as a step of its own.
+    pub(crate) fn shape(&self) -> BatchShape {
+        BatchShape {
+            rows: self.tokens.len(),
+            sequences: 1,
+            context: self.start + self.tokens.len() / 2,
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        ensure(
+            !self.tokens.is_empty() && self.outputs <= self.tokens.len(),
+            "a span needs a token, and one for each of its outputs",
+        )?;
+        ensure(
+            self.end().div_ceil(PAGE_TOKENS) <= self.pages.len(),
+            "a span's page table is shorter than its sequence",
+        )?;
+        ensure(
+            self.pages.len() <= MAX_PAGES,
+            format_args!("a page table has at most {MAX_PAGES} pages"),
+        )?;
+        if let Some(page) = self.pages.iter().find(|&&page| page as usize >= MAX_PAGES) {
+            return Err(Error::Input(format!(
+                "page {page} is past the limit of {MAX_PAGES}"
+            )));
+        }
+        ensure(
+            (self.state as usize) < MAX_STATES,
+            format_args!(
+                "state slot {} is past the limit of {MAX_STATES}",
+                self.state
+            ),
+        )
+    }
+}

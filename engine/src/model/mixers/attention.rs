@@ -1,0 +1,239 @@
+//! Causal grouped-query attention.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::kind::{Divisible, MixerKind, runs_per_block, scaled};
+use crate::{
+    cost::{BatchShape, Demand},
+    error::{Result, ensure, expect_size},
+    limits::{MAX_HEADS, PAGE_TOKENS},
+    model::norm::Norm,
+    weights::{Linear, shape_only},
+};
+
+/// A GPU's workgroup holds a few heads in its own memory.
+pub(crate) const MAX_HEAD_SIZE: usize = 256;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Attention {
+    pub norm: Norm,
+    #[serde(with = "shape_only")]
+    pub query: Linear,
+    #[serde(with = "shape_only")]
+    pub key: Linear,
+    #[serde(with = "shape_only")]
+    pub value: Linear,
+    #[serde(with = "shape_only")]
+    pub output: Linear,
+    pub heads: usize,
+    pub kv_heads: usize,
+    /// How many query heads share a KV head in the whole model.
+    pub group: usize,
+    /// How many query heads of the first KV head lie on other ranks. It is 0 in a whole mixer.
+    pub skipped: usize,
+    /// Even, and at most [`MAX_HEAD_SIZE`].
+    pub head_size: usize,
+    /// Multiplies each dot product of a query and a key.
+    pub scale: f32,
+    /// For the queries and the keys, before rope. Each normalises runs as long as its gain: one
+    /// head (Qwen3) or all heads together (OLMoE).
+    pub query_key_norms: Option<[Norm; 2]>,
+    pub rope: Option<Rope>,
+    /// A query sees only this many positions, its own included.
+    pub window: Option<usize>,
+    /// Per head, a logit that joins the softmax and has no value.
+    pub sinks: Option<Vec<f32>>,
+}
+
+/// Rotates values `i` and `i + head_size / 2` of a head by `position * frequencies[i]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Rope {
+    pub frequencies: Vec<f32>,
+    /// Multiplies the sine and cosine; YaRN's attention factor.
+    pub magnitude: f32,
+}
+
+impl Attention {
+    pub(crate) const NAME: &str = "attention";
+
+    /// Plain attention with the usual scale. The matrices' shapes give the numbers of heads.
+    pub(crate) fn new(norm: Norm, linears: [Linear; 4], head_size: usize) -> Self {
+        let [query, key, value, output] = linears;
+        let [heads, kv_heads] = [&query, &key].map(|it| it.weight.rows() / head_size);
+        Self {
+            norm,
+            query,
+            key,
+            value,
+            output,
+            heads,
+            kv_heads,
+            group: heads / kv_heads,
+            skipped: 0,
+            head_size,
+            scale: (head_size as f32).sqrt().recip(),
+            query_key_norms: None,
+            rope: None,
+            window: None,
+            sinks: None,
+        }
+    }
+
+    /// The KV head that a query head reads.
+    pub(crate) fn kv_head_of(&self, head: usize) -> usize {
+        (self.skipped + head) / self.group
+    }
+
+    /// The query heads that read a KV head.
+    pub(crate) fn heads_of(&self, kv_head: usize) -> Range<usize> {
+        let start = |kv_head: usize| (kv_head * self.group).saturating_sub(self.skipped);
+        start(kv_head)..start(kv_head + 1).min(self.heads)
+    }
+
+    /// A head's size on a GPU, whose kernels take 16 values at a time.
+    pub(crate) fn padded_head_size(&self) -> usize {
+        self.head_size.next_multiple_of(16)
+    }
+
+    /// The size of one token's keys and values, with heads of `head_size`.
+    fn token_bytes(&self, head_size: usize) -> usize {
+        2 * self.kv_heads * head_size * size_of::<half::f16>()
+    }
+
+    fn check_heads(&self) -> Result<()> {
+        let (heads, group, size) = (self.heads, self.group, self.head_size);
+        ensure(
+            (1..=MAX_HEADS).contains(&heads) && group <= MAX_HEADS && self.skipped < group,
+            format_args!("attention cannot have {heads} heads in groups of {group}"),
+        )?;
+        ensure(
+            (2..=MAX_HEAD_SIZE).contains(&size) && size.is_multiple_of(2),
+            format_args!("a head's size must be even and at most {MAX_HEAD_SIZE}, not {size}"),
+        )?;
+        let kv_heads = self.kv_head_of(heads - 1) + 1;
+        expect_size("the number of KV heads", self.kv_heads, kv_heads)
+    }
+}
+
+impl MixerKind for Attention {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn norm(&self) -> &Norm {
+        &self.norm
+    }
+
+    fn projections(&self) -> Vec<&Linear> {
+        vec![&self.query, &self.key, &self.value]
+    }
+
+    fn output(&self) -> &Linear {
+        &self.output
+    }
+
+    fn linears_mut(&mut self) -> Vec<&mut Linear> {
+        vec![
+            &mut self.query,
+            &mut self.key,
+            &mut self.value,
+            &mut self.output,
+        ]
+    }
+
+    fn check(&self, hidden: usize) -> Result<()> {
+        self.check_heads()?;
+        let size = self.head_size;
+        let (queries, keys) = (self.heads * size, self.kv_heads * size);
+        self.norm.check(hidden)?;
+        self.query.check("the query matrix", queries, hidden)?;
+        self.key.check("the key matrix", keys, hidden)?;
+        self.value.check("the value matrix", keys, hidden)?;
+        self.output.check("the output matrix", hidden, queries)?;
+        for (norm, all) in self.query_key_norms.iter().flatten().zip([queries, keys]) {
+            norm.check(if norm.gain.len() == all { all } else { size })?;
+        }
+        if let Some(rope) = &self.rope {
+            expect_size(
+                "the number of rope's frequencies",
+                rope.frequencies.len(),
+                size / 2,
+            )?;
+            let mut numbers = rope.frequencies.iter().chain([&rope.magnitude]);
+            ensure(numbers.all(|it| it.is_finite()), "rope must be finite")?;
+        }
+        if let Some(sinks) = &self.sinks {
+            expect_size("the number of sinks", sinks.len(), self.heads)?;
+        }
+        ensure(self.window != Some(0), "a sliding window cannot be empty")?;
+        ensure(self.scale.is_finite(), "attention's scale must be finite")
+    }
+
+    fn page_bytes(&self) -> usize {
+        PAGE_TOKENS * self.token_bytes(self.head_size)
+    }
+
+    fn demand(&self, shape: BatchShape) -> Demand {
+        let seen = |tokens: usize| tokens.min(self.window.unwrap_or(usize::MAX)) as f64;
+        // A sequence's cache is read once, up to its last row.
+        let later_rows = shape.rows.div_ceil(2 * shape.sequences.max(1));
+        let cached = shape.sequences as f64 * seen(shape.context.saturating_add(later_rows));
+        let pairs = shape.rows as f64 * seen(shape.context);
+        Demand {
+            bytes: cached * self.token_bytes(self.head_size) as f64,
+            operations: pairs * (4 * self.heads * self.head_size) as f64,
+        }
+    }
+
+    fn gpu_page_bytes(&self) -> usize {
+        PAGE_TOKENS * self.token_bytes(self.padded_head_size())
+    }
+
+    /// Rope's frequencies, the sinks and two gains.
+    fn gpu_constant_bytes(&self) -> usize {
+        3 * self.heads * self.padded_head_size() * size_of::<f32>()
+    }
+
+    /// The unfinished softmaxes. A context is split only until 2,048 workgroups have some of it,
+    /// but a cache of several buffers needs one for each query.
+    fn gpu_scratch_bytes(&self, rows: u64, context: usize) -> u64 {
+        let queries = rows * self.heads as u64;
+        let parts = queries
+            .saturating_mul(context.div_ceil(128) as u64)
+            .min(2048);
+        parts.max(queries) * ((self.padded_head_size() + 2) * size_of::<f32>()) as u64
+    }
+}
+
+impl Divisible for Attention {
+    fn units(&self) -> usize {
+        // A norm over all heads would need the other ranks' queries and keys.
+        let mut norms = self.query_key_norms.iter().flatten();
+        if norms.any(|norm| norm.gain.len() > self.head_size) {
+            return 1;
+        }
+        self.heads / runs_per_block(&self.output, self.head_size)
+    }
+
+    fn cut(&self, units: Range<usize>) -> Self {
+        let heads = scaled(&units, self.heads / self.units());
+        let kv_heads = self.kv_head_of(heads.start)..self.kv_head_of(heads.end - 1) + 1;
+        let (queries, keys) = (
+            scaled(&heads, self.head_size),
+            scaled(&kv_heads, self.head_size),
+        );
+        Self {
+            query: self.query.slice_rows(queries.clone()),
+            key: self.key.slice_rows(keys.clone()),
+            value: self.value.slice_rows(keys),
+            output: self.output.weight.slice_columns(queries).into(),
+            heads: heads.len(),
+            kv_heads: kv_heads.len(),
+            skipped: (self.skipped + heads.start) % self.group,
+            sinks: self.sinks.as_ref().map(|sinks| sinks[heads].to_vec()),
+            ..self.clone()
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Mixers: the blocks in which a token reads from the tokens before it.
+//!
+//! Each kind is one description here and one file for each device. docs/adding-a-model.md says how
+//! to add the next.
+
+mod attention;
+mod kind;
+mod mamba;
+
+use std::ops::{Deref, DerefMut, Range};
+
+pub(crate) use attention::{Attention, MAX_HEAD_SIZE, Rope};
+use kind::Divisible;
+pub(crate) use kind::MixerKind;
+pub(crate) use mamba::{MAX_STATE_SIZE, MAX_TAPS, Mamba};
+use serde::{Deserialize, Serialize};
+
+/// A mixer of any kind. It dereferences to what all kinds have in common.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Mixer {
+    Attention(Attention),
+    Mamba(Mamba),
+}
+
+/// Evaluates `$body` with `$kind` bound to the description inside `$mixer`.
+macro_rules! with_kind {
+    ($mixer:expr, |$kind:ident| $body:expr) => {
+        match $mixer {
+            Mixer::Attention($kind) => $body,
+            Mixer::Mamba($kind) => $body,
+        }
+    };
+}
+
+impl Deref for Mixer {
+    type Target = dyn MixerKind;
+
+    fn deref(&self) -> &Self::Target {
+        with_kind!(self, |kind| kind)
+    }
+}
+
+impl DerefMut for Mixer {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        with_kind!(self, |kind| kind)
+    }
+}
+
+impl Mixer {
+    /// The names of all kinds.
+    pub(crate) const KINDS: &[&str] = &[Attention::NAME, Mamba::NAME];
+
+    /// See [`Divisible::units`].
+    pub(super) fn units(&self) -> usize {
+        with_kind!(self, |kind| kind.units())
+    }
+
+    /// See [`Divisible::cut`].
+    pub(super) fn cut(&self, units: Range<usize>) -> Self {
+        let mut share = self.clone();
+        with_kind!(&mut share, |kind| *kind = kind.cut(units));
+        share
+    }
+
+    /// The same description, with no hold on the bytes of its matrices.
+    pub(crate) fn without_weights(&self) -> Self {
+        let mut copy = self.clone();
+        copy.forget_weights();
+        copy
+    }
+}
