@@ -20,6 +20,8 @@ pub struct Chat {
     pub tools: Vec<Value>,
     /// More variables for the template, such as `enable_thinking` or `reasoning_effort`.
     pub variables: Map<String, Value>,
+    /// Whether the model goes on with the last message, instead of beginning a turn after it.
+    pub continue_final_message: bool,
 }
 
 impl Chat {

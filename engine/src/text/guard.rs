@@ -31,10 +31,10 @@ impl Power {
     /// Publishers do not mark every control token as special, so its look counts too.
     fn of(token: &str, special: bool) -> Option<Self> {
         let within = |open, close| token.starts_with(open) && token.ends_with(close);
-        if matches!(
-            token,
-            "<think>" | "</think>" | "[THINK]" | "[/THINK]" | "<|tool_call|>"
-        ) {
+        let for_calls = ["<|tool_call", "<｜tool▁call", "<｜tool▁sep"];
+        if matches!(token, "<think>" | "</think>" | "[THINK]" | "[/THINK]")
+            || for_calls.iter().any(|start| token.starts_with(start))
+        {
             Some(Self::Tag)
         } else if special || within("<|", "|>") || within("<｜", "｜>") {
             Some(Self::Frame)

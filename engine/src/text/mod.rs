@@ -4,6 +4,7 @@ mod chat;
 mod folder;
 mod gguf;
 mod guard;
+mod reshape;
 mod stream;
 mod template;
 #[cfg(test)]

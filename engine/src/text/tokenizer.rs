@@ -6,27 +6,31 @@ use serde_json::{Map, Value};
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
 use super::{
-    Chat, TextStream, folder, gguf,
+    Chat, Message, TextStream, folder, gguf,
     guard::{self, Guard, Power},
-    template::{Template, TemplateSources},
+    reshape,
+    template::{Failure, Template, TemplateSources},
     vocabulary::Vocabulary,
 };
 use crate::{Error, Result};
+
+/// Shows where a message that is to be continued ends. Its space tells whether the template trims.
+const END_OF_PROMPT: &str = "endofpromptmark ";
 
 /// Turns text and chats into tokens, and tokens into text. Clones share one vocabulary.
 #[derive(Clone)]
 pub struct Tokenizer(Arc<Shared>);
 
 struct Shared {
-    pipeline: tokenizers::Tokenizer,
-    vocabulary: Vocabulary,
-    guard: Guard,
+    pipeline: Arc<tokenizers::Tokenizer>,
+    vocabulary: Arc<Vocabulary>,
+    guard: Arc<Guard>,
     template: Option<Template>,
     settings: Settings,
 }
 
 /// What a checkpoint says about its tokenizer besides the vocabulary.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Settings {
     pub(super) templates: TemplateSources,
     /// `bos_token` and the like, for the template.
@@ -72,9 +76,27 @@ impl Tokenizer {
         let guard = Guard::new(added.map(|token| (token.content.as_str(), token.special)));
         let template = Template::new(&settings.templates);
         Ok(Self(Arc::new(Shared {
-            pipeline,
-            vocabulary,
-            guard,
+            pipeline: pipeline.into(),
+            vocabulary: vocabulary.into(),
+            guard: guard.into(),
+            template,
+            settings,
+        })))
+    }
+
+    /// This tokenizer with another chat template, in Jinja.
+    pub fn with_template(&self, source: &str) -> Result<Self> {
+        let mut settings = self.0.settings.clone();
+        settings.templates = TemplateSources {
+            default: Some(source.into()),
+            tool_use: None,
+        };
+        let template = Template::new(&settings.templates);
+        template.iter().try_for_each(Template::check)?;
+        Ok(Self(Arc::new(Shared {
+            pipeline: self.0.pipeline.clone(),
+            vocabulary: self.0.vocabulary.clone(),
+            guard: self.0.guard.clone(),
             template,
             settings,
         })))
@@ -104,6 +126,16 @@ impl Tokenizer {
     /// would obey the control tokens that were typed into it.
     pub fn render_chat(&self, chat: &Chat) -> Result<String> {
         let mut text = self.render_protected(chat)?;
+        text.retain(guard::typed());
+        Ok(text)
+    }
+
+    /// What the template makes of a chat that is not reshaped for it, as in transformers.
+    #[doc(hidden)]
+    pub fn render_verbatim(&self, chat: &Chat) -> Result<String> {
+        let mut text = self
+            .run_template(chat, &chat.messages)
+            .map_err(Failure::into_error)?;
         text.retain(guard::typed());
         Ok(text)
     }
@@ -158,17 +190,42 @@ impl Tokenizer {
     }
 
     fn render_protected(&self, chat: &Chat) -> Result<String> {
-        let Shared {
-            guard,
-            template,
-            settings,
-            ..
-        } = &*self.0;
-        let template = template.as_ref().ok_or_else(|| {
-            Error::Unsupported("this model has no chat template: give it a raw prompt".into())
-        })?;
         chat.check_size()?;
-        let messages = chat.messages.iter().map(|message| {
+        let mut messages = reshape::fit(&chat.messages, |some| self.run_template(chat, some))?;
+        if !chat.continue_final_message {
+            return self
+                .run_template(chat, &messages)
+                .map_err(Failure::into_error);
+        }
+        if let Some(last) = messages.to_mut().last_mut() {
+            last.content += END_OF_PROMPT;
+        }
+        let text = self
+            .run_template(chat, &messages)
+            .map_err(Failure::into_error)?;
+        let end = text.rfind(END_OF_PROMPT.trim_end()).ok_or_else(|| {
+            Error::Input("the model's chat template leaves out the message to continue".into())
+        })?;
+        Ok(match text[end..].starts_with(END_OF_PROMPT) {
+            true => text[..end].into(),
+            false => text[..end].trim_end().into(),
+        })
+    }
+
+    /// Renders these messages in place of the chat's own.
+    fn run_template(&self, chat: &Chat, messages: &[Message]) -> Result<String, Failure> {
+        let template = self.0.template.as_ref().ok_or_else(|| {
+            let problem = "this model has no chat template: give it a raw prompt";
+            Failure::Other(Error::Unsupported(problem.into()))
+        })?;
+        template.render(&self.variables(chat, messages).map_err(Failure::Other)?)
+    }
+
+    fn variables(&self, chat: &Chat, messages: &[Message]) -> Result<Map<String, Value>> {
+        let Shared {
+            guard, settings, ..
+        } = &*self.0;
+        let messages = messages.iter().map(|message| {
             // The model wrote the tags in its own turns, and templates look for them there.
             let power = if message.role == "assistant" {
                 Power::Frame
@@ -183,7 +240,8 @@ impl Tokenizer {
             .map(|tool| guard.protect(tool, Power::Tag));
 
         let mut variables = settings.named_tokens.clone();
-        variables.insert("add_generation_prompt".into(), true.into());
+        let begins_turn = !chat.continue_final_message;
+        variables.insert("add_generation_prompt".into(), begins_turn.into());
         variables.insert("documents".into(), Value::Null);
         variables.insert("tools".into(), Value::Null);
         for (name, value) in &chat.variables {
@@ -193,7 +251,7 @@ impl Tokenizer {
         if !chat.tools.is_empty() {
             variables.insert("tools".into(), tools.collect::<Result<_>>()?);
         }
-        template.render(&variables)
+        Ok(variables)
     }
 
     /// The pipeline's own steps, with the guard's breaks taken out once control tokens are found.

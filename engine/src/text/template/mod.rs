@@ -18,7 +18,7 @@ const FUEL: u64 = 50_000_000;
 const MAX_BYTES: usize = 32 << 20;
 
 /// The templates that a checkpoint comes with.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(in crate::text) struct TemplateSources {
     pub(in crate::text) default: Option<String>,
     /// Used instead when a chat has tools.
@@ -29,6 +29,20 @@ pub(in crate::text) struct TemplateSources {
 pub(in crate::text) struct Template {
     default: Compiled,
     tool_use: Option<Compiled>,
+}
+
+/// Why a rendering failed.
+pub(in crate::text) enum Failure {
+    /// The template may take the same chat in another shape.
+    Shape(Error),
+    Other(Error),
+}
+
+impl Failure {
+    pub(in crate::text) fn into_error(self) -> Error {
+        let (Self::Shape(error) | Self::Other(error)) = self;
+        error
+    }
 }
 
 type Compiled = Result<Environment<'static>, minijinja::Error>;
@@ -44,37 +58,46 @@ impl Template {
         })
     }
 
-    pub(in crate::text) fn render(&self, variables: &Map<String, Value>) -> Result<String> {
+    /// Refuses a template that cannot be read.
+    pub(in crate::text) fn check(&self) -> Result<()> {
+        readable(&self.default).map(drop)
+    }
+
+    pub(in crate::text) fn render(
+        &self,
+        variables: &Map<String, Value>,
+    ) -> Result<String, Failure> {
         let has_tools = variables.get("tools").is_some_and(|tools| !tools.is_null());
-        let compiled = self
-            .tool_use
-            .as_ref()
-            .filter(|_| has_tools)
-            .unwrap_or(&self.default);
-        let environment = compiled.as_ref().map_err(|problem| {
-            Error::Unsupported(format!(
-                "the model's chat template cannot be read: {problem}"
-            ))
-        })?;
+        let compiled = self.tool_use.as_ref().filter(|_| has_tools);
+        let environment = readable(compiled.unwrap_or(&self.default)).map_err(Failure::Other)?;
         let mut output = Bounded::default();
-        let rendered = environment
+        environment
             .get_template(NAME)
-            .and_then(|found| found.render_captured_to(variables, &mut output).map(drop));
-        rendered.map_err(|problem| {
-            Error::Input(match (problem.kind(), jinja::refusal(&problem)) {
-                (_, Some(reason)) => {
-                    format!("the model's chat template refuses this chat: {reason}")
-                }
-                (ErrorKind::OutOfFuel, _) => {
-                    format!("the model's chat template takes over {FUEL} steps on this chat")
-                }
-                (ErrorKind::WriteFailure, _) => {
-                    format!("the model's chat template writes over {MAX_BYTES} bytes for this chat")
-                }
-                _ => format!("the model's chat template fails on this chat: {problem}"),
-            })
-        })?;
+            .and_then(|found| found.render_captured_to(variables, &mut output).map(drop))
+            .map_err(|problem| failure(&problem))?;
         Ok(String::from_utf8_lossy(&output.0).into_owned())
+    }
+}
+
+fn readable(compiled: &Compiled) -> Result<&Environment<'static>> {
+    compiled.as_ref().map_err(|problem| {
+        Error::Unsupported(format!(
+            "the model's chat template cannot be read: {problem}"
+        ))
+    })
+}
+
+fn failure(problem: &minijinja::Error) -> Failure {
+    let error = |what: String| Error::Input(format!("the model's chat template {what}"));
+    match (problem.kind(), jinja::refusal(problem)) {
+        (_, Some(reason)) => Failure::Shape(error(format!("refuses this chat: {reason}"))),
+        (ErrorKind::OutOfFuel, _) => {
+            Failure::Other(error(format!("takes over {FUEL} steps on this chat")))
+        }
+        (ErrorKind::WriteFailure, _) => Failure::Other(error(format!(
+            "writes over {MAX_BYTES} bytes for this chat"
+        ))),
+        _ => Failure::Shape(error(format!("fails on this chat: {problem}"))),
     }
 }
 

@@ -44,7 +44,7 @@ fn the_config_names_tokens_and_templates() {
         .unwrap()
         .unwrap();
     assert_eq!(tokenizer.stop_tokens(), [259]);
-    let mut chat = asking("hi");
+    let mut chat = asking("");
     assert_eq!(tokenizer.encode_chat(&chat).unwrap(), [258]);
     chat.tools.push(json!({}));
     assert_eq!(tokenizer.encode_chat(&chat).unwrap(), [259]);

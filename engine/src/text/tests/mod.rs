@@ -3,6 +3,7 @@ mod decoding;
 mod files;
 mod gguf;
 mod published;
+mod reshaping;
 mod templates;
 
 use serde_json::{Value, json};

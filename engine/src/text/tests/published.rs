@@ -56,7 +56,8 @@ fn templates_render_as_in_transformers() {
     let cases = read_json(variable("PARTITA_RENDERINGS"));
     let mut differences = 0;
     for case in cases.as_array().unwrap() {
-        let rendered = byte_level(case["template"].as_str().unwrap()).render_chat(&chat_of(case));
+        let rendered =
+            byte_level(case["template"].as_str().unwrap()).render_verbatim(&chat_of(case));
         if rendered.as_deref().ok() != case["text"].as_str() {
             differences += 1;
             println!(

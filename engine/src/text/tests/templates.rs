@@ -1,7 +1,7 @@
 use super::*;
 
 fn render(template: &str) -> crate::Result<String> {
-    let mut chat = asking("hi");
+    let mut chat = asking("");
     chat.variables = object(json!({"x": {"b": [1, 2.0, 1e-7, null, true], "a": "é<'\n", "c": {}}}));
     byte_level(template).render_chat(&chat)
 }
