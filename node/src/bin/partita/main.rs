@@ -3,6 +3,7 @@
 mod cli;
 #[cfg(feature = "server")]
 mod server;
+mod styles;
 
 fn main() -> std::process::ExitCode {
     cli::main()

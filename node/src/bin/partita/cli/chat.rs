@@ -3,16 +3,26 @@
 use clap::Args;
 use miette::{IntoDiagnostic, Result};
 use partita::{Coordinator, Error, Message};
-use rustyline::{Config, DefaultEditor, error::ReadlineError};
 
 use super::{
+    editor::Editor,
     load::{Load, with_coordinator},
-    output, run,
+    output,
+    reply::Reply,
     sampling::SamplingFlags,
 };
+use crate::styles::Style;
+
+const HELP: &str = "\
+While chatting:
+  /clear    Forget the conversation
+  /help     Show this
+  /exit     Leave, as Ctrl-D does
+  Ctrl-C    Stop an answer, or clear the line
+  Up, Down  Recall earlier lines; one that begins with a space is not kept";
 
 #[derive(Args)]
-#[command(after_help = "Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves.")]
+#[command(after_help = HELP)]
 pub(super) struct Chat {
     /// The system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -32,46 +42,51 @@ impl Chat {
     }
 
     async fn converse(&self, coordinator: &Coordinator) -> Result<()> {
-        coordinator.tokenizer().into_diagnostic()?;
-        let settings = Config::builder().auto_add_history(true).build();
-        let mut editor = DefaultEditor::with_config(settings).into_diagnostic()?;
+        let style = Style::of(coordinator.tokenizer().into_diagnostic()?);
+        let mut editor = Editor::new().into_diagnostic()?;
         let opening: Vec<_> = self.system.iter().map(Message::system).collect();
         let mut messages = opening.clone();
-        loop {
-            // This blocks only the command's own thread; the cluster runs on another.
-            let line = match editor.readline("> ") {
-                Err(ReadlineError::Eof | ReadlineError::Interrupted) => return Ok(()),
-                line => line.into_diagnostic()?,
-            };
+        // This blocks only the command's own thread; the cluster runs on another.
+        while let Some(line) = editor.line().into_diagnostic()? {
             match line.trim() {
                 "" => {}
-                "/exit" | "/quit" => return Ok(()),
+                "/exit" | "/quit" => break,
+                "/help" => output::line(HELP)?,
                 "/clear" => messages.clone_from(&opening),
                 said => {
                     let turn = [&messages[..], &[Message::user(said)]].concat();
-                    if let Some(reply) = self.reply(coordinator, &turn).await? {
-                        messages = [turn, vec![Message::assistant(reply)]].concat();
+                    if let Some(reply) = self.reply(coordinator, &style, &turn).await? {
+                        messages = [turn, vec![reply]].concat();
                     }
                 }
             }
         }
+        Ok(())
     }
 
     /// `None` if the turn is to be forgotten.
-    async fn reply(&self, coordinator: &Coordinator, turn: &[Message]) -> Result<Option<String>> {
-        let request = self
-            .sampling
-            .request(coordinator, partita::Chat::new(turn.to_vec()));
-        let answer = match coordinator.generate(request).await {
+    async fn reply(
+        &self,
+        coordinator: &Coordinator,
+        style: &Style,
+        turn: &[Message],
+    ) -> Result<Option<Message>> {
+        let chat = partita::Chat::new(turn.to_vec());
+        let reply = match Reply::to_chat(coordinator, &self.sampling, style, chat).await {
             Err(full @ Error::ContextExceeded { .. }) => {
                 tracing::warn!("{full}, or start afresh with /clear");
                 return Ok(None);
             }
-            answer => answer.into_diagnostic()?,
+            reply => reply.into_diagnostic()?,
         };
-        tokio::select! {
-            reply = run::stream(answer) => reply.map(Some),
-            _ = tokio::signal::ctrl_c() => output::line("").map(|()| None),
+        let said = tokio::select! {
+            said = reply.show() => said?,
+            _ = tokio::signal::ctrl_c() => return output::line("").map(|()| None),
+        };
+        let mut message = Message::assistant(said.text);
+        if !said.reasoning.is_empty() {
+            (message.extra).insert("reasoning_content".into(), said.reasoning.into());
         }
+        Ok(Some(message))
     }
 }

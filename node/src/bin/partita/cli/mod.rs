@@ -5,6 +5,7 @@ mod calibrate;
 mod chat;
 mod devices;
 mod doctor;
+mod editor;
 mod explain;
 mod init;
 #[cfg(feature = "server")]
@@ -13,6 +14,7 @@ mod load;
 mod output;
 mod plan;
 mod rank;
+mod reply;
 mod run;
 mod sampling;
 mod score;

@@ -1,25 +1,29 @@
 //! `partita run`
 
-use std::time::Duration;
+use std::io::{IsTerminal, read_to_string, stdin};
 
 use clap::Args;
-use futures::StreamExt;
-use miette::{IntoDiagnostic, Result};
-use partita::{Answer, Chat, Coordinator, Message, Prompt};
+use miette::{IntoDiagnostic, Result, WrapErr, ensure};
+use partita::{Chat, Coordinator, Message};
 use serde_json::{Value, json};
 
 use super::{
     explain::Explain,
     load::{Load, with_coordinator},
     output,
+    reply::{Reply, Said},
     sampling::SamplingFlags,
 };
+use crate::styles::Style;
 
 #[derive(Args)]
 pub(super) struct Run {
-    /// What to ask
+    /// What to ask [default: standard input]
+    #[arg(value_name = "PROMPT", conflicts_with = "prompt")]
+    question: Option<String>,
+    /// The same, even if it begins with a hyphen
     #[arg(long, short, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: String,
+    prompt: Option<String>,
     /// The system message
     #[arg(
         long,
@@ -45,53 +49,52 @@ pub(super) struct Run {
 impl Run {
     pub(super) async fn execute(self) -> Result<()> {
         self.explain.check()?;
+        let prompt = self.prompt()?;
         with_coordinator(self.load.builder()?, async |coordinator| {
             self.explain.begin(coordinator).await?;
-            let request = self.sampling.request(coordinator, self.prompt());
-            let answer = coordinator.generate(request).await.into_diagnostic()?;
+            let reply = self.ask(coordinator, &prompt).await.into_diagnostic()?;
             let object = match self.json {
-                true => Some(describe(coordinator, answer).await?),
-                false => stream(answer).await.map(|_| None)?,
+                true => Some(describe(coordinator, &reply.read(|_| Ok(())).await?)),
+                false => reply.show().await.map(|_| None)?,
             };
             self.explain.finish(coordinator, object).await
         })
         .await
     }
 
-    fn prompt(&self) -> Prompt {
+    fn prompt(&self) -> Result<String> {
+        if let Some(given) = self.prompt.as_ref().or(self.question.as_ref()) {
+            return Ok(given.clone());
+        }
+        let missing = "give a prompt: as an argument, with --prompt, or on standard input";
+        ensure!(!stdin().is_terminal(), "{missing}");
+        let piped = read_to_string(stdin()).into_diagnostic();
+        let piped = piped.wrap_err("cannot read the prompt from standard input")?;
+        let piped = piped.trim_start_matches('\u{feff}');
+        ensure!(!piped.is_empty(), "{missing}");
+        Ok(if self.raw { piped } else { piped.trim_end() }.into())
+    }
+
+    async fn ask(&self, coordinator: &Coordinator, prompt: &str) -> partita::Result<Reply> {
         if self.raw {
-            return self.prompt.clone().into();
+            return Reply::to_text(coordinator, &self.sampling, prompt).await;
         }
         let system = self.system.iter().map(Message::system);
-        Chat::new(system.chain([Message::user(&self.prompt)])).into()
+        let chat = Chat::new(system.chain([Message::user(prompt)]));
+        let style = Style::of(coordinator.tokenizer()?);
+        Reply::to_chat(coordinator, &self.sampling, &style, chat).await
     }
 }
 
-/// Prints an answer as it comes, and returns its text.
-pub(super) async fn stream(mut answer: Answer) -> Result<String> {
-    let mut text = String::new();
-    while let Some(delta) = answer.next().await {
-        let delta = delta
-            .into_diagnostic()
-            .inspect_err(|_| drop(output::line("")))?;
-        output::text(&delta.text)?;
-        text.push_str(&delta.text);
-    }
-    output::line("").map(|()| text)
-}
-
-async fn describe(coordinator: &Coordinator, answer: Answer) -> Result<Value> {
-    let prompt_ids = answer.prompt_ids().to_vec();
-    let completion = answer.complete().await.into_diagnostic()?;
-    let finish = completion.finish;
-    let rate = |tokens: usize, time: Duration| tokens as f64 / time.as_secs_f64().max(1e-9);
-    Ok(json!({
-        "text": completion.text,
-        "prompt_ids": prompt_ids,
-        "token_ids": completion.tokens.iter().map(|token| token.id).collect::<Vec<_>>(),
-        "finish_reason": finish.reason,
-        "prefill_tokens_per_second": rate(finish.prompt_tokens, finish.prefill_time),
-        "decode_tokens_per_second": rate(finish.generated_tokens - 1, finish.decode_time),
+fn describe(coordinator: &Coordinator, said: &Said) -> Value {
+    json!({
+        "text": said.text,
+        "reasoning": said.reasoning,
+        "prompt_ids": said.prompt_ids,
+        "token_ids": said.token_ids,
+        "finish_reason": said.finish.reason,
+        "prefill_tokens_per_second": said.prefill_rate(),
+        "decode_tokens_per_second": said.decode_rate(),
         "ranks": output::ranks(coordinator),
-    }))
+    })
 }

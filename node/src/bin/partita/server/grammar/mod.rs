@@ -1,8 +1,13 @@
 //! Holding an answer to a JSON schema or to its tools while it is sampled, with llguidance.
 
+mod answer;
+mod gemma;
+mod lark;
 mod schema;
+mod tagged;
 #[cfg(test)]
 mod tests;
+mod values;
 
 use std::{sync::Arc, thread};
 
@@ -11,15 +16,13 @@ use llguidance::{
     api::TopLevelGrammar,
     toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
 };
-use partita::{Constraint, Tokenizer};
-use serde_json::{Value, json};
+use partita::Constraint;
 
 pub(super) use self::schema::Schema;
-use self::schema::{Budget, Normal};
-use super::styles::{Shape, Style, Thinking};
+use crate::styles::{Style, Turn};
 
-/// Unbounded white space lets a weak model fill the context with it.
-const WHITE_SPACE: &str = r"[\x20\x0A\x0D\x09]{1,40}";
+/// Where a call's arguments come before its name, every tool is a candidate at once.
+const MAX_ITEMS_IN_ROW: usize = 20_000;
 
 /// llguidance recurses once for each level of a schema, with up to 10 kB of stack when unoptimised.
 /// Only the pages that it touches cost memory.
@@ -46,36 +49,34 @@ impl Demands {
 }
 
 /// A vocabulary, made ready for grammars.
+///
+/// A control token that belongs to the style is plain text to a grammar, as it is to the parser.
+/// So the model may write a tag as its token or spell it out.
 pub(super) struct Grammars {
     factory: ParserFactory,
-    tokenizer: Tokenizer,
-    style: &'static dyn Style,
+    /// Those control tokens. The answer to a raw prompt would lose them.
+    tags: Vec<u32>,
 }
 
 impl Grammars {
     pub(super) fn new(
         vocabulary: usize,
         stop_tokens: &[u32],
-        tokenizer: &Tokenizer,
-        style: &'static dyn Style,
+        style: &Style,
     ) -> Result<Self, String> {
-        let size = vocabulary as u32;
-        let stops: Vec<_> = stop_tokens
-            .iter()
-            .copied()
-            .filter(|&id| id < size)
-            .collect();
+        let (size, tokenizer) = (vocabulary as u32, &style.tokenizer);
+        let stops: Vec<_> = (stop_tokens.iter().copied().filter(|&id| id < size)).collect();
         let first_stop = *stops
             .first()
             .ok_or("this model has no token that ends an answer")?;
-        let tags: Vec<_> = style
-            .tags()
-            .iter()
-            .filter_map(|tag| tokenizer.token_id(tag))
+        let is_tag = |&id: &u32| tokenizer.is_special(id) && style.uses_token(id);
+        let tags: Vec<_> = (0..size)
+            .filter(is_tag)
+            .filter(|id| !stops.contains(id))
             .collect();
         let marker = [TokTrie::SPECIAL_TOKEN_MARKER];
         let spelling = |id| match tokenizer.token_bytes(id) {
-            bytes if tokenizer.is_special(id) || tags.contains(&id) || stops.contains(&id) => {
+            bytes if stops.contains(&id) || (tokenizer.is_special(id) && !tags.contains(&id)) => {
                 [&marker, bytes].concat()
             }
             bytes if bytes.starts_with(&marker) => Vec::new(),
@@ -85,84 +86,47 @@ impl Grammars {
         let trie = TokTrie::from(&TokRxInfo::new(size, first_stop), &words).with_eos_tokens(&stops);
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(|cause| cause.to_string())?;
-        factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self {
-            factory,
-            tokenizer: tokenizer.clone(),
-            style,
-        })
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        limits.max_items_in_row = MAX_ITEMS_IN_ROW;
+        Ok(Self { factory, tags })
     }
 
-    /// `thinking` is `None` for a raw prompt, whose answer has no style.
+    /// `turn` is `None` for a raw prompt, whose answer has no style.
     pub(super) fn compile(
         &self,
         demands: &Demands,
-        thinking: Option<Thinking>,
+        turn: Option<&Turn>,
     ) -> Result<Grammar, String> {
+        let attempt = |loose| {
+            let banned = turn.map_or(self.tags.clone(), |_| Vec::new());
+            self.start(answer::grammar(demands, turn, loose)?, banned)
+        };
+        let may_loosen = demands.tools.iter().any(|(_, schema)| !schema.strict);
+        let compile = || match attempt(false) {
+            Err(_) if may_loosen => attempt(true),
+            grammar => grammar,
+        };
         thread::scope(|scope| {
             let compiler = thread::Builder::new()
                 .name("grammar".into())
                 .stack_size(STACK_BYTES)
-                .spawn_scoped(scope, || self.start(self.lark(demands, thinking)?))
+                .spawn_scoped(scope, compile)
                 .map_err(|cause| format!("no thread can be started for it: {cause}"))?;
             let panicked = |_| Err("llguidance fails on it".into());
             compiler.join().unwrap_or_else(panicked)
         })
     }
 
-    fn start(&self, lark: String) -> Result<Grammar, String> {
+    fn start(&self, lark: String, banned: Vec<u32>) -> Result<Grammar, String> {
         let grammar = TopLevelGrammar::from_lark(lark);
         let mut matcher = Matcher::new(self.factory.create_parser(grammar));
         // The first mask is the dearest, and here it holds up nobody else's step.
         match matcher.compute_mask_or_eos() {
-            Ok(_) => Ok(Grammar(matcher)),
+            Ok(_) => Ok(Grammar { matcher, banned }),
             Err(cause) => Err(without_listing(&cause.to_string())),
         }
     }
-
-    fn lark(&self, demands: &Demands, thinking: Option<Thinking>) -> Result<String, String> {
-        let start = thinking.map_or("start: answer".into(), |thinking| {
-            self.style.grammar(&Shape {
-                may_answer: !demands.must_call,
-                tools: demands
-                    .tools
-                    .iter()
-                    .map(|(name, _)| name.as_str())
-                    .collect(),
-                parallel: demands.parallel,
-                thinking,
-                token_id: &|tag| self.tokenizer.token_id(tag),
-            })
-        });
-        let budget = &mut Budget::default();
-        let answer = match &demands.format {
-            Some(format) => json_rule(format, budget)?,
-            None => "PROSE".into(),
-        };
-        let mut rules = vec![
-            start,
-            format!("answer: {answer}"),
-            "TEXT: /(?s:.+)/".into(),
-            // A call that is spelt out in letters would get round its schema.
-            "PROSE: TEXT & ~/(?s:.*)<\\|?tool_call(?s:.*)/".into(),
-        ];
-        let mut calls = Vec::new();
-        for (index, (name, schema)) in demands.tools.iter().enumerate() {
-            rules.push(format!("arguments_{index}: {}", json_rule(schema, budget)?));
-            let opening = json!(format!(r#"{{"name": "{name}", "arguments": "#));
-            calls.push(format!(r#"{opening} arguments_{index} "}}""#));
-        }
-        rules.extend((!calls.is_empty()).then(|| format!("call: {}", calls.join(" | "))));
-        Ok(rules.join("\n"))
-    }
-}
-
-fn json_rule(schema: &Schema, budget: &mut Budget) -> Result<String, String> {
-    let normal = Normal::new(schema, budget)?;
-    let mut json = normal.document(&normal.root);
-    let options = json!({"whitespace_pattern": WHITE_SPACE, "lenient": !normal.strict});
-    json.insert("x-guidance".into(), options);
-    Ok(format!("%json {}", Value::Object(json)))
 }
 
 /// llguidance goes on to list the grammar, which the client did not write.
@@ -171,30 +135,41 @@ fn without_listing(error: &str) -> String {
 }
 
 /// One answer's progress through a grammar.
-pub(super) struct Grammar(Matcher);
+pub(super) struct Grammar {
+    matcher: Matcher,
+    banned: Vec<u32>,
+}
 
 impl Grammar {
     pub(super) fn for_one_answer(&self) -> Box<dyn Constraint> {
-        Box::new(Self(self.0.deep_clone()))
+        Box::new(Self {
+            matcher: self.matcher.deep_clone(),
+            banned: self.banned.clone(),
+        })
     }
 }
 
 impl Constraint for Grammar {
     fn mask(&mut self, logits: &mut [f32]) -> Result<(), String> {
         let allowed = self
-            .0
+            .matcher
             .compute_mask_or_eos()
             .map_err(|cause| failure(&cause))?;
-        for (id, logit) in (0..).zip(logits) {
+        for (id, logit) in (0..).zip(&mut *logits) {
             if !allowed.is_allowed(id) {
                 *logit = f32::NEG_INFINITY;
             }
+        }
+        for &id in &self.banned {
+            logits[id as usize] = f32::NEG_INFINITY;
         }
         Ok(())
     }
 
     fn accept(&mut self, token: u32) -> Result<(), String> {
-        self.0.consume_token(token).map_err(|cause| failure(&cause))
+        self.matcher
+            .consume_token(token)
+            .map_err(|cause| failure(&cause))
     }
 }
 

@@ -7,7 +7,7 @@ use partita::{Answer, Delta, Finish, FinishReason, Token};
 use serde_json::{Value, json};
 
 use super::{Result, Service, random_id};
-use crate::server::styles::{Call, Parser, Part};
+use crate::styles::{Event, Parser};
 
 pub(super) struct Choice {
     pub answer: Answer,
@@ -35,7 +35,15 @@ impl Update {
     pub(super) fn append(&mut self, next: Self) {
         self.reasoning += &next.reasoning;
         self.content += &next.content;
-        self.calls.extend(next.calls);
+        for call in next.calls {
+            let begun = self.calls.last_mut().filter(|_| call["id"].is_null());
+            match begun.map(|begun| &mut begun["function"]["arguments"]) {
+                Some(Value::String(json)) => {
+                    json.push_str(call["function"]["arguments"].as_str().unwrap_or_default());
+                }
+                _ => self.calls.push(call),
+            }
+        }
         self.tokens.extend(next.tokens);
         self.finish = next.finish;
     }
@@ -60,30 +68,32 @@ impl Choice {
         } = self;
         let (mut asked, mut calls, mut offset) = (Some(asked), 0, 0);
         answer.map(move |delta| {
-            let Delta {
-                token,
-                text,
-                finish,
-                ..
-            } = delta?;
+            let delta = delta?;
             if let Some(asked) = asked.take() {
                 service.metrics.began(asked.elapsed());
             }
-            let parts = match &mut parser {
-                Some(parser) => parser.push(&service.visible(text, &token), finish.is_some()),
-                None => vec![Part::Content(take(&mut echo) + &text)],
+            let events = match &mut parser {
+                Some(parser) => parser.push(&delta),
+                None => vec![Event::Text(take(&mut echo) + &delta.text)],
             };
+            let Delta { token, finish, .. } = delta;
             let mut update = Update {
                 index,
                 ..Update::default()
             };
-            for part in parts {
-                match part {
-                    Part::Reasoning(text) => update.reasoning += &text,
-                    Part::Content(text) => update.content += &text,
-                    Part::Call(call) => {
-                        update.calls.push(call_json(calls, call));
+            for event in events {
+                match event {
+                    Event::Reasoning(text) => update.reasoning += &text,
+                    Event::Text(text) => update.content += &text,
+                    Event::Call { name } => {
+                        update.calls.push(call_json(calls, &name));
                         calls += 1;
+                    }
+                    Event::Arguments(json) => {
+                        let function = json!({"arguments": json});
+                        update
+                            .calls
+                            .push(json!({"index": calls - 1, "function": function}));
                     }
                 }
             }
@@ -106,21 +116,12 @@ impl Choice {
 }
 
 impl Service {
-    /// A token's text, unless it is a control token that the style has no use for.
-    fn visible(&self, text: String, token: &Token) -> String {
-        let name = self.spelling(token.id);
-        match self.tokenizer.is_special(token.id) && !self.style.tags().contains(&&*name) {
-            true => text.replace(&*name, ""),
-            false => text,
-        }
-    }
-
     pub(super) fn spelling(&self, id: u32) -> std::borrow::Cow<'_, str> {
         String::from_utf8_lossy(self.tokenizer.token_bytes(id))
     }
 }
 
-fn call_json(index: usize, Call { name, arguments }: Call) -> Value {
-    let function = json!({"name": name, "arguments": arguments});
+fn call_json(index: usize, name: &str) -> Value {
+    let function = json!({"name": name, "arguments": ""});
     json!({"index": index, "id": random_id("call_"), "type": "function", "function": function})
 }

@@ -26,14 +26,11 @@ pub(crate) use self::{
 use super::{
     grammar::{Demands, Grammar, Grammars},
     metrics::Metrics,
-    styles::{self, Style, Thinking, Turn},
 };
+use crate::styles::{Style, Turn};
 
 /// Several times the text of a million tokens.
 pub(crate) const MAX_REQUEST_BYTES: usize = 16 << 20;
-
-/// Enough of a prompt's end to hold `</think>` and the line breaks after it, a letter to a token.
-const PROMPT_TAIL: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Endpoint {
@@ -57,7 +54,7 @@ pub(crate) struct Service {
     pub(super) metrics: Metrics,
     pub(super) model: ModelInfo,
     tokenizer: Tokenizer,
-    style: &'static dyn Style,
+    style: Style,
     /// Takes a moment and some memory, so it waits for the first request that needs it.
     grammars: OnceLock<Result<Grammars, String>>,
     started: u64,
@@ -70,7 +67,7 @@ impl Service {
             coordinator: coordinator.clone(),
             metrics: Metrics::new(),
             model: coordinator.model()?.clone(),
-            style: styles::of(tokenizer.template_source().unwrap_or_default()),
+            style: Style::of(&tokenizer),
             tokenizer,
             grammars: OnceLock::new(),
             started: now(),
@@ -95,20 +92,15 @@ impl Service {
             options,
             demands,
             echo,
-        } = Question::read(endpoint, body, self.style)?;
+            turn,
+        } = Question::read(endpoint, body, &self.style)?;
         let mut tokenised = Vec::new();
         for prompt in prompts {
             tokenised.push(self.coordinator.tokenize(prompt).await?);
         }
-        let turn = (endpoint == Endpoint::Chat).then(|| Turn {
-            tools: !demands.tools.is_empty(),
-            thinking: self.thinking_after(&tokenised[0]),
-        });
+        let turn = turn.map(|turn| turn.after(&tokenised[0]));
         let grammar = match demands.need_grammar() {
-            true => Some(
-                self.compile(demands, turn.map(|turn| turn.thinking))
-                    .await?,
-            ),
+            true => Some(self.compile(demands, turn.clone()).await?),
             false => None,
         };
         let mut choices = Vec::new();
@@ -119,7 +111,7 @@ impl Service {
                 request.keep_special_tokens = turn.is_some();
                 choices.push(Choice {
                     answer: self.coordinator.generate(request).await?,
-                    parser: turn.map(|turn| self.style.parser(turn)),
+                    parser: turn.as_ref().map(Turn::parser),
                     echo: if echo {
                         self.tokenizer.decode(ids)
                     } else {
@@ -131,20 +123,7 @@ impl Service {
         Ok(Reply::new(self.clone(), endpoint, options, choices, asked))
     }
 
-    fn thinking_after(&self, prompt: &[u32]) -> Thinking {
-        let tail = &prompt[prompt.len().saturating_sub(PROMPT_TAIL)..];
-        let bytes: Vec<_> = tail
-            .iter()
-            .map(|&id| self.tokenizer.token_bytes(id))
-            .collect();
-        Thinking::after(&String::from_utf8_lossy(&bytes.concat()))
-    }
-
-    async fn compile(
-        self: &Arc<Self>,
-        demands: Demands,
-        thinking: Option<Thinking>,
-    ) -> Result<Grammar> {
+    async fn compile(self: &Arc<Self>, demands: Demands, turn: Option<Turn>) -> Result<Grammar> {
         let parameter = if demands.format.is_some() {
             "response_format"
         } else {
@@ -155,17 +134,15 @@ impl Service {
             let Self {
                 grammars,
                 model,
-                tokenizer,
                 style,
                 ..
             } = &*service;
-            let grammars = grammars.get_or_init(|| {
-                Grammars::new(model.vocabulary, &model.stop_tokens, tokenizer, *style)
-            });
+            let grammars =
+                grammars.get_or_init(|| Grammars::new(model.vocabulary, &model.stop_tokens, style));
             grammars
                 .as_ref()
                 .map_err(String::clone)?
-                .compile(&demands, thinking)
+                .compile(&demands, turn.as_ref())
         });
         compiled
             .await

@@ -10,7 +10,10 @@ use super::{
     messages,
     options::{MAX_ALTERNATIVES, MAX_CHOICES, Options},
 };
-use crate::server::{grammar::Demands, styles::Style};
+use crate::{
+    server::grammar::Demands,
+    styles::{Style, Turn},
+};
 
 #[derive(Deserialize)]
 #[serde(
@@ -30,10 +33,12 @@ pub(super) struct Question {
     pub options: Options,
     pub demands: Demands,
     pub echo: bool,
+    /// `None` for a raw prompt.
+    pub turn: Option<Turn>,
 }
 
 impl Question {
-    pub(super) fn read(endpoint: Endpoint, body: Value, style: &dyn Style) -> Result<Self> {
+    pub(super) fn read(endpoint: Endpoint, body: Value, style: &Style) -> Result<Self> {
         let mut fields = Fields::new(body)?;
         let question = match endpoint {
             Endpoint::Chat => Self::chat(&mut fields, style)?,
@@ -48,15 +53,13 @@ impl Question {
         fields.finish().map(|()| question)
     }
 
-    fn chat(fields: &mut Fields, style: &dyn Style) -> Result<Self> {
+    fn chat(fields: &mut Fields, style: &Style) -> Result<Self> {
         let mut chat = messages::take_chat(fields)?;
         let (demands, tools) = demands::take_with_tools(fields)?;
-        if !tools.is_empty() && !style.calls_tools() {
-            let problem = "this model's template has no style of tool call that Partita can read";
-            return Err(ApiError::unsupported("tools", problem));
-        }
         chat.tools = tools;
-        style.prepare(&mut chat);
+        let prepared = style.prepare(&mut chat);
+        let mut turn = prepared.map_err(|problem| ApiError::unsupported("tools", &problem))?;
+        turn.json_answer = demands.format.is_some();
         let alternatives = fields
             .count("top_logprobs", 0, MAX_ALTERNATIVES)?
             .unwrap_or(0);
@@ -68,11 +71,13 @@ impl Question {
             ));
         }
         let options = Options::take(fields, logprobs.then_some(alternatives))?;
+        turn.whole_calls = !options.stream;
         Ok(Self {
             prompts: vec![chat.into()],
             options,
             demands,
             echo: false,
+            turn: Some(turn),
         })
     }
 
@@ -101,6 +106,7 @@ impl Question {
             options,
             demands: demands::take_format(fields)?,
             echo,
+            turn: None,
         })
     }
 }

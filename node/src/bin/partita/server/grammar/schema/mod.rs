@@ -13,8 +13,11 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-pub(super) use self::budget::{Budget, MAX_LEVELS};
 use self::{budget::MAX_WIDTH, conjunction::Conjunction};
+pub(super) use self::{
+    budget::{Budget, MAX_LEVELS},
+    scalars::TYPES,
+};
 
 /// A message for the client.
 type Result<T, E = String> = std::result::Result<T, E>;
@@ -26,6 +29,15 @@ pub(crate) struct Schema {
     pub json: Map<String, Value>,
     /// Whether a keyword that cannot be enforced is an error.
     pub strict: bool,
+}
+
+impl Schema {
+    pub(super) fn any_object() -> Self {
+        Self {
+            json: Map::from_iter([("type".into(), "object".into())]),
+            strict: false,
+        }
+    }
 }
 
 /// A schema in the normal form.
@@ -66,6 +78,16 @@ impl Normal {
             definitions,
             strict: schema.strict,
         })
+    }
+
+    /// An error if the schema is strict. Otherwise the caller goes on without enforcing `what`.
+    pub(super) fn pass_over(&self, what: &str) -> Result<()> {
+        match self.strict {
+            true => Err(format!(
+                "{what} is not supported in this model's style of call"
+            )),
+            false => Ok(()),
+        }
     }
 
     /// The schema that a node stands for, with the definitions that it needs.

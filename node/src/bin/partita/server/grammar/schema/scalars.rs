@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Result, Rewriter};
 
-const TYPES: [&str; 7] = [
+pub(in crate::server::grammar) const TYPES: [&str; 7] = [
     "null", "boolean", "integer", "number", "string", "array", "object",
 ];
 

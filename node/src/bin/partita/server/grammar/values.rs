@@ -1,0 +1,227 @@
+//! What the notations that are not JSON share: parameters in any order, and unescaped strings.
+
+use std::collections::HashSet;
+
+use llguidance::regex_to_lark;
+use serde_json::{Map, Value};
+
+use super::{
+    lark::{Lark, Result, any_of, literal},
+    schema::{Normal, TYPES},
+};
+
+/// The bits of a rule's parameter, which records the properties that have been written.
+const MAX_TRACKED: usize = 64;
+
+/// The name of a property that the schema does not list.
+const OTHER_NAME: &str = r"/[A-Za-z0-9_$.\-]{1,128}/";
+
+/// The schemas that are neither unions nor references, of which a value must meet one.
+pub(super) fn branches<'a>(
+    lark: &mut Lark,
+    normal: &'a Normal,
+    node: &'a Value,
+) -> Result<Vec<&'a Value>> {
+    let (mut pending, mut seen, mut found) = (vec![node], HashSet::new(), Vec::new());
+    while let Some(node) = pending.pop() {
+        lark.budget.spend(1)?;
+        if let Some((number, definition)) = normal.definition(node) {
+            pending.extend(seen.insert(number).then_some(definition));
+        } else if let Some(Value::Array(union)) = node.get("anyOf").or(node.get("oneOf")) {
+            pending.extend(union);
+        } else if *node != false {
+            found.push(node);
+        }
+    }
+    Ok(found)
+}
+
+/// The types that a branch allows, where `number` comes with `integer`.
+pub(super) fn types(branch: &Value) -> Vec<&str> {
+    match branch["type"].as_array() {
+        Some(named) => named.iter().filter_map(Value::as_str).collect(),
+        None => TYPES.to_vec(),
+    }
+}
+
+/// The JSON of those values of a branch that have one of these types.
+pub(super) fn json_of_types(
+    lark: &mut Lark,
+    normal: &Normal,
+    branch: &Value,
+    wanted: &[&str],
+) -> Result<Option<String>> {
+    let mut kept = types(branch);
+    kept.retain(|name| wanted.contains(name));
+    if kept.is_empty() {
+        return Ok(None);
+    }
+    let mut narrowed = branch.as_object().cloned().unwrap_or_default();
+    narrowed.insert("type".into(), kept.into());
+    lark.json(normal, &narrowed.into()).map(Some)
+}
+
+/// The terminals for a branch's booleans and null, as JSON and as Python write them.
+pub(super) fn keywords(branch: &Value) -> Option<String> {
+    let all = [
+        (Value::Null, "null", r#""null" | "None""#),
+        (true.into(), "boolean", r#""true" | "True""#),
+        (false.into(), "boolean", r#""false" | "False""#),
+    ];
+    let allowed = all.into_iter().filter(|(value, name, _)| {
+        types(branch).contains(name)
+            && branch["enum"]
+                .as_array()
+                .is_none_or(|of| of.contains(value))
+    });
+    any_of(allowed.map(|(.., words)| words.into()))
+}
+
+/// The terminals that a string's text must all match. There are none for any text.
+pub(super) fn string_conditions(normal: &Normal, branch: &Value) -> Result<Vec<String>> {
+    let mut conditions = Vec::new();
+    let [least, most] = ["minLength", "maxLength"].map(|key| branch[key].as_u64());
+    if least.or(most).is_some() {
+        let most = most.map(|most| most.to_string()).unwrap_or_default();
+        conditions.push(format!("/(?s:.{{{},{most}}})/", least.unwrap_or(0)));
+    }
+    let more = branch["allOf"].as_array().into_iter().flatten();
+    for schema in more.chain([branch]) {
+        conditions.extend(schema["pattern"].as_str().and_then(search));
+        if let Some(name) = schema["format"].as_str() {
+            match format(name) {
+                Some(pattern) => conditions.push(format!("/{pattern}/")),
+                None => normal.pass_over(&format!("the format {name:.100}"))?,
+            }
+        }
+    }
+    Ok(conditions)
+}
+
+/// A pattern is searched for, so any text may stand at an end that has no anchor.
+fn search(pattern: &str) -> Option<String> {
+    let free = |anchored| if anchored { "" } else { "ANY" };
+    let before = free(pattern.replace("[^", "").contains('^'));
+    let after = free(pattern.replace(r"\$", "").contains('$'));
+    let regex = regex_to_lark(pattern, "dw");
+    (!pattern.is_empty()).then(|| format!("({before} /{regex}/ {after})"))
+}
+
+/// Each allows the usual spellings, and none that is invalid but for February 29.
+fn format(name: &str) -> Option<String> {
+    let day = "(0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31";
+    let date = format!("[0-9]{{4}}-({day})");
+    let clock = "([01][0-9]|2[0-3]):[0-5][0-9]";
+    let time = format!(r"{clock}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{clock})");
+    let label = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?";
+    let host = format!(r"{label}(\.{label})*");
+    let byte = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])";
+    let in_uri = r"([A-Za-z0-9._~:\/?@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*";
+    Some(match name {
+        "date" => date,
+        "time" => time,
+        "date-time" => format!("{date}T{time}"),
+        "hostname" => host,
+        "email" => format!(r"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{host}"),
+        "ipv4" => format!(r"({byte}\.){{3}}{byte}"),
+        "uuid" => "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}".into(),
+        "uri" => format!("[a-z][a-z0-9+.-]*:{in_uri}(#{in_uri})?"),
+        _ => return None,
+    })
+}
+
+/// The terminals for text that meets these conditions and does not hold `end`.
+pub(super) fn text_without(end: &str, mut conditions: Vec<String>) -> String {
+    conditions.push(format!("ANY & ~(ANY {} ANY)", literal(end)));
+    format!("({})", conditions.join(" & "))
+}
+
+/// An object's properties, each once and in any order.
+///
+/// `member` gets the terminals of a name and its schema, and gives `None` if no value meets it.
+pub(super) fn members<'a>(
+    lark: &mut Lark,
+    normal: &Normal,
+    object: &'a Value,
+    separator: &str,
+    mut member: impl FnMut(&mut Lark, &str, &'a Value) -> Result<Option<String>>,
+) -> Result<String> {
+    let mut others = object
+        .get("additionalProperties")
+        .unwrap_or(&Value::Bool(true));
+    for keyword in ["minProperties", "maxProperties", "patternProperties"] {
+        if object.get(keyword).is_some() {
+            normal.pass_over(keyword)?;
+        }
+    }
+    if object.get("patternProperties").is_some() {
+        others = &Value::Bool(true);
+    }
+    let properties = object["properties"].as_object();
+    let names = object["required"].as_array().into_iter().flatten();
+    let names: HashSet<_> = names.filter_map(Value::as_str).collect();
+    let (mut required, mut optional) = (Vec::new(), Vec::new());
+    for (name, schema) in properties.into_iter().flatten() {
+        match (
+            member(lark, &literal(name), schema)?,
+            names.contains(name.as_str()),
+        ) {
+            (Some(rule), true) => required.push(rule),
+            (None, true) => return Err(format!("no value is allowed for {name:.100}")),
+            (rule, false) => optional.extend(rule),
+        }
+    }
+    let listed = properties.into_iter().flat_map(Map::keys);
+    let other_name = match any_of(listed.map(|name| literal(name))) {
+        Some(listed) => format!("({OTHER_NAME} & ~{listed})"),
+        None => OTHER_NAME.into(),
+    };
+    let mut repeatable = Vec::from_iter(member(lark, &other_name, others)?);
+    if required.len() + optional.len() > MAX_TRACKED {
+        normal.pass_over(&format!("an object of over {MAX_TRACKED} properties"))?;
+        repeatable.extend(required.drain(required.len().min(MAX_TRACKED)..));
+        repeatable.append(&mut optional);
+    }
+    Ok(any_order(
+        lark,
+        &required,
+        &optional,
+        &repeatable,
+        separator,
+    ))
+}
+
+fn any_order(
+    lark: &mut Lark,
+    required: &[String],
+    optional: &[String],
+    repeatable: &[String],
+    separator: &str,
+) -> String {
+    let or_none = if required.is_empty() { "?" } else { "" };
+    if required.is_empty() && optional.is_empty() {
+        return match any_of(repeatable.to_vec()) {
+            Some(any) => format!("({any} ({separator} {any})*)?"),
+            None => r#""""#.into(),
+        };
+    }
+    let (one, rest) = (lark.reserve(), lark.reserve());
+    let once = (required.iter().chain(optional).enumerate())
+        .map(|(bit, member)| format!("{member} {rest}::set_bit({bit}) %if bit_clear({bit})"));
+    let again = repeatable
+        .iter()
+        .map(|member| format!("{member} {rest}::_"));
+    let alternatives: Vec<_> = once.chain(again).collect();
+    lark.define(&format!("{one}::_"), &alternatives.join(" | "));
+    let complete = match required.len() {
+        0 => String::new(),
+        count => format!("%if is_ones([0:{count}])"),
+    };
+    let more = match repeatable.is_empty() {
+        true => format!("%if not(is_ones([0:{}]))", required.len() + optional.len()),
+        false => String::new(),
+    };
+    let body = format!(r#""" {complete} | {separator} {one}::_ {more}"#);
+    lark.define(&format!("{rest}::_"), &body);
+    lark.rule(&format!("{one}::0x0")) + or_none
+}
