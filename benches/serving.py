@@ -1,12 +1,14 @@
 """Measures serving: many sequences beside llama.cpp, a chat's second turn, and the cost of HTTP.
 
     python benches/serving.py target/release/partita /path/to/llama.cpp
+    python benches/serving.py target/release/partita --only http --model /path/to/model.gguf
 
 The folder holds bin/llama-batched-bench and the model's GGUF file. Run nothing else meanwhile.
 """
 
 import argparse
 import json
+import re
 import subprocess
 import time
 import urllib.request
@@ -22,6 +24,10 @@ NEW_TOKENS = 64
 CHAT_TOKENS = 2000
 SENTENCE = "The quick brown fox jumps over the lazy dog. "
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+# In an event of any of the APIs.
+SOME_TEXT = re.compile(rb'"(text|content|reasoning_content|thinking|delta)":"[^"]')
+CUT_SHORT = re.compile(rb'reason":"(length|max_tokens|max_output_tokens)"')
 
 
 @dataclass
@@ -125,26 +131,44 @@ def second_turn(setup: Setup) -> str:
     )
 
 
-def through_http(setup: Setup) -> str:
-    def served() -> float:
-        with serving(setup) as url:
-            answer = stream(f"{url}/v1/completions", prompt="Once", max_tokens=NEW_TOKENS)
-        return NEW_TOKENS / answer.last_token
+def decode_speed(url: str, body: dict[str, object]) -> float:
+    """Tokens per second from a stream's first token to its end, as any API's client sees them."""
+    body = body | {"stream": True, "ignore_eos": True, "temperature": 0}
+    with DIRECT.open(url, json.dumps(body).encode()) as response:
+        events = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
+    if not any(CUT_SHORT.search(line) for _, line in events):
+        raise RuntimeError(f"{url} did not give {NEW_TOKENS} tokens: {events[-1][1].decode()}")
+    first = next(at for at, line in events if SOME_TEXT.search(line))
+    return (NEW_TOKENS - 1) / (events[-1][0] - first)
 
-    runs = [(served(), bench(setup, 1)) for _ in range(setup.repeat)]
-    http, direct = (median(side) for side in zip(*runs, strict=True))
-    return (
-        f"one stream: {http:.1f} tokens/s through HTTP, partita bench {direct:.1f}: "
-        f"{http / direct:.1%} (goal: 95% or more)"
-    )
+
+def through_http(setup: Setup) -> str:
+    story = "Tell a long story."
+    chat: dict[str, object] = {"messages": [{"role": "user", "content": story}], "max_tokens": NEW_TOKENS}
+    bodies: dict[str, dict[str, object]] = {
+        "/v1/completions": {"prompt": "Once", "max_tokens": NEW_TOKENS},
+        "/v1/chat/completions": chat,
+        "/v1/messages": chat,
+        "/v1/responses": {"input": story, "max_output_tokens": NEW_TOKENS},
+    }
+    served: dict[str, list[float]] = {path: [] for path in bodies}
+    benched = []
+    for _ in range(setup.repeat):
+        benched.append(bench(setup, 1))
+        with serving(setup) as url:
+            for path, body in bodies.items():
+                served[path].append(decode_speed(url + path, body))
+    direct = median(benched)
+    lines = [f"  {path}: {median(runs):.1f} tokens/s, {median(runs) / direct:.1%}" for path, runs in served.items()]
+    return "\n".join([f"one stream: partita bench {direct:.1f} tokens/s (goal for each API: 95% or more)", *lines])
 
 
 def main() -> None:
     measures = {"sequences": many_sequences, "turns": second_turn, "http": through_http}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("partita", type=Path)
-    parser.add_argument("llama_cpp", type=Path)
-    parser.add_argument("--model", default="granite-Q8_0.gguf", help="a file in that folder")
+    parser.add_argument("llama_cpp", type=Path, nargs="?", default=Path(), help="only `sequences` needs it")
+    parser.add_argument("--model", default="granite-Q8_0.gguf", help="a file in that folder, or a whole path")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--only", choices=measures)

@@ -107,3 +107,19 @@ def test_errors_are_the_clients_own(client):
     with pytest.raises(openai.BadRequestError) as refused:
         chat(client, modalities=["audio"])
     assert (refused.value.code, refused.value.param) == ("unsupported_parameter", "modalities")
+
+
+def test_what_clients_add_is_taken(client):
+    messages = [*HELLO, {"role": "tool", "tool_call_id": "a", "content": None}]
+    extra = ENDLESS | {"max_tokens": 4.0, "enable_thinking": False, "prompt_cache_options": {}, "next_month": 1}
+    reply = chat(client, messages, max_completion_tokens=None, verbosity="low", extra_body=extra)
+    assert reply.usage.completion_tokens == 4
+    assert chat(client, max_completion_tokens=-1).usage.total_tokens == 512
+    with pytest.raises(openai.BadRequestError, match="exceeds the available context size"):
+        chat(client, [{"role": "user", "content": "x" * 600}])
+
+
+def test_an_open_turn_is_continued(client):
+    begun = [*HELLO, {"role": "assistant", "content": "Well"}]
+    reply = chat(client, begun, extra_body=ENDLESS | {"continue_final_message": True, "add_generation_prompt": False})
+    assert reply.usage.prompt_tokens == 29 + len("Well")

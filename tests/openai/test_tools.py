@@ -7,8 +7,8 @@ import openai
 import pydantic
 import pytest
 
-# Ids of the test tokenizer. These bring free text, and a run of calls, to an early end.
-BRIEF = {"2": 6, "4": 6, "10": 6}
+# Ids of the test tokenizer. These bring free text, white space and a run of calls to an early end.
+BRIEF = {"2": 6, "4": 6, "10": 6, "12": -8, "13": -8}
 
 
 class Weather(pydantic.BaseModel):

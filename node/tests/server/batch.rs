@@ -88,6 +88,55 @@ fn bad_lines_are_reported_and_the_rest_is_answered() {
 }
 
 #[test]
+fn every_api_and_any_bytes_may_be_on_a_line() {
+    let workspace = Workspace::new();
+    let line =
+        |url: &str, body: Value| json!({"custom_id": url, "url": url, "body": body}).to_string();
+    let deep = (0..124).fold(json!(0), |inner, _| json!([inner]));
+    let lines = [
+        "\0\0\0\0".into(),
+        line("/v1/messages", question(2, json!({}))),
+        line(
+            "/v1/responses",
+            json!({"input": "Hi", "max_output_tokens": 2, "metadata": [deep]}),
+        ),
+        line("/v1/completions", json!(7)),
+        format!("[{}0]", "[0],".repeat(1 << 20)),
+        "a".repeat(17 << 20),
+        request(0, 2),
+    ];
+    workspace.write("in.jsonl", lines.join("\n"));
+    for earlier in [0, 7] {
+        let output = workspace.partita(BATCH).output().unwrap();
+        let summary =
+            format!("3 answered and 4 failed in out.jsonl, of which {earlier} in earlier runs\n");
+        assert_eq!(String::from_utf8(output.stdout).unwrap(), summary);
+    }
+}
+
+#[test]
+fn failed_lines_are_run_again_once_they_are_corrected() {
+    let (workspace, retry) = (Workspace::new(), format!("{BATCH} --retry-failed"));
+    let write = |lines: &[String]| workspace.write("in.jsonl", lines.join("\n"));
+    write(&[request(0, 2), request(1, 0), "{oops".into()]);
+    run(&workspace, BATCH, 0);
+    let before = results(&workspace, "out.jsonl");
+    write(&[request(1, 3), request(0, 2)]);
+    assert!(run(&workspace, &retry, 1).contains("line 1 of in.jsonl is no longer"));
+    assert_eq!(results(&workspace, "out.jsonl"), before);
+
+    write(&[request(0, 2), request(1, 3), "{oops".into()]);
+    assert!(run(&workspace, &retry, 0).contains("line 3"));
+    assert_eq!(run(&workspace, BATCH, 0), "");
+    let after = results(&workspace, "out.jsonl");
+    assert_eq!((&after[&1], &after[&3]), (&before[&1], &before[&3]));
+    assert_eq!(
+        after[&2]["response"]["body"]["usage"]["completion_tokens"],
+        3
+    );
+}
+
+#[test]
 fn a_killed_batch_resumes_with_nothing_lost_or_doubled() {
     let workspace = with_requests(60, 100);
     let output = || fs::read_to_string(workspace.path("out.jsonl")).unwrap_or_default();

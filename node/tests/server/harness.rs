@@ -74,7 +74,7 @@ pub(crate) struct Server {
     pub(crate) address: String,
     /// Sent with every request.
     pub(crate) headers: String,
-    _workspace: Workspace,
+    pub(crate) _workspace: Workspace,
 }
 
 impl Server {
@@ -111,10 +111,16 @@ impl Server {
 
     /// HTTP/1.0, so that a reply is simply all that comes until the connection closes.
     pub(crate) fn send(&self, method: &str, path: &str, body: &str) -> Pending {
+        let head = format!("{method} {path} HTTP/1.0\r\n{}", self.headers);
+        self.send_raw(&format!(
+            "{head}Content-Length: {}\r\n\r\n{body}",
+            body.len()
+        ))
+    }
+
+    pub(crate) fn send_raw(&self, request: &str) -> Pending {
         let mut stream = TcpStream::connect(&self.address).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        let head = format!("{method} {path} HTTP/1.0\r\n{}", self.headers);
-        let request = format!("{head}Content-Length: {}\r\n\r\n{body}", body.len());
         stream.write_all(request.as_bytes()).unwrap();
         Pending {
             stream: BufReader::new(stream),
@@ -173,6 +179,11 @@ impl Pending {
             head.split(' ').nth(1).unwrap().parse().unwrap(),
             body.into(),
         )
+    }
+
+    pub(crate) fn header(self, name: &str) -> Option<String> {
+        let (mut lines, name) = (self.stream.lines(), format!("{name}: "));
+        lines.find_map(|line| line.unwrap().strip_prefix(&name).map(String::from))
     }
 
     pub(crate) fn json(self) -> (u16, Value) {

@@ -1,5 +1,5 @@
 //! `partita serve`, `batch` and `launch`, driven as their users drive them. What the replies hold is
-//! tested with OpenAI's own client, in the workspace's `tests/openai`.
+//! tested with OpenAI's and Anthropic's own clients, in the workspace's `tests/openai`.
 
 #![cfg(all(unix, feature = "server"))]
 
@@ -8,3 +8,4 @@ mod endurance;
 mod harness;
 mod limits;
 mod schemas;
+mod status;

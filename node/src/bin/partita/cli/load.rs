@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use bytesize::ByteSize;
 use clap::Args;
 use miette::{IntoDiagnostic, LabeledSpan, MietteDiagnostic, NamedSource, Report, Result};
-use partita::{Builder, Cluster, ClusterFileError, Coordinator, DeviceChoice, ExpertsOn, Format};
+use partita::{
+    Builder, Cluster, ClusterFileError, Coordinator, DeviceChoice, ExpertsOn, Format, Progress,
+};
 
 use super::terminal;
 
@@ -121,10 +123,21 @@ fn point_at_line(error: ClusterFileError) -> Report {
 
 /// Starts a coordinator under a progress bar.
 pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
+    start_watched(builder, |_| {}).await
+}
+
+/// As [`start`], and tells `watch` what the bar shows.
+pub(super) async fn start_watched(
+    builder: Builder,
+    watch: impl Fn(Progress) + Send + Sync + 'static,
+) -> Result<Coordinator> {
     let bar = terminal::bar("{binary_bytes}/{binary_total_bytes} {binary_bytes_per_sec}");
     let shown = bar.clone();
     let started = builder
-        .on_progress(move |progress| terminal::show(&shown, progress))
+        .on_progress(move |progress| {
+            watch(progress);
+            terminal::show(&shown, progress);
+        })
         .start()
         .await;
     bar.finish_and_clear();

@@ -39,7 +39,7 @@ enum Command {
     Run(run::Run),
     /// Hold a conversation in the terminal.
     Chat(chat::Chat),
-    /// Serve the OpenAI API.
+    /// Serve OpenAI's and Anthropic's APIs.
     #[cfg(feature = "server")]
     Serve(jobs::serve::Serve),
     /// Work through a file of OpenAI requests.
@@ -48,6 +48,9 @@ enum Command {
     /// Start the ranks of a cluster file and run its job.
     #[cfg(feature = "server")]
     Launch(jobs::launch::Launch),
+    /// Show how a running server and its ranks are doing.
+    #[cfg(feature = "server")]
+    Status(jobs::status::Status),
     /// Give the model's opinion of a text.
     Score(score::Score),
     /// Measure prefill and decode speed.
@@ -77,6 +80,8 @@ impl Command {
             Self::Batch(batch) => batch.execute().await,
             #[cfg(feature = "server")]
             Self::Launch(launch) => launch.execute().await,
+            #[cfg(feature = "server")]
+            Self::Status(status) => status.execute(),
             Self::Score(score) => score.execute().await,
             Self::Bench(bench) => bench.execute().await,
             Self::Rank(rank) => rank.execute().await,
@@ -94,6 +99,8 @@ pub(crate) fn main() -> ExitCode {
     let Arguments { command } = Arguments::parse();
     match &command {
         Command::Rank(rank) => rank.install_log(),
+        #[cfg(feature = "server")]
+        Command::Serve(_) | Command::Launch(_) => terminal::install_timed(),
         _ => terminal::install(),
     }
     let runtime = tokio::runtime::Builder::new_current_thread()

@@ -12,6 +12,9 @@ use tracing_subscriber::{EnvFilter, fmt::format::FmtSpan};
 /// The graphics libraries warn of drivers that they only probed.
 const DEFAULT_LOG: &str = "off,partita=warn";
 
+/// Also what the job has loaded, and which ranks return.
+const TIMED_LOG: &str = "off,partita=warn,partita::cli=info";
+
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// Writes between the redraws of any bar.
@@ -29,6 +32,16 @@ impl Write for Log {
 }
 
 pub(super) fn install() {
+    install_log(false);
+}
+
+/// For a job that runs for days.
+#[cfg(feature = "server")]
+pub(super) fn install_timed() {
+    install_log(true);
+}
+
+fn install_log(timed: bool) {
     let log = tracing_subscriber::fmt()
         .with_writer(|| Log)
         .with_ansi(stderr().is_terminal());
@@ -37,6 +50,7 @@ pub(super) fn install() {
             .with_env_filter(filter)
             .with_span_events(FmtSpan::CLOSE)
             .init(),
+        Err(_) if timed => log.with_env_filter(TIMED_LOG).with_target(false).init(),
         Err(_) => log
             .with_env_filter(DEFAULT_LOG)
             .without_time()

@@ -1,10 +1,12 @@
-//! The OpenAI API on top of the library.
+//! OpenAI's and Anthropic's APIs on top of the library.
 //!
-//! [`openai`] turns a request's JSON into a reply's, for [`http`] and for batch files alike.
-//! [`styles`](crate::styles) knows how each family writes reasoning and tool calls, and [`grammar`] holds a model
+//! [`http`] carries requests, as batch files do. [`api`] translates each API's JSON into the one
+//! kind of request that [`generation`] answers, and the answer back. [`grammar`] holds a model
 //! to a schema.
 
+pub(crate) mod api;
+pub(crate) mod error;
+mod generation;
 mod grammar;
 pub(crate) mod http;
 mod metrics;
-pub(crate) mod openai;

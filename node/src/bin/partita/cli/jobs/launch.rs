@@ -6,7 +6,7 @@ use clap::Args;
 use miette::{Report, Result, bail};
 use partita::Job;
 
-use super::{batch::BatchFlags, serve::ServeFlags};
+use super::{batch::BatchFlags, serve::ServeFlags, served::ServedFlags};
 use crate::cli::load::Load;
 
 #[derive(Args)]
@@ -20,6 +20,8 @@ pub(in crate::cli) struct Launch {
     #[command(flatten)]
     batch: BatchFlags,
     #[command(flatten)]
+    served: ServedFlags,
+    #[command(flatten)]
     load: Load,
 }
 
@@ -29,6 +31,7 @@ impl Launch {
             file,
             mut serve,
             mut batch,
+            served,
             load,
         } = self;
         let cluster = Load::cluster_file(&file)?;
@@ -39,7 +42,7 @@ impl Launch {
             }) => {
                 serve.listen = serve.listen.or(listen);
                 serve.api_key = serve.api_key.or(api_key);
-                serve.serve(&load).await
+                serve.serve(served, &load).await
             }
             Some(Job::Batch {
                 input,
@@ -51,7 +54,7 @@ impl Launch {
                 let shard = shard.map(|shard| shard.parse()).transpose();
                 batch.shard = batch.shard.or(shard.map_err(Report::msg::<String>)?);
                 batch.concurrency = batch.concurrency.or(concurrency.and_then(NonZero::new));
-                batch.work(&input, &output, &load).await
+                batch.work(&input, &output, served, &load).await
             }
             _ => bail!(
                 "{} has no [job] to launch; add one, or give the file to a command as --cluster",

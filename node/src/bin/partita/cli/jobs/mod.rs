@@ -1,5 +1,7 @@
-//! The commands that answer OpenAI's requests until they are done or stopped.
+//! The commands that answer the APIs' requests until they are done or stopped, and `status`.
 
 pub(super) mod batch;
 pub(super) mod launch;
 pub(super) mod serve;
+mod served;
+pub(super) mod status;

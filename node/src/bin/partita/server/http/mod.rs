@@ -1,77 +1,83 @@
 //! Listening: connections, their limits, and draining them.
 
-mod events;
-mod impatient;
+mod answers;
+mod auth;
+mod body;
+mod json;
+mod refusal;
 mod routes;
+mod status;
+mod write_timeout;
 
-use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
-use hyper::{server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{
-    net::{TcpListener, TcpStream},
-    sync::watch,
+use axum::{http::HeaderValue, serve::Listener};
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    server::graceful::GracefulShutdown,
+    service::TowerToHyperService,
 };
+use tokio::{net::TcpListener, sync::SetOnce};
 
-use self::impatient::Impatient;
-use super::openai::Service;
+pub(crate) use self::status::Activity;
+use self::{body::Budget, write_timeout::WriteTimeout};
+use super::api::Service;
 
-/// How long to wait when the system has no room for another connection.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+pub(crate) struct Settings {
+    pub api_key: Option<String>,
+    /// The origins whose pages may call the server. `*` is any.
+    pub cors_origins: Vec<HeaderValue>,
+    /// How long a client may take to send its next bytes, or to read ours.
+    pub client_timeout: Duration,
+}
 
 pub(crate) struct Server {
-    pub service: Arc<Service>,
-    pub api_key: Option<String>,
-    /// How long a client may take to send its next bytes, or to read ours.
-    pub patience: Duration,
+    /// Unset while the model loads. Requests wait for it, but probes do not.
+    pub service: SetOnce<Arc<Service>>,
+    pub activity: Activity,
+    settings: Settings,
+    budget: Budget,
 }
 
 impl Server {
-    /// Serves until `stop`, then finishes the requests that have begun.
-    pub(crate) async fn run(self, listener: TcpListener, stop: impl Future<Output = ()>) {
-        let (server, mut stop) = (Arc::new(self), pin!(stop));
-        let draining = watch::Sender::new(false);
-        loop {
-            let accepted = tokio::select! {
-                accepted = listener.accept() => accepted,
-                () = &mut stop => break,
-            };
-            match accepted {
-                Ok((stream, _)) => {
-                    tokio::spawn(server.clone().converse(stream, draining.subscribe()));
-                }
-                Err(cause) => {
-                    tracing::warn!("cannot accept a connection: {cause}");
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
-                }
-            }
-        }
-        drop(listener);
-        draining.send_replace(true);
-        draining.closed().await;
+    pub(crate) fn new(settings: Settings) -> Arc<Self> {
+        Arc::new(Self {
+            service: SetOnce::new(),
+            activity: Activity::default(),
+            settings,
+            budget: Budget::new(),
+        })
     }
 
-    async fn converse(self: Arc<Self>, stream: TcpStream, mut draining: watch::Receiver<bool>) {
-        // Each token is a small write that should leave at once.
-        let _ = stream.set_nodelay(true);
-        let respond = service_fn(|request| {
-            let server = self.clone();
-            async move { Ok::<_, Infallible>(server.respond(request).await) }
-        });
-        let connection = http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(self.patience)
-            .serve_connection(TokioIo::new(Impatient::new(stream, self.patience)), respond);
-        let mut connection = pin!(connection);
-        let ended = tokio::select! {
-            ended = &mut connection => ended,
-            _ = draining.changed() => {
-                connection.as_mut().graceful_shutdown();
-                connection.await
-            }
-        };
-        if let Err(cause) = ended {
-            tracing::debug!("a connection ended early: {cause}");
+    /// Serves until `stop`, then finishes the requests that have begun. `axum::serve` would do,
+    /// but that it has no timeouts.
+    pub(crate) async fn run(
+        self: Arc<Self>,
+        mut listener: TcpListener,
+        stop: impl Future<Output = ()>,
+    ) {
+        let timeout = self.settings.client_timeout;
+        let routes = TowerToHyperService::new(routes::of(self));
+        let (connections, mut stop) = (GracefulShutdown::new(), pin!(stop));
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(timeout);
+        loop {
+            let (stream, _) = tokio::select! {
+                accepted = Listener::accept(&mut listener) => accepted,
+                () = &mut stop => break,
+            };
+            // Each token is a small write that should leave at once.
+            let _ = stream.set_nodelay(true);
+            let stream = TokioIo::new(WriteTimeout::new(stream, timeout));
+            let connection = connections.watch(http.serve_connection(stream, routes.clone()));
+            tokio::spawn(async {
+                if let Err(cause) = connection.await {
+                    tracing::debug!("a connection ended early: {cause}");
+                }
+            });
         }
+        drop(listener);
+        connections.shutdown().await;
     }
 }

@@ -1,203 +1,105 @@
-//! What each path answers.
+//! Which handler answers each path, and the layers around them.
 
-use std::convert::Infallible;
+use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use futures::StreamExt;
-use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
-use hyper::{
-    Method, StatusCode,
-    body::{Body, Frame, Incoming},
-    header::{self, HeaderValue},
+use axum::{
+    Router,
+    extract::{Request, State},
+    http::{HeaderValue, Method, StatusCode, Uri},
+    middleware::{from_fn_with_state, map_request_with_state},
+    response::Response,
+    routing::{get, post},
 };
-use partita::Health;
-use serde_json::{Value, json};
-use subtle::ConstantTimeEq;
-use tokio::time::timeout;
+use tower_http::{
+    cors::{AllowHeaders, AllowOrigin, CorsLayer},
+    limit::RequestBodyLimitLayer,
+    timeout::RequestBodyTimeoutLayer,
+    trace::TraceLayer,
+};
+use tracing::Span;
 
-use super::{Server, events};
+use super::{Server, answers, auth, body::MAX_READ_BYTES, refusal, status};
 use crate::server::{
-    metrics::Metrics,
-    openai::{ApiError, Endpoint, MAX_REQUEST_BYTES, Result},
+    api::{ENDPOINTS, TOKEN_ENDPOINTS},
+    error::ApiError,
 };
 
-type Request = hyper::Request<Incoming>;
-type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
-
-impl Server {
-    pub(super) async fn respond(&self, request: Request) -> Response {
-        let asks = Endpoint::at(request.uri().path()).is_some();
-        let response = self
-            .route(request)
-            .await
-            .unwrap_or_else(|error| refusal(&error));
-        if asks {
-            self.service.metrics.responded(response.status().as_u16());
-        }
-        response
+pub(super) fn of(server: Arc<Server>) -> Router {
+    let settings = &server.settings;
+    // A request meets the last layer first.
+    let mut routes = guarded()
+        .layer(map_request_with_state(server.clone(), auth::require_key))
+        // Probes have no key, and the page asks for it.
+        .route("/health", get(status::health))
+        .route("/", get(status::page))
+        .method_not_allowed_fallback(wrong_method)
+        .layer(RequestBodyTimeoutLayer::new(settings.client_timeout))
+        .layer(RequestBodyLimitLayer::new(MAX_READ_BYTES))
+        .layer(from_fn_with_state(server.clone(), refusal::spell));
+    if !settings.cors_origins.is_empty() {
+        routes = routes.layer(cors(&settings.cors_origins));
     }
-
-    async fn route(&self, request: Request) -> Result<Response> {
-        let path = request.uri().path();
-        // Probes have no key.
-        if path != "/health" {
-            self.authorise(&request)?;
-        }
-        let service = &self.service;
-        if let Some(endpoint) = Endpoint::at(path) {
-            expect_method(&request, Method::POST)?;
-            return self.answer(endpoint, request.into_body()).await;
-        }
-        let decoded = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
-        let response = match path {
-            "/health" => self.health(),
-            "/metrics" => {
-                let text = service.metrics.render(&service.coordinator.status());
-                typed(Metrics::CONTENT_TYPE, Full::from(text))
-            }
-            "/v1/models" => with_json(
-                StatusCode::OK,
-                &json!({"object": "list", "data": [service.model_card()]}),
-            ),
-            _ if decoded.strip_prefix("/v1/models/") == Some(&service.model.name) => {
-                with_json(StatusCode::OK, &service.model_card())
-            }
-            _ => {
-                let message = format!(
-                    "there is nothing at {path}; this server has /v1/chat/completions, \
-                     /v1/completions, /v1/models, /health and /metrics"
-                );
-                return Err(ApiError::new(StatusCode::NOT_FOUND, "not_found", message));
-            }
-        };
-        expect_method(&request, Method::GET).map(|()| response)
-    }
-
-    fn authorise(&self, request: &Request) -> Result<()> {
-        let Some(key) = &self.api_key else {
-            return Ok(());
-        };
-        let sent = request
-            .headers()
-            .get(header::AUTHORIZATION)
-            .map(HeaderValue::as_bytes);
-        let token = (sent.and_then(|sent| sent.split_at_checked("Bearer ".len())))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "))
-            .map_or(&[][..], |(_, token)| token);
-        // Hashes are compared, so that not even the key's length shows in the time.
-        let [sent, key] = [token, key.as_bytes()].map(blake3::hash);
-        if sent.as_bytes().ct_eq(key.as_bytes()).into() {
-            return Ok(());
-        }
-        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
-        Err(ApiError::new(
-            StatusCode::UNAUTHORIZED,
-            "invalid_api_key",
-            message,
-        ))
-    }
-
-    fn health(&self) -> Response {
-        let status = self.service.coordinator.status();
-        let code = match status.health {
-            Health::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-            _ => StatusCode::OK,
-        };
-        let ranks = status
-            .ranks
-            .iter()
-            .map(|rank| json!({"name": rank.name, "state": rank.state}));
-        with_json(
-            code,
-            &json!({"status": status.health, "ranks": ranks.collect::<Value>()}),
-        )
-    }
-
-    async fn answer(&self, endpoint: Endpoint, body: Incoming) -> Result<Response> {
-        let reply = self
-            .service
-            .ask(endpoint, self.read_json(body).await?)
-            .await?;
-        if !reply.is_streamed() {
-            return Ok(with_json(StatusCode::OK, &reply.whole().await?));
-        }
-        let frames = events::of(reply).map(|event| Ok(Frame::data(event.into())));
-        let mut response = typed("text/event-stream", StreamBody::new(frames));
-        let headers = response.headers_mut();
-        headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
-        // Or nginx would hold the tokens back.
-        headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
-        Ok(response)
-    }
-
-    async fn read_json(&self, mut body: Incoming) -> Result<Value> {
-        let late = |_| {
-            ApiError::new(
-                StatusCode::REQUEST_TIMEOUT,
-                "timeout",
-                "the request's body stopped short",
-            )
-        };
-        let (mut bytes, mut length) = (Vec::new(), 0);
-        // A body somewhat too long is read to its end: most clients see no reply until it is sent.
-        while (length as u64).saturating_add(body.size_hint().lower())
-            <= 4 * MAX_REQUEST_BYTES as u64
-        {
-            let Some(frame) = timeout(self.patience, body.frame()).await.map_err(late)? else {
-                break;
-            };
-            let frame = frame.map_err(|cause| ApiError::bad_request(cause.to_string()))?;
-            let data = frame.into_data().unwrap_or_default();
-            length += data.len();
-            if length <= MAX_REQUEST_BYTES {
-                bytes.extend_from_slice(&data);
-            }
-        }
-        if length > MAX_REQUEST_BYTES || body.size_hint().lower() > 0 {
-            return Err(ApiError::too_large());
-        }
-        crate::server::openai::parse(&bytes)
-    }
+    let log = TraceLayer::new_for_http()
+        .make_span_with(span)
+        .on_response(log);
+    routes.layer(log).with_state(server)
 }
 
-fn expect_method(request: &Request, method: Method) -> Result<()> {
-    if request.method() == method || (method == Method::GET && request.method() == Method::HEAD) {
-        return Ok(());
+fn guarded() -> Router<Arc<Server>> {
+    let mut routes = Router::new();
+    for endpoint in ENDPOINTS {
+        let generate = move |State(server), request| answers::generate(server, endpoint, request);
+        routes = routes.route(endpoint.path, post(generate));
     }
-    let message = format!("{} takes {method} requests", request.uri().path());
-    Err(ApiError::new(
-        StatusCode::METHOD_NOT_ALLOWED,
-        "method_not_allowed",
-        message,
+    for endpoint in TOKEN_ENDPOINTS {
+        let answer = move |State(server), request| answers::about_tokens(server, endpoint, request);
+        routes = routes.route(endpoint.path, post(answer));
+    }
+    let stored = get(answers::stored_response).delete(answers::delete_response);
+    routes
+        .route("/v1/responses/{id}", stored)
+        .route("/v1/models", get(answers::models))
+        .route("/v1/models/{*name}", get(answers::model))
+        .route("/tokenizer_info", get(answers::tokenizer_info))
+        .route("/metrics", get(status::metrics))
+        .route("/status", get(status::status))
+        .fallback(unknown_path)
+}
+
+async fn unknown_path(uri: Uri) -> ApiError {
+    let paths = ENDPOINTS.map(|endpoint| endpoint.path).join(", ");
+    ApiError::not_found(format!(
+        "there is nothing at {}; this server has {paths}, /v1/models, /tokenize, /detokenize, \
+         /health, /status and /metrics",
+        uri.path()
     ))
 }
 
-fn refusal(error: &ApiError) -> Response {
-    let mut response = with_json(error.status, &error.body());
-    let (name, value) = match error.status {
-        StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
-        StatusCode::TOO_MANY_REQUESTS => (header::RETRY_AFTER, "1"),
-        _ => return response,
+async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+    let message = format!("{} takes no {method} requests", uri.path());
+    ApiError::new(
+        StatusCode::METHOD_NOT_ALLOWED,
+        "method_not_allowed",
+        message,
+    )
+}
+
+fn cors(origins: &[HeaderValue]) -> CorsLayer {
+    let origins = match origins.iter().any(|origin| origin == "*") {
+        true => AllowOrigin::any(),
+        false => AllowOrigin::list(origins.to_vec()),
     };
-    response
-        .headers_mut()
-        .insert(name, HeaderValue::from_static(value));
-    response
+    CorsLayer::new()
+        .allow_origin(origins)
+        .allow_methods([Method::GET, Method::POST, Method::DELETE])
+        // A wildcard would not cover Authorization.
+        .allow_headers(AllowHeaders::mirror_request())
 }
 
-fn with_json(status: StatusCode, value: &Value) -> Response {
-    let mut response = typed("application/json", Full::from(value.to_string()));
-    *response.status_mut() = status;
-    response
+fn span(request: &Request) -> Span {
+    tracing::info_span!("request", method = %request.method(), path = request.uri().path())
 }
 
-fn typed(
-    content_type: &'static str,
-    body: impl Body<Data = Bytes, Error = Infallible> + Send + 'static,
-) -> Response {
-    let mut response = Response::new(body.boxed_unsync());
-    response
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
+fn log(response: &Response, after: Duration, _: &Span) {
+    tracing::info!(status = response.status().as_u16(), ?after, "responding");
 }

@@ -10,9 +10,17 @@ use std::{
 };
 
 use miette::{Report, Result, ensure, miette};
-use serde_json::Value;
 
-use crate::server::openai::{self, ApiError, Endpoint, MAX_REQUEST_BYTES};
+use crate::server::{
+    api::{
+        ENDPOINTS, Endpoint,
+        json::{self, MAX_REQUEST_BYTES},
+    },
+    error::ApiError,
+};
+
+/// How a file of JSON begins in UTF-16, with a byte order mark or without.
+const WIDE_OPENINGS: [&[u8]; 4] = [b"\xff\xfe", b"\xfe\xff", b"{\0\"\0", b"\0{\0\""];
 
 /// Part `index` of `count`, counted from 1.
 #[derive(Clone, Copy)]
@@ -56,7 +64,13 @@ impl fmt::Display for Shard {
 pub(super) struct Line {
     pub number: usize,
     pub custom_id: Option<String>,
-    pub request: Result<(Endpoint, Value), ApiError>,
+    pub request: Result<Request, ApiError>,
+}
+
+pub(super) struct Request {
+    pub endpoint: Endpoint,
+    /// JSON.
+    pub body: Vec<u8>,
 }
 
 pub(super) struct Input {
@@ -78,7 +92,7 @@ impl Input {
         let mut requests = 0;
         for (request, line) in filled_lines(path).map_err(unreadable)?.enumerate() {
             let (_, text) = line.map_err(unreadable)?;
-            let wide = request == 0 && text.iter().take(4).any(|&byte| byte == 0);
+            let wide = request == 0 && WIDE_OPENINGS.iter().any(|start| text.starts_with(start));
             ensure!(!wide, "{name} is not UTF-8 text; save it as UTF-8");
             requests += usize::from(shard.takes(request));
         }
@@ -115,18 +129,13 @@ impl Input {
 
 /// `ids` holds the line on which each id was first seen.
 fn read_line(number: usize, text: &[u8], ids: &mut HashMap<String, usize>) -> Line {
-    let fits = text.len() <= MAX_REQUEST_BYTES;
-    let json = if fits {
-        openai::parse(text)
-    } else {
-        Err(ApiError::too_large())
-    };
+    let json = json::parse(text);
     let custom_id = json
         .as_ref()
         .ok()
         .and_then(|json| json["custom_id"].as_str())
         .map(String::from);
-    let request = json.and_then(|mut json| {
+    let request = json.and_then(|json| {
         let refuse = |problem: &str| ApiError::bad_request(problem);
         let id = custom_id
             .clone()
@@ -147,8 +156,11 @@ fn read_line(number: usize, text: &[u8], ids: &mut HashMap<String, usize>) -> Li
             return Err(refuse("the method must be POST"));
         }
         let endpoint = json["url"].as_str().and_then(Endpoint::at);
-        let wrong_url = refuse("the url must be /v1/chat/completions or /v1/completions");
-        Ok((endpoint.ok_or(wrong_url)?, json["body"].take()))
+        let urls = ENDPOINTS.map(|endpoint| endpoint.path).join(", ");
+        Ok(Request {
+            endpoint: endpoint.ok_or(refuse(&format!("the url must be one of {urls}")))?,
+            body: json["body"].to_string().into_bytes(),
+        })
     });
     Line {
         number,
@@ -177,7 +189,7 @@ fn filled_lines(
             reader.skip_until(b'\n')?;
         }
         number += 1;
-        if !openai::without_mark(&text).trim_ascii().is_empty() {
+        if !json::without_byte_order_mark(&text).trim_ascii().is_empty() {
             return Ok(Some((number, text)));
         }
     };

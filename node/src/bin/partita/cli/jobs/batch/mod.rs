@@ -10,22 +10,24 @@ use std::{
     sync::Arc,
 };
 
+use axum::http::StatusCode;
 use clap::Args;
 use futures::{StreamExt, TryStreamExt, stream};
 use miette::{IntoDiagnostic, Result, WrapErr, ensure};
-use serde_json::Value;
+use partita::{Coordinator, Health};
 
 use self::{
-    input::{Input, Line, Shard},
+    input::{Input, Line, Request, Shard},
     journal::Journal,
     state::State,
 };
+use super::served::ServedFlags;
 use crate::{
     cli::{
         load::{Load, with_coordinator},
         output, terminal,
     },
-    server::openai::{ApiError, Service},
+    server::{api::Service, error::ApiError},
 };
 
 const DEFAULT_CONCURRENCY: usize = 64;
@@ -44,6 +46,8 @@ pub(in crate::cli) struct Batch {
     #[command(flatten)]
     flags: BatchFlags,
     #[command(flatten)]
+    served: ServedFlags,
+    #[command(flatten)]
     load: Load,
 }
 
@@ -56,29 +60,50 @@ pub(super) struct BatchFlags {
     /// Take only every Nth request, from the Ith on: 1/3, 2/3 and 3/3 cover a file
     #[arg(long, value_name = "I/N")]
     pub shard: Option<Shard>,
+    /// Run the lines that failed again; they may have been corrected since
+    #[arg(long)]
+    retry_failed: bool,
 }
 
 impl Batch {
     pub(in crate::cli) async fn execute(self) -> Result<()> {
-        self.flags.work(&self.input, &self.output, &self.load).await
+        self.flags
+            .work(&self.input, &self.output, self.served, &self.load)
+            .await
     }
 }
 
 impl BatchFlags {
-    pub(super) async fn work(self, input: &Path, results: &Path, load: &Load) -> Result<()> {
+    pub(super) async fn work(
+        self,
+        input: &Path,
+        results: &Path,
+        served: ServedFlags,
+        load: &Load,
+    ) -> Result<()> {
         let concurrency = self.concurrency.map_or(DEFAULT_CONCURRENCY, NonZero::get);
         let shard = self.shard.unwrap_or(Shard::WHOLE);
         let builder = load
             .builder()?
             .max_sequences(concurrency.min(MAX_SEQUENCES))
             .max_queue(usize::MAX);
+        let overrides = served.read()?;
         let input = Input::open(input, shard)?;
         let mut journal = Journal::open(results)?;
         let earlier = State::read(results, journal.is_empty())?;
         with_coordinator(builder, async |coordinator| {
-            let service = Service::new(coordinator).into_diagnostic()?;
             let model = &coordinator.model().into_diagnostic()?.name;
-            State::new(model, load, &input, shard)?.take_over(earlier, results)?;
+            let state = State::new(model, load, &overrides, &input, shard)?;
+            let service = Service::new(coordinator, overrides).into_diagnostic()?;
+            if let Some(earlier) = &earlier {
+                state.check_same_job(earlier, results, self.retry_failed)?;
+            }
+            if self.retry_failed {
+                journal.forget_failures(&input)?;
+            }
+            if earlier.as_ref() != Some(&state) {
+                state.write(results)?;
+            }
             let done = journal.resume()?;
             let bar = terminal::bar("{pos}/{len}").with_message("answering");
             bar.set_length(input.requests as u64);
@@ -88,7 +113,7 @@ impl BatchFlags {
                 .lines()?
                 .filter(|line| !line.as_ref().is_ok_and(|line| done.contains(&line.number)));
             let mut answered = stream::iter(left)
-                .map(async |line| answer(&service, line?).await)
+                .map(async |line| answer(coordinator, &service, line?).await)
                 .buffer_unordered(concurrency);
             while let Some(outcome) = answered.try_next().await? {
                 if let Err(problem) = &outcome.result {
@@ -119,24 +144,31 @@ impl BatchFlags {
 struct Outcome {
     number: usize,
     custom_id: Option<String>,
-    result: Result<Value, ApiError>,
+    /// The reply's JSON.
+    result: Result<String, ApiError>,
 }
 
 /// A fault of the cluster's is not the request's result: it ends the run, and the next tries again.
-async fn answer(service: &Arc<Service>, line: Line) -> Result<Outcome> {
+async fn answer(coordinator: &Coordinator, service: &Arc<Service>, line: Line) -> Result<Outcome> {
     let Line {
         number,
         custom_id,
         request,
     } = line;
     let result = async {
-        let (endpoint, body) = request?;
-        service.ask(endpoint, body).await?.whole().await
+        let Request { endpoint, body } = request?;
+        let admitted = service.admit(endpoint, body).await?;
+        service.start(admitted).await?.whole().await
+    };
+    let is_the_clusters = |fault: &ApiError| {
+        let is_down = coordinator.status().health == Health::Unavailable;
+        fault.status == StatusCode::SERVICE_UNAVAILABLE
+            || (fault.status.is_server_error() && is_down)
     };
     match result.await {
-        Err(fault) if fault.status.is_server_error() => Err(fault).into_diagnostic().wrap_err(
-            format!("stopped at line {number}; the same command resumes"),
-        ),
+        Err(fault) if is_the_clusters(&fault) => Err(fault).into_diagnostic().wrap_err(format!(
+            "stopped at line {number}; the same command resumes"
+        )),
         result => Ok(Outcome {
             number,
             custom_id,

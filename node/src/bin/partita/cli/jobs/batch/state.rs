@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Input, Shard, input::cannot_read, journal::cannot_write};
-use crate::cli::load::Load;
+use crate::{cli::load::Load, server::api::Overrides};
 
 const FORMAT: u32 = 1;
 const ADVICE: &str = "delete the output to start again, or name another";
@@ -21,18 +21,26 @@ const SAMPLES: u64 = 64;
 const SAMPLE_BYTES: u64 = 64 << 10;
 const MODEL_FILES: [&str; 4] = ["safetensors", "gguf", "json", "jinja"];
 
-#[derive(Deserialize, Serialize)]
+#[derive(Deserialize, PartialEq, Serialize)]
 pub(super) struct State {
     format: u32,
     /// A name on the hub, or a hash of a local model's files, which may move.
     model: String,
     quantize: Option<String>,
+    /// A hash of the template that replaced the model's own.
+    chat_template: Option<String>,
     input: String,
     shard: String,
 }
 
 impl State {
-    pub(super) fn new(model: &str, load: &Load, input: &Input, shard: Shard) -> Result<Self> {
+    pub(super) fn new(
+        model: &str,
+        load: &Load,
+        overrides: &Overrides,
+        input: &Input,
+        shard: Shard,
+    ) -> Result<Self> {
         let path = Path::new(model);
         let files = path.exists().then(|| fingerprint(path)).transpose();
         Ok(Self {
@@ -41,6 +49,8 @@ impl State {
                 .map_err(|cause| cannot_read(path, cause))?
                 .unwrap_or(model.into()),
             quantize: load.quantize.map(|format| format!("{format:?}")),
+            chat_template: (overrides.chat_template.as_ref())
+                .map(|text| blake3::hash(text.as_bytes()).to_string()),
             input: input.hash.to_string(),
             shard: shard.to_string(),
         })
@@ -77,18 +87,27 @@ impl State {
             .map_err(|_| miette!("{name} is damaged; {ADVICE}"))
     }
 
-    /// Checks that `earlier` is the same job, or records this one if there was none.
-    pub(super) fn take_over(&self, earlier: Option<Self>, output: &Path) -> Result<()> {
-        let Some(earlier) = earlier else {
-            let path = beside(output);
-            let written = File::create(&path)
-                .and_then(|mut file| writeln!(file, "{:#}", json!(self)).and(file.sync_all()));
-            return written.map_err(|cause| cannot_write(&path, cause));
-        };
+    pub(super) fn write(&self, output: &Path) -> Result<()> {
+        let path = beside(output);
+        let written = File::create(&path)
+            .and_then(|mut file| writeln!(file, "{:#}", json!(self)).and(file.sync_all()));
+        written.map_err(|cause| cannot_write(&path, cause))
+    }
+
+    pub(super) fn check_same_job(
+        &self,
+        earlier: &Self,
+        output: &Path,
+        may_be_corrected: bool,
+    ) -> Result<()> {
         for (what, same) in [
             ("the model", self.model == earlier.model),
             ("--quantize", self.quantize == earlier.quantize),
-            ("the input", self.input == earlier.input),
+            (
+                "--chat-template",
+                self.chat_template == earlier.chat_template,
+            ),
+            ("the input", self.input == earlier.input || may_be_corrected),
             ("--shard", self.shard == earlier.shard),
         ] {
             ensure!(

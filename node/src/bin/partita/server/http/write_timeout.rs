@@ -13,23 +13,23 @@ use tokio::{
 };
 
 /// A stream whose writes fail once they have been blocked for too long.
-pub(super) struct Impatient<S> {
+pub(super) struct WriteTimeout<S> {
     stream: S,
-    patience: Duration,
+    timeout: Duration,
     blocked: Option<Pin<Box<Sleep>>>,
 }
 
-impl<S> Impatient<S> {
-    pub(super) fn new(stream: S, patience: Duration) -> Self {
+impl<S> WriteTimeout<S> {
+    pub(super) fn new(stream: S, timeout: Duration) -> Self {
         Self {
             stream,
-            patience,
+            timeout,
             blocked: None,
         }
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Impatient<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for WriteTimeout<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -39,7 +39,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Impatient<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Impatient<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for WriteTimeout<S> {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context,
@@ -47,7 +47,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Impatient<S> {
     ) -> Poll<Result<usize>> {
         let Self {
             stream,
-            patience,
+            timeout,
             blocked,
         } = self.get_mut();
         if let Poll::Ready(written) = Pin::new(stream).poll_write(context, bytes) {
@@ -56,7 +56,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Impatient<S> {
         }
         ready!(
             blocked
-                .get_or_insert_with(|| Box::pin(sleep(*patience)))
+                .get_or_insert_with(|| Box::pin(sleep(*timeout)))
                 .as_mut()
                 .poll(context)
         );

@@ -1,22 +1,25 @@
-//! Failures, in OpenAI's form.
+//! Why a request failed. Each API spells it in its own way.
 
-use hyper::StatusCode;
+use std::fmt::Display;
+
+use axum::http::StatusCode;
 use partita::Error;
-use serde_json::{Value, json};
 
 pub(crate) type Result<T, E = ApiError> = std::result::Result<T, E>;
 
-#[derive(Debug, thiserror::Error)]
+pub(super) const CONTEXT_EXCEEDED: &str = "context_length_exceeded";
+
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub(crate) struct ApiError {
     pub status: StatusCode,
     pub code: &'static str,
-    message: String,
-    parameter: Option<String>,
+    pub message: String,
+    pub parameter: Option<String>,
 }
 
 impl ApiError {
-    pub(crate) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+    pub(super) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
         Self {
             status,
             code,
@@ -29,16 +32,21 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, "invalid_request", message)
     }
 
-    pub(crate) fn too_large() -> Self {
-        let message = format!(
-            "a request may have up to {} MiB",
-            super::MAX_REQUEST_BYTES >> 20
-        );
+    pub(super) fn not_found(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "not_found", message)
+    }
+
+    pub(super) fn too_large(message: impl Into<String>) -> Self {
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
     }
 
-    pub(super) fn invalid(parameter: &str, problem: impl std::fmt::Display) -> Self {
-        let error = Self::bad_request(format!("{parameter}: {problem}"));
+    pub(super) fn internal(cause: impl Display) -> Self {
+        Error::Internal(cause.to_string()).into()
+    }
+
+    pub(super) fn invalid(parameter: &str, problem: impl Display) -> Self {
+        // A problem may quote a value of any length.
+        let error = Self::bad_request(format!("{parameter}: {:.1000}", problem.to_string()));
         Self {
             code: "invalid_value",
             parameter: Some(parameter.into()),
@@ -52,28 +60,13 @@ impl ApiError {
             ..Self::invalid(parameter, problem)
         }
     }
-
-    pub(crate) fn body(&self) -> Value {
-        let kind = match self.status {
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            status if status.is_server_error() => "server_error",
-            _ => "invalid_request_error",
-        };
-        let Self {
-            message,
-            parameter,
-            code,
-            ..
-        } = self;
-        json!({"error": {"message": message, "type": kind, "param": parameter, "code": code}})
-    }
 }
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let (status, code) = match error {
             Error::Request(_) => (StatusCode::BAD_REQUEST, "invalid_request"),
-            Error::ContextExceeded { .. } => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
+            Error::ContextExceeded { .. } => (StatusCode::BAD_REQUEST, CONTEXT_EXCEEDED),
             Error::Busy => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             Error::Engine(_) | Error::Internal(_) => {
                 (StatusCode::INTERNAL_SERVER_ERROR, "internal_error")
