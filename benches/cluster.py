@@ -1,4 +1,4 @@
-"""Measures how a cluster of real processes fails over, balances, loads and idles, and how well it is predicted.
+"""Measures how real processes that divide the experts fail over, balance, load and idle, and how well that is predicted.
 
     python3 benches/cluster.py target/release/partita [--model M] [--only NAME ...]
 
@@ -47,12 +47,13 @@ class Bench:
     binary: str
     model: str
     folder: Path
+    flags: Sequence[str] = ()
 
     def command(self, tables: str, *arguments: str) -> list[str]:
         """Writes a cluster file, and gives a command that uses it."""
         file = self.folder / "cluster.toml"
         file.write_text(f"cache = 'cache'\n{tables}")
-        return [self.binary, *arguments, "--model", self.model, "--cluster", str(file)]
+        return [self.binary, *arguments, "--model", self.model, "--cluster", str(file), *self.flags]
 
 
 @contextmanager
@@ -100,11 +101,12 @@ def pinned() -> list[list[str]]:
 
 
 @contextmanager
-def listening(bench: Bench, prefix: Sequence[str]) -> Iterator[str]:
-    """A rank that is running already, and its address."""
+def listening(bench: Bench, prefix: Sequence[str], cache: str = "0") -> Iterator[str]:
+    """The address of a rank that is running already, and keeps a `cache` of that size."""
     keys = str(bench.folder / "keys.pem")
     report([bench.binary, "init", str(bench.folder / "cluster.toml"), "--keys", keys])
-    listen = ["rank", "--listen", "127.0.0.1:0", "--keys", keys, "--cache-size", "0", "--json"]
+    listen = ["rank", "--listen", "127.0.0.1:0", "--keys", keys, "--json"]
+    listen += ["--cache", str(bench.folder / "cache"), "--cache-size", cache]
     with running([*prefix, bench.binary, *listen]) as rank:
         assert rank.stdout
         yield json.loads(rank.stdout.readline())["address"]
@@ -240,7 +242,7 @@ def main() -> int:
     met = True
     for name in arguments.only:
         with tempfile.TemporaryDirectory() as folder:
-            bench = Bench(str(arguments.binary.resolve()), arguments.model, Path(folder))
+            bench = Bench(str(arguments.binary.resolve()), arguments.model, Path(folder), ["--split", "experts"])
             figures = BENCHMARKS[name](bench)
         print(json.dumps({"benchmark": name, **figures}), flush=True)
         met = met and bool(figures["met"])

@@ -70,6 +70,20 @@ pub enum Error {
     Internal(String),
 }
 
+impl Error {
+    /// Whether the operands of a computation are at fault, rather than its device.
+    pub(crate) fn is_bad_operand(&self) -> bool {
+        use partita_engine::Error::{Input, Shape};
+        matches!(self, Self::Engine(cause) if matches!(**cause, Input(_) | Shape { .. }))
+    }
+}
+
+impl<M> From<kameo::error::SendError<M, Error>> for Error {
+    fn from(error: kameo::error::SendError<M, Error>) -> Self {
+        error.err().unwrap_or(Self::Stopped)
+    }
+}
+
 fn list_missing(ranks: &[(String, Vec<GroupedOperationRequirement>)]) -> String {
     let lacks = ranks
         .iter()

@@ -1,6 +1,6 @@
 //! Partita runs large language models, above all mixtures of experts, across the machines that you
-//! already have. Each *rank* holds a shard of the feed-forward weights and computes partials on its
-//! CPU or GPU; the [`Coordinator`] reduces them over QUIC.
+//! already have. Each *rank* holds some of the layers, attention heads or experts, and computes on
+//! its CPU or GPU. The [`Coordinator`] plans who holds what, and drives the ranks over QUIC.
 //!
 //! ```no_run
 //! use futures::StreamExt;
@@ -21,27 +21,52 @@
 //! never blocks it. The library installs nothing global and prints nothing; it logs through
 //! `tracing`. For the grouped operations without a language model, see [`grouped`].
 
-mod api;
-mod cluster;
-mod coordinator;
+// From the bottom up: each group of modules uses only itself and the groups before it.
 mod error;
-mod hub;
 mod limits;
-mod member;
-mod planner;
+mod split;
+
+mod hub;
 mod protocol;
-mod rank;
 mod records;
 mod runtime;
+
+mod mesh;
+mod monitor;
+
+mod planner;
+mod rank;
+
+mod group;
+
+mod pipeline;
 mod scheduler;
+
+mod worker;
+
+mod coordinator;
+
+mod cluster;
+
+mod api;
+
 #[cfg(feature = "simulation")]
 pub mod simulation;
 #[cfg(feature = "testing")]
 pub mod testing;
 
-pub use api::*;
-pub use cluster::*;
+pub use api::{
+    Answer, Builder, Completion, Coordinator, DEFAULT_MODEL, Delta, Finish, ModelInfo, PeerCheckup,
+    PlanPreview, Prompt, RankCheckup, RankPreview, Request, ScalePreview,
+};
+pub use cluster::{
+    Cluster, ClusterFileError, Description, Job, RankOptions, RankSpec, Slurm, create_keys,
+    default_keys,
+};
 pub use error::{Error, Result};
+pub use monitor::{
+    Event, Explanation, Health, Placement, Progress, RankState, RankStatus, Status, Timeline, Wait,
+};
 #[doc(hidden)]
 pub use partita_engine::TextStream;
 #[cfg(feature = "gpu")]
@@ -52,7 +77,10 @@ pub use partita_engine::{
     ProviderOperationFamily, Recording, Sampling, SamplingDefaults, Tally, Tokenizer,
 };
 pub use partita_transport::{Error as TransportError, Version};
-pub use rank::DeviceChoice;
+pub use rank::{DeviceChoice, numa_nodes};
+pub use scheduler::{Constraint, FinishReason, Score, Token};
+pub use split::{Split, StageInfo};
+pub use worker::Listener;
 
 /// The four grouped operations on plain weights: the gated product and ReLU squared, each whole or
 /// as a tensor-parallel partial.

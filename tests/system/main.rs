@@ -5,4 +5,5 @@ mod library;
 mod placement;
 mod published;
 mod reference;
+mod splits;
 mod tiny;

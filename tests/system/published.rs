@@ -1,7 +1,7 @@
 //! Published models against transformers. They are downloaded, so these tests run only on request:
 //! `cargo test --release -p partita-tests -- --ignored --nocapture published --skip gguf`.
 
-use partita::{Builder, Chat, Coordinator, Message, Request, Sampling};
+use partita::{Builder, Chat, Coordinator, Message, Request, Sampling, Split};
 use serde::Deserialize;
 
 use crate::reference::*;
@@ -77,17 +77,26 @@ async fn check(record: &Record, settings: Builder, tolerance: f32, replies: bool
 
 async fn check_checkpoint(name: &str) {
     let record: Record = read(&fixture(name));
-    for (ranks, chunk) in [(1, 512), (2, 7), (3, 512), (7, 512), (2, 1)] {
+    let sizes = [(2, 7), (3, 512), (7, 512), (2, 1)];
+    let splits = [Split::Experts, Split::Layers, Split::Tensor].into_iter();
+    let cases = splits.flat_map(|split| sizes.map(|(ranks, chunk)| (split, ranks, None, chunk)));
+    let others = [
+        (Split::Auto, 1, None, 512),
+        (Split::Tensor, 5, Some(2), 512),
+    ];
+    for (split, ranks, stages, chunk) in cases.chain(others) {
         let settings = Coordinator::builder()
             .model(&record.model)
             .ranks(ranks)
+            .split(split)
             .chunk(chunk);
+        let settings = stages.into_iter().fold(settings, Builder::stages);
         check(
             &record,
             settings,
             0.03,
             true,
-            &format!("{name}, {ranks} ranks, chunk {chunk}"),
+            &format!("{name}, {split}, {ranks} ranks, chunk {chunk}"),
         )
         .await;
     }

@@ -47,9 +47,20 @@ pub(crate) fn assert_within_rounding(found: &[f32], expected: &[f32], context: &
 pub(crate) fn assert_every_rank_computed(coordinator: &Coordinator, context: &str) {
     let status = coordinator.status();
     assert_eq!(status.covered_exchanges, 0, "{context}");
-    for rank in status.ranks.iter().filter(|_| status.ranks.len() > 1) {
+    // Some layers of this family have no experts, so a stage may have nothing for its further ranks.
+    let has_spares = status.stages.len() > 1
+        && coordinator
+            .model()
+            .is_ok_and(|it| it.family == "nemotron_h");
+    let is_spare =
+        |rank: &&partita::RankStatus| has_spares && rank.shard_bytes + rank.backbone_bytes == 0;
+    for rank in status
+        .ranks
+        .iter()
+        .filter(|rank| status.ranks.len() > 1 && !is_spare(rank))
+    {
         assert!(
-            rank.exchanges > 0 && rank.shard_bytes > 0,
+            rank.exchanges > 0 && rank.shard_bytes + rank.backbone_bytes > 0,
             "{context}: {rank:?}"
         );
     }

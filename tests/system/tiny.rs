@@ -1,10 +1,10 @@
 //! Every tiny checkpoint against transformers, over ranks.
 
-use partita::{Builder, Cluster, Coordinator, DeviceChoice, RankSpec};
+use partita::{Builder, Cluster, Coordinator, DeviceChoice, RankSpec, Split};
 
 use crate::reference::*;
 
-async fn check_all(file: &str, settings: Builder) {
+pub(crate) async fn check_all(file: &str, settings: Builder) {
     let mut checked = 0;
     for folder in fixture("tiny")
         .read_dir()
@@ -93,7 +93,8 @@ async fn cpu_and_gpu_ranks_mixed() {
             (rank.options.device, rank.share) = (Some(device), Some(1.0));
             rank
         });
-        check_all("", Coordinator::builder().cluster(Cluster::new(ranks))).await;
+        let builder = Coordinator::builder().cluster(Cluster::new(ranks));
+        check_all("", builder.split(Split::Experts)).await;
     }
 }
 

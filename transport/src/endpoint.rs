@@ -32,10 +32,10 @@ pub struct Endpoint {
 }
 
 /// How long an accepted peer may be silent, unless it asks for less. Whoever connects decides.
-const LONGEST_PATIENCE: Duration = Duration::from_secs(600);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// How long an accepted peer has to prove its keys and state its version.
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Endpoint {
     /// An endpoint that only connects.
@@ -64,7 +64,7 @@ impl Endpoint {
         let endpoint = Self::client(socket, keys, version)?;
         let mut config = keys.server();
         let loopback = endpoint.address()?.ip().is_loopback();
-        config.transport_config(tuning::transport(LONGEST_PATIENCE, loopback));
+        config.transport_config(tuning::transport(LONGEST_TIMEOUT, loopback));
         endpoint.quic.set_server_config(Some(config));
         Ok(endpoint)
     }
@@ -76,10 +76,10 @@ impl Endpoint {
             .map_err(|cause| Error::Broken(cause.to_string()))
     }
 
-    /// Connects to `peer`. Both ends give up on the link when the other is silent for `patience`.
-    pub async fn connect(&self, peer: SocketAddr, patience: Duration) -> Result<Link> {
+    /// Connects to `peer`. Both ends give up on the link when the other is silent for `timeout`.
+    pub async fn connect(&self, peer: SocketAddr, timeout: Duration) -> Result<Link> {
         let mut config = self.keys.client();
-        config.transport_config(tuning::transport(patience, peer.ip().is_loopback()));
+        config.transport_config(tuning::transport(timeout, peer.ip().is_loopback()));
         let connecting = self.quic.connect_with(config, peer, SERVER_NAME);
         let link = Link(
             connecting
@@ -92,7 +92,7 @@ impl Endpoint {
             agree(&self.version, reader.expect().await?.0)
         };
         // Keep-alives alone would hold open a link whose peer never states its version.
-        let limit = patience.max(HANDSHAKE_PATIENCE);
+        let limit = timeout.max(HANDSHAKE_TIMEOUT);
         tokio::time::timeout(limit, introduction)
             .await
             .unwrap_or(Err(Error::Silent))?;
@@ -145,7 +145,7 @@ impl Incoming {
             }
             Ok(link)
         };
-        tokio::time::timeout(HANDSHAKE_PATIENCE, handshake)
+        tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake)
             .await
             .unwrap_or(Err(Error::Silent))
     }

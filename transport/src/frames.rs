@@ -6,8 +6,8 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{Error, Result, codec};
 
-/// The largest header: room to describe thousands of matrices.
-pub(crate) const MAX_HEADER_BYTES: usize = 1 << 20;
+/// The largest header: room for a layer's biases, or the page tables of a full batch.
+pub(crate) const MAX_HEADER_BYTES: usize = 16 << 20;
 
 /// The largest payload: 8,192 rows of 16,384 values, with their routes.
 pub const MAX_PAYLOAD_BYTES: usize = 1 << 30;

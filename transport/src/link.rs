@@ -29,9 +29,13 @@ impl Link {
         self.0.closed().await.into()
     }
 
-    /// A number that grows whenever a channel's data moves, either way. Keep-alives do not count.
-    pub fn activity(&self) -> u64 {
-        let stats = self.0.stats();
-        stats.frame_tx.stream + stats.frame_rx.stream
+    /// A number that grows whenever a channel's data arrives. Keep-alives do not count.
+    pub fn received(&self) -> u64 {
+        self.0.stats().frame_rx.stream
+    }
+
+    /// The address of the other end.
+    pub fn peer(&self) -> std::net::SocketAddr {
+        self.0.remote_address()
     }
 }

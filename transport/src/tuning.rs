@@ -27,9 +27,9 @@ pub(crate) const MAX_PACKET: u16 = 6400;
 /// Every path that QUIC supports carries this much.
 const SAFE_PACKET: u16 = 1200;
 
-/// `patience` is how long the peer may be silent. Several keep-alives fit in it, so a lost one
+/// `timeout` is how long the peer may be silent. Several keep-alives fit in it, so a lost one
 /// does not end the link.
-pub(crate) fn transport(patience: Duration, loopback: bool) -> Arc<TransportConfig> {
+pub(crate) fn transport(timeout: Duration, loopback: bool) -> Arc<TransportConfig> {
     let mut acknowledgements = AckFrequencyConfig::default();
     // An exchange's reply carries the acknowledgement of its request for free.
     acknowledgements.max_ack_delay(Some(Duration::from_millis(1)));
@@ -42,8 +42,8 @@ pub(crate) fn transport(patience: Duration, loopback: bool) -> Arc<TransportConf
     let mut config = TransportConfig::default();
     config
         .initial_rtt(INITIAL_ROUND_TRIP)
-        .max_idle_timeout(Some(patience.try_into().unwrap_or(VarInt::MAX.into())))
-        .keep_alive_interval(Some(patience / 5))
+        .max_idle_timeout(Some(timeout.try_into().unwrap_or(VarInt::MAX.into())))
+        .keep_alive_interval(Some(timeout / 5))
         .stream_receive_window(CHANNEL_WINDOW.into())
         .receive_window(LINK_WINDOW.into())
         .send_window(LINK_WINDOW.into())

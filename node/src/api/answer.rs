@@ -9,34 +9,10 @@ use std::{
 
 use futures::{Stream, StreamExt};
 use partita_engine::TextStream;
-use serde::Serialize;
 use tokio::{sync::mpsc, time::Instant};
 
 use super::{Coordinator, stops::Stops};
-use crate::{Error, Result, scheduler::Sampled};
-
-/// A token of an answer.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Token {
-    /// Its id.
-    pub id: u32,
-    /// Its log-probability under the model, if the request asked for that.
-    pub logprob: Option<f32>,
-    /// The likeliest tokens at its position with their log-probabilities, as many as were asked for.
-    pub alternatives: Vec<(u32, f32)>,
-}
-
-/// Why an answer ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum FinishReason {
-    /// At a stop token or a stop string.
-    Stop,
-    /// At the request's limit or the end of the context.
-    Length,
-}
+use crate::{Error, FinishReason, Result, Token, scheduler::Sampled};
 
 /// How an answer ended, and what it took.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,33 +56,6 @@ pub struct Completion {
     pub tokens: Vec<Token>,
     /// How it ended.
     pub finish: Finish,
-}
-
-/// The log-probabilities of a text's tokens.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Score {
-    /// The text's tokens.
-    pub ids: Vec<u32>,
-    /// Entry `i` is the log-probability of `ids[i + 1]` given `ids[..=i]`.
-    pub logprobs: Vec<f32>,
-    /// The likeliest token after each position.
-    pub argmax: Vec<u32>,
-    /// Entry `i` has the likeliest tokens after `ids[..=i]` with their log-probabilities, if
-    /// [`Coordinator::score_prompt`] was asked for them.
-    #[serde(skip)]
-    pub alternatives: Vec<Vec<(u32, f32)>>,
-    /// How many alternatives are wanted at each position.
-    #[serde(skip)]
-    pub(crate) top: usize,
-}
-
-impl Score {
-    /// `exp` of the mean negative log-probability. `None` for a text of one token.
-    pub fn perplexity(&self) -> Option<f64> {
-        let total: f64 = self.logprobs.iter().copied().map(f64::from).sum();
-        (!self.logprobs.is_empty()).then(|| (-total / self.logprobs.len() as f64).exp())
-    }
 }
 
 /// An answer as it is generated: a stream of [`Delta`]s. Dropping it cancels the request.

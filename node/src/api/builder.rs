@@ -4,12 +4,13 @@ use std::{fmt, sync::Arc};
 
 use partita_engine::{ExpertLayer, ExpertsOn, Format, OpenOptions};
 
-use super::{Coordinator, Loaded, Progress};
+use super::{Coordinator, Loaded};
 use crate::{
-    DeviceChoice, Result,
-    cluster::{Machine, Simulated, Topology},
+    Cluster, DeviceChoice, Progress, Result, Split,
+    cluster::{Machine, Simulated, ThisMachine, Topology},
     coordinator::Fault,
-    scheduler::Limits,
+    monitor::OnProgress,
+    planner::Limits,
 };
 
 /// The model that is used when none is named.
@@ -38,7 +39,11 @@ pub struct Builder {
     pub(crate) limits: Limits,
     pub(crate) queue: usize,
     pub(crate) faults: Vec<Fault>,
-    pub(crate) progress: Arc<dyn Fn(Progress) + Send + Sync>,
+    pub(crate) progress: OnProgress,
+    /// `None` for the topology's own.
+    pub(crate) split: Option<Split>,
+    pub(crate) stages: Option<usize>,
+    pub(crate) waits_for_ranks: bool,
 }
 
 impl Default for Builder {
@@ -46,13 +51,16 @@ impl Default for Builder {
         Self {
             source: None,
             options: OpenOptions::default(),
-            topology: Arc::new(Simulated::Equal(1)),
+            topology: Arc::new(ThisMachine),
             machine: Machine::default(),
             experts: ExpertsOn::Auto,
             limits: Limits::default(),
             queue: DEFAULT_QUEUE,
             faults: Vec::new(),
             progress: Arc::new(|_| {}),
+            split: None,
+            stages: None,
+            waits_for_ranks: false,
         }
     }
 }
@@ -78,7 +86,8 @@ impl Builder {
     }
 
     /// Simulates a cluster on this machine, with equal shares: the coordinator's own rank, and the
-    /// others on threads behind real QUIC on loopback. By default there is one rank.
+    /// others on threads behind real QUIC on loopback. By default there is one rank, or one for
+    /// each GPU.
     pub fn ranks(self, ranks: usize) -> Self {
         Self {
             topology: Arc::new(Simulated::Equal(ranks)),
@@ -90,6 +99,43 @@ impl Builder {
     pub fn shares(self, shares: impl IntoIterator<Item = f64>) -> Self {
         Self {
             topology: Arc::new(Simulated::Shares(shares.into_iter().collect())),
+            ..self
+        }
+    }
+
+    /// Uses the ranks of `cluster`, and its model unless one is given.
+    pub fn cluster(self, cluster: Cluster) -> Self {
+        let builder = match &cluster.model {
+            Some(model) if self.source.is_none() => self.model(model),
+            _ => self,
+        };
+        Self {
+            topology: Arc::new(cluster),
+            ..builder
+        }
+    }
+
+    /// How each stage is divided among its ranks. By default what the cluster says, or
+    /// [`Split::Experts`] after [`Builder::ranks`] and [`Builder::shares`].
+    pub fn split(self, split: Split) -> Self {
+        Self {
+            split: Some(split),
+            ..self
+        }
+    }
+
+    /// Makes this many pipeline stages, and divides the ranks among them in order.
+    pub fn stages(self, stages: usize) -> Self {
+        Self {
+            stages: Some(stages),
+            ..self
+        }
+    }
+
+    /// Has the start wait for absent ranks without which the model does not fit, instead of failing.
+    pub fn wait_for_ranks(self) -> Self {
+        Self {
+            waits_for_ranks: true,
             ..self
         }
     }

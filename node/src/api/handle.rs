@@ -7,11 +7,12 @@ use kameo::actor::ActorRef;
 use partita_engine::{Recording, Routes, Rows, Sampler, SamplingDefaults, Tokenizer};
 use tokio::sync::{broadcast::error::RecvError, mpsc, oneshot, watch};
 
-use super::{places::Places, stops::Stops, *};
+use super::{Answer, Builder, Loaded, Prompt, Request, places::Places, stops::Stops};
 use crate::{
-    Error, Result,
-    coordinator::{Apply, CoordinatorActor, Explain, Monitor, Record, Running, Setup, Submit},
-    scheduler::{Answering, Goal, Sequence},
+    Error, Event, Explanation, Result, Score, Status,
+    coordinator::{Apply, CoordinatorActor, Explain, Record, Running, Submit},
+    monitor::Monitor,
+    scheduler::{Answering, RequestKind, Sequence},
 };
 
 /// The most tokens that [`Coordinator::tokenize`] gives for a text, unless the context is longer.
@@ -57,7 +58,6 @@ impl Coordinator {
     }
 
     pub(crate) fn new(
-        setup: &Setup,
         running: &Running,
         Loaded {
             name, tokenizer, ..
@@ -65,10 +65,11 @@ impl Coordinator {
         queue: usize,
         stop: watch::Sender<bool>,
     ) -> Self {
-        let model = setup
+        let model = running
+            .home
             .workload
             .model()
-            .zip(setup.capacity())
+            .zip(running.capacity)
             .map(|(model, capacity)| {
                 let mut stop_tokens = model.stop_tokens().to_vec();
                 stop_tokens.extend(tokenizer.iter().flat_map(Tokenizer::stop_tokens));
@@ -85,10 +86,10 @@ impl Coordinator {
                 }
             });
         let places =
-            queue.saturating_add(setup.capacity().map_or(0, |capacity| capacity.sequences));
+            queue.saturating_add(running.capacity.map_or(0, |capacity| capacity.sequences));
         Self(Arc::new(Shared {
-            actor: running.actor.clone(),
-            monitor: setup.monitor.clone(),
+            actor: running.actor(),
+            monitor: running.home.monitor.clone(),
             model,
             tokenizer,
             places: Places::new(places),
@@ -147,12 +148,13 @@ impl Coordinator {
     async fn submit(
         &self,
         ids: Vec<u32>,
-        goal: Goal,
+        kind: RequestKind,
         shares_prefix: bool,
         group: Option<u64>,
     ) -> Result<()> {
-        let place = self.0.places.take(group)?;
-        let sequence = Sequence::new(ids, goal, shares_prefix, Some(place));
+        let mut sequence = Sequence::new(ids, kind);
+        sequence.place = Some(self.0.places.take(group)?);
+        (sequence.shares_prefix, sequence.group) = (shares_prefix, group);
         self.0
             .actor
             .tell(Submit(sequence))
@@ -196,7 +198,7 @@ impl Coordinator {
         let asked = tokio::time::Instant::now();
         self.submit(
             ids.clone(),
-            Goal::Answer(answering),
+            RequestKind::Answer(answering),
             request.share_prefix,
             request.group,
         )
@@ -232,17 +234,11 @@ impl Coordinator {
         let ids = self
             .tokens_within(request.prompt, self.model()?.context)
             .await?;
-        let score = Score {
-            ids: ids.clone(),
-            logprobs: Vec::new(),
-            argmax: Vec::new(),
-            alternatives: Vec::new(),
-            top: request.logprobs.unwrap_or(0),
-        };
+        let score = Score::of(ids.clone(), request.logprobs.unwrap_or(0));
         let (output, scored) = oneshot::channel();
         self.submit(
             ids,
-            Goal::Score(score, output),
+            RequestKind::Score(score, output),
             request.share_prefix,
             request.group,
         )
@@ -253,23 +249,23 @@ impl Coordinator {
     /// One whole grouped operation, computed by the ranks: a layer given to [`Builder::layers`], or
     /// one of the model's feed-forward layers.
     pub async fn apply(&self, layer: usize, rows: Rows, routes: Routes) -> Result<Rows> {
-        Ok(self
-            .0
-            .actor
-            .ask(Apply {
-                layer,
-                rows,
-                routes,
-            })
-            .await?)
+        let (reply, output) = oneshot::channel();
+        let apply = Apply {
+            layer,
+            rows: rows.into(),
+            routes: routes.into(),
+            reply,
+        };
+        self.0.actor.tell(apply).await.map_err(|_| Error::Stopped)?;
+        output.await.map_err(|_| Error::Stopped)?
     }
 
-    /// Starts afresh the account of where the time goes, on every rank that now holds weights.
+    /// Starts afresh the trace of where the time goes, on every rank that now holds weights.
     pub async fn record(&self, recording: Recording) -> Result<()> {
         Ok(self.0.actor.ask(Record(recording)).await?)
     }
 
-    /// The account since [`Coordinator::record`], without that of any rank that was lost since.
+    /// The trace since [`Coordinator::record`], without that of any rank that was lost since.
     pub async fn explain(&self) -> Result<Explanation> {
         Ok(self.0.actor.ask(Explain).await?)
     }

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use partita_engine::{ExpertLayer, Model, Tokenizer, Workload};
 use tokio::sync::{oneshot, watch};
 
-use super::{Builder, Coordinator, DEFAULT_MODEL, Progress, Source};
+use super::{Builder, Coordinator, DEFAULT_MODEL, Source};
 use crate::{
-    Error, Result,
-    cluster::Seating,
-    coordinator::{Habits, Lodging, Monitor, Running, Setup},
+    Error, Progress, Result,
+    cluster::Ranks,
+    coordinator::{Launch, Options, Running},
+    group::{ExpertUsage, Planning},
     hub,
+    planner::Preferences,
     rank::Hardware,
     records::Record,
-    runtime::{Threads, on_own_thread},
+    runtime::on_own_thread,
 };
 
 /// A model or some layers, opened but not read.
@@ -67,58 +69,97 @@ impl Builder {
     }
 
     /// Opens the device and the model. It must run on the thread that the coordinator is to have.
-    pub(crate) async fn prepare(self) -> Result<(Setup, Loaded)> {
-        let Seating {
-            home: hardware,
-            seats,
+    pub(super) async fn prepare(&self) -> Result<Prepared> {
+        let Ranks {
+            home,
+            slots,
+            described,
             plans,
-        } = self.topology.seating(self.machine)?;
-        let networked = seats.iter().any(|seat| seat.connector.is_some());
-        let executor = Threads::start(networked, hardware.spin)?;
+            split,
+            stages,
+        } = self.topology.ranks(self.machine)?;
         let hardware = Hardware {
             experts: self.experts,
-            ..hardware
+            ..home
         };
-        let home = hardware.open(executor.clone())?;
+        let rank = hardware.open(slots.iter().any(|slot| slot.connector.is_some()))?;
         let builder = self.clone();
-        let loaded = executor.aside(move || builder.open()).await?;
+        let loaded = rank.executor.aside(move || builder.open()).await?;
         let workload = loaded.workload.clone();
         let model = serde_json::json!([loaded.name, workload.units(), workload.total_bytes()]);
-        let habits = hardware
+        let usage = hardware
             .cache
             .map(|folder| Record::new(&folder.join("usage"), &model));
-        let has_rank = seats.iter().any(|seat| seat.connector.is_none());
-        let lodging = Lodging::find(&workload, self.limits, &home.info, has_rank)?;
-        let context = lodging.map(|lodging| lodging.capacity.context);
-        if let Some((wanted, room)) = self.limits.context.zip(context).filter(|it| it.1 < it.0) {
-            tracing::warn!("the KV cache holds only {room} of {wanted} tokens; raise --kv-memory");
-        }
-        let setup = Setup {
-            monitor: Monitor::new(seats.iter().map(|seat| seat.name.clone()), self.progress),
-            habits: Habits::new(habits),
-            always_measure: false,
-            faults: self.faults,
-            lodging,
-            workload,
-            seats,
-            home,
-            plans,
+        let preferences = Preferences {
+            split: self.split.unwrap_or(split),
+            stages: self.stages.or(stages),
+            limits: self.limits,
         };
-        Ok((setup, loaded))
+        let options = Options {
+            planning: Planning {
+                preferences,
+                folder: plans,
+                always_measures: false,
+                described,
+            },
+            usage: ExpertUsage::new(usage),
+            waits_for_ranks: self.waits_for_ranks,
+            faults: self.faults.clone(),
+        };
+        Ok(Prepared {
+            launch: Launch::new(workload, rank, slots, self.progress.clone()),
+            options,
+            loaded,
+        })
     }
+
+    /// Says where the context is not what the user or the model had in mind.
+    fn warn_of_context(&self, running: &Running) {
+        let Some((model, capacity)) = running.home.workload.model().zip(running.capacity) else {
+            return;
+        };
+        let (trained, room) = (model.context(), capacity.context);
+        match self.limits.context {
+            Some(wanted) if room < wanted => tracing::warn!(
+                "the KV cache holds only {room} of {wanted} tokens; raise --kv-memory"
+            ),
+            None if room < trained => {
+                tracing::info!("the KV cache holds {room} of the model's {trained} tokens")
+            }
+            _ => {}
+        }
+        if room > trained {
+            tracing::warn!("the model was made for {trained} tokens; past them its answers decay");
+        }
+    }
+}
+
+pub(super) struct Prepared {
+    pub launch: Launch,
+    pub options: Options,
+    pub loaded: Loaded,
 }
 
 pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
     let (mut started, handle) = oneshot::channel();
     on_own_thread("partita", async move {
         let (stop, mut stopping) = watch::channel(false);
-        let queue = builder.queue;
         let launch = async {
-            let (setup, loaded) = builder.prepare().await?;
-            let setup = Arc::new(setup);
-            let running = Running::start(setup.clone()).await?;
+            let Prepared {
+                launch,
+                mut options,
+                loaded,
+            } = builder.prepare().await?;
+            for machine in options.planning.described.drain(..) {
+                tracing::warn!(
+                    "rank {} is only described, so only `plan` counts on it",
+                    machine.name
+                );
+            }
+            let running = launch.start(options).await?;
+            builder.warn_of_context(&running);
             Ok((
-                Coordinator::new(&setup, &running, loaded, queue, stop),
+                Coordinator::new(&running, loaded, builder.queue, stop),
                 running,
             ))
         };

@@ -2,20 +2,22 @@
 
 mod answer;
 mod builder;
-mod explanation;
+mod checkup;
 mod handle;
 mod launch;
 mod places;
+mod preview;
 mod request;
-mod status;
+mod scale;
 mod stops;
 mod tokenize;
 
-pub use answer::{Answer, Completion, Delta, Finish, FinishReason, Score, Token};
+pub use answer::{Answer, Completion, Delta, Finish};
 pub(crate) use builder::Source;
 pub use builder::{Builder, DEFAULT_MODEL};
-pub use explanation::{Explanation, Placement, Timeline, Wait};
+pub use checkup::{PeerCheckup, RankCheckup};
 pub use handle::{Coordinator, ModelInfo};
 pub(crate) use launch::Loaded;
-pub use request::{Constraint, Prompt, Request};
-pub use status::{Event, Health, Progress, RankState, RankStatus, Status};
+pub use preview::{PlanPreview, RankPreview};
+pub use request::{Prompt, Request};
+pub use scale::ScalePreview;

@@ -4,6 +4,8 @@ use std::fmt;
 
 use partita_engine::{Chat, Sampling};
 
+use crate::Constraint;
+
 /// What an answer continues.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -38,16 +40,6 @@ impl From<Vec<u32>> for Prompt {
     fn from(ids: Vec<u32>) -> Self {
         Self::Tokens(ids)
     }
-}
-
-/// Restricts which tokens an answer may take, as a grammar does. It runs between steps, so it must
-/// be quick. An error ends the request with that message.
-pub trait Constraint: Send {
-    /// Sets the logit of every token that may not come next to negative infinity.
-    fn mask(&mut self, logits: &mut [f32]) -> Result<(), String>;
-
-    /// Takes note of the token that was sampled, unless it is a stop token.
-    fn accept(&mut self, token: u32) -> Result<(), String>;
 }
 
 /// A prompt and how to answer it. Make one with [`Request::new`], then set its fields.

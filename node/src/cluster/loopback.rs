@@ -1,40 +1,35 @@
 //! A rank on a thread of this process, reached over real QUIC on loopback.
 
-use std::{net::Ipv4Addr, time::Duration};
+use std::net::Ipv4Addr;
 
 use futures::future::BoxFuture;
 use partita_transport::Keys;
 
 use super::network::{Dialer, bind};
 use crate::{
-    Result,
-    coordinator::{Connection, Connector},
-    rank::{Hardware, Listener},
+    Listener, Result,
+    rank::{Admission, Connector, Hardware, Joined, Loss},
 };
-
-/// A thread of this process falls silent only when the whole process is stopped or starved.
-pub(super) const PATIENCE: Duration = Duration::from_secs(600);
 
 pub(super) struct Loopback(pub Hardware);
 
 impl Connector for Loopback {
-    fn connect(&self, patience: Duration) -> BoxFuture<'_, Result<Connection>> {
+    fn connect<'a>(&'a self, admission: &'a Admission) -> BoxFuture<'a, Result<Joined>> {
         Box::pin(async move {
             let keys = Keys::generate()?;
             let socket = || bind(Some(Ipv4Addr::LOCALHOST.into()), 0..=0);
             let listener = Listener::start(self.0.clone(), None, keys.clone(), socket).await?;
-            let link = Dialer {
-                keys,
+            let dialer = Dialer {
+                keys: keys.clone(),
                 interface: None,
-            }
-            .dial(listener.address(), patience)
-            .await?;
+            };
+            let link = dialer.dial(listener.address(), admission.timeout).await?;
             let ended = async move {
                 listener.ended().await;
-                "its thread has ended".into()
+                Loss::fault(&"its thread has ended")
             };
-            Ok(Connection {
-                link,
+            Ok(Joined {
+                handle: admission.greet(link, Some(keys)).await?,
                 ended: Box::pin(ended),
             })
         })

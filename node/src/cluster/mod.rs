@@ -1,36 +1,35 @@
 //! Where the ranks are, and how each is started and reached.
 
 mod calibration;
-mod checkup;
+mod description;
 mod file;
 mod folders;
 mod keys;
 mod loopback;
 mod network;
 mod options;
-mod preview;
-mod scale;
-mod seating;
 mod simulated;
 mod slurm;
 mod spec;
 mod ssh;
 mod started;
+mod topology;
 
 use std::path::PathBuf;
 
-pub use checkup::RankCheckup;
+pub use description::Description;
 pub use file::ClusterFileError;
 pub use keys::{create_keys, default_keys};
 pub use options::RankOptions;
-pub use preview::{PlanPreview, RankPreview};
-pub use scale::ScalePreview;
-pub(crate) use simulated::Simulated;
+pub(crate) use simulated::{Simulated, ThisMachine};
 pub use slurm::Slurm;
 pub use spec::{Cluster, Job, RankSpec};
 
-pub use crate::rank::Listener;
-use crate::{DeviceChoice, Result, coordinator::Seat, rank::Hardware};
+use crate::{
+    DeviceChoice, Result, Split,
+    group::{Described, Slot},
+    rank::Hardware,
+};
 
 /// What the user has said of the coordinator's machine.
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,16 +40,20 @@ pub(crate) struct Machine {
     pub gpu_memory: Option<u64>,
 }
 
-/// The seats of a cluster, none of them filled yet.
-pub(crate) struct Seating {
-    /// For the decoder, and for the coordinator's own rank if it has one.
+/// The ranks of a cluster, none of them reached yet.
+pub(crate) struct Ranks {
+    /// For the coordinator, and for its own rank if it has one.
     pub home: Hardware,
-    pub seats: Vec<Seat>,
+    pub slots: Vec<Slot>,
+    pub described: Vec<Described>,
     /// Where plans are remembered between runs.
     pub plans: Option<PathBuf>,
+    /// These two apply unless the builder is given others.
+    pub split: Split,
+    pub stages: Option<usize>,
 }
 
 /// A description of some ranks.
 pub(crate) trait Topology: Send + Sync {
-    fn seating(&self, machine: Machine) -> Result<Seating>;
+    fn ranks(&self, machine: Machine) -> Result<Ranks>;
 }

@@ -14,15 +14,15 @@ use tokio::time::timeout;
 
 use crate::{
     Error, Result, TransportError,
-    coordinator::{Connection, Connector},
     protocol::version,
+    rank::{Admission, Connector, Joined},
 };
 
 /// Of a listening rank whose address names none.
 pub(super) const DEFAULT_PORT: u16 = 7400;
 
 /// For looking up a name, and for a handshake.
-const PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A host name or an IP address, and perhaps a port.
 #[derive(Clone, Debug)]
@@ -79,7 +79,7 @@ impl Address {
         let unknown =
             |cause: &dyn fmt::Display| Error::Rank(format!("cannot find {}: {cause}", self.host));
         let lookup = tokio::net::lookup_host((&*self.host, self.port.unwrap_or(DEFAULT_PORT)));
-        let found = timeout(PATIENCE, lookup)
+        let found = timeout(CONNECT_TIMEOUT, lookup)
             .await
             .map_err(|_| unknown(&"no name server answers"));
         let mut found: Vec<_> = found?.map_err(|cause| unknown(&cause))?.collect();
@@ -141,7 +141,7 @@ pub(super) struct Dialer {
 }
 
 impl Dialer {
-    pub(super) async fn dial(&self, peer: SocketAddr, patience: Duration) -> Result<Link> {
+    pub(super) async fn dial(&self, peer: SocketAddr, silence: Duration) -> Result<Link> {
         let local = match (&self.interface, peer.ip()) {
             (_, IpAddr::V4(ip)) if ip.is_loopback() => Ipv4Addr::LOCALHOST.into(),
             (_, ip) if ip.is_loopback() => ip,
@@ -150,7 +150,7 @@ impl Dialer {
             (None, IpAddr::V6(_)) => Ipv6Addr::UNSPECIFIED.into(),
         };
         let endpoint = Endpoint::client(bind(Some(local), 0..=0)?, &self.keys, version())?;
-        let link = timeout(PATIENCE, endpoint.connect(peer, patience)).await;
+        let link = timeout(CONNECT_TIMEOUT, endpoint.connect(peer, silence)).await;
         link.unwrap_or(Err(TransportError::Silent))
             .map_err(Error::from)
     }
@@ -160,7 +160,7 @@ impl Dialer {
     pub(super) async fn dial_any(
         &self,
         places: &[Address],
-        patience: Duration,
+        silence: Duration,
         advice: &str,
     ) -> Result<Link> {
         let (mut tried, mut unknown) = (Vec::new(), None);
@@ -170,7 +170,7 @@ impl Dialer {
                 if tried.contains(&peer.to_string()) {
                     continue;
                 }
-                match self.dial(peer, patience).await {
+                match self.dial(peer, silence).await {
                     Err(Error::Transport(cause)) if matches!(*cause, TransportError::Silent) => {}
                     answered => return answered,
                 }
@@ -194,14 +194,17 @@ pub(super) struct Listening {
 }
 
 impl Connector for Listening {
-    fn connect(&self, patience: Duration) -> BoxFuture<'_, Result<Connection>> {
+    fn connect<'a>(&'a self, admission: &'a Admission) -> BoxFuture<'a, Result<Joined>> {
         Box::pin(async move {
             let advice =
                 "start `partita rank --listen` there, and open that UDP port in its firewall";
             let places = std::slice::from_ref(&self.address);
-            let link = self.dialer.dial_any(places, patience, advice).await?;
-            Ok(Connection {
-                link,
+            let link = self
+                .dialer
+                .dial_any(places, admission.timeout, advice)
+                .await?;
+            Ok(Joined {
+                handle: admission.greet(link, None).await?,
                 ended: std::future::pending().boxed(),
             })
         })

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{folders, keys, network::Address};
 use crate::{
-    DeviceChoice, Error, ExpertsOn, Result,
-    rank::{Cache, Hardware, Listener, cores},
+    DeviceChoice, Error, ExpertsOn, Listener, Result,
+    rank::{Cache, Hardware, cores, numa_cores},
 };
 
 const DEFAULT_CACHE_BYTES: u64 = 64 << 30;
@@ -21,7 +21,7 @@ pub struct RankOptions {
     pub device: Option<DeviceChoice>,
     /// Its compute threads. By default its part of the cores that it may use.
     pub threads: Option<usize>,
-    /// The most bytes of weights that it holds. By default what is free.
+    /// The most bytes of weights and KV cache that it holds. By default what is free.
     pub memory: Option<u64>,
     /// The most bytes of its GPU that it uses. By default what is free.
     pub gpu_memory: Option<u64>,
@@ -29,6 +29,9 @@ pub struct RankOptions {
     pub cache: Option<PathBuf>,
     /// The most bytes that it keeps there: by default 64 GiB, and 0 for no weights.
     pub cache_size: Option<u64>,
+    /// The NUMA node whose cores and memory it uses. By default any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub numa: Option<usize>,
 }
 
 impl RankOptions {
@@ -42,14 +45,17 @@ impl RankOptions {
     }
 
     pub(super) fn hardware(&self, may_spin: bool) -> Hardware {
-        let threads = self.threads.unwrap_or_else(cores);
+        let cores = self.numa.and_then(numa_cores).unwrap_or_else(cores);
+        let threads = self.threads.unwrap_or(cores);
         Hardware {
             device: self.device.unwrap_or_default(),
             threads,
-            spin: may_spin && threads <= cores(),
+            spin: may_spin && threads <= cores,
             memory: self.memory,
             gpu_memory: self.gpu_memory,
             experts: ExpertsOn::Auto,
+            numa: self.numa,
+            neighbour: 0,
             cache: cache_folder(self.cache.as_deref()),
         }
     }

@@ -1,32 +1,43 @@
-//! A cluster simulated on one machine: the coordinator's own rank, and the others on loopback.
+//! Clusters on one machine that no file describes.
 
 use std::sync::Arc;
 
-use super::{
-    Machine, Seating, Topology, folders,
-    loopback::{Loopback, PATIENCE},
-};
+use super::{Cluster, Machine, RankSpec, Ranks, Topology, folders, loopback::Loopback};
 use crate::{
-    Error, ExpertsOn, Result,
-    coordinator::Seat,
-    limits::MAX_RANKS,
+    Error, ExpertsOn, Result, Split,
+    group::Slot,
+    limits::{MAX_RANKS, MAX_TIMEOUT},
     rank::{Hardware, cores},
 };
 
+/// One rank, or one for each GPU.
+pub(crate) struct ThisMachine;
+
+impl Topology for ThisMachine {
+    fn ranks(&self, machine: Machine) -> Result<Ranks> {
+        let ranks = Cluster::new([RankSpec::inside("0")]).ranks(machine)?;
+        Ok(Ranks {
+            plans: None,
+            ..ranks
+        })
+    }
+}
+
+/// The coordinator's own rank, and others behind real QUIC on loopback.
 pub(crate) enum Simulated {
     Equal(usize),
     Shares(Vec<f64>),
 }
 
 impl Topology for Simulated {
-    fn seating(
+    fn ranks(
         &self,
         Machine {
             device,
             threads,
             gpu_memory,
         }: Machine,
-    ) -> Result<Seating> {
+    ) -> Result<Ranks> {
         let (ranks, shares) = match self {
             Self::Equal(ranks) => (*ranks, &[][..]),
             Self::Shares(shares) => (shares.len(), &shares[..]),
@@ -56,18 +67,25 @@ impl Topology for Simulated {
             memory: None,
             gpu_memory: gpu_memory.map(|bytes| bytes / ranks as u64),
             experts: ExpertsOn::Auto,
+            numa: None,
+            neighbour: rank,
             cache: folders::cache(),
         };
-        let seat = |rank: usize| Seat {
+        let slot = |rank: usize| Slot {
             name: rank.to_string(),
             share: Some(shares.get(rank).copied().unwrap_or(1.0)),
             memory: None,
-            patience: PATIENCE,
+            // A thread of this process falls silent only when the whole process is stopped or starved.
+            timeout: MAX_TIMEOUT,
+            speed: None,
             connector: (rank > 0).then(|| Arc::new(Loopback(hardware(rank))) as _),
         };
-        Ok(Seating {
+        Ok(Ranks {
             home: hardware(0),
-            seats: (0..ranks).map(seat).collect(),
+            slots: (0..ranks).map(slot).collect(),
+            described: Vec::new(),
+            split: Split::Experts,
+            stages: None,
             plans: None,
         })
     }

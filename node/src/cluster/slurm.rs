@@ -22,6 +22,8 @@ pub(super) struct Step {
     /// What comes before the rank's own command.
     pub srun: Vec<String>,
     pub beside_coordinator: bool,
+    /// Its number among the steps on its node.
+    pub socket: usize,
 }
 
 const SRUN: [&str; 7] = [
@@ -64,6 +66,7 @@ impl Slurm {
                     },
                     srun: SRUN.map(String::from).into_iter().chain(place).collect(),
                     beside_coordinator: own == Some(node),
+                    socket,
                 });
             }
         }

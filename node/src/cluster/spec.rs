@@ -1,15 +1,12 @@
 //! A cluster as its user describes it, in a file or in code.
 
-use std::{ops::RangeInclusive, path::PathBuf, sync::Arc, time::Duration};
+use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
 
-use super::{RankOptions, Slurm, network::Address, ssh::Destination};
+use super::{Description, RankOptions, Slurm, network::Address, ssh::Destination};
 use crate::{
-    Builder,
-    limits::{DEFAULT_PATIENCE, MAX_RANKS, MAX_THREADS, MIN_PATIENCE},
+    Split,
+    limits::{DEFAULT_TIMEOUT, MAX_RANKS, MAX_THREADS, MAX_TIMEOUT, MIN_TIMEOUT},
 };
-
-/// What a rank's end of a link allows.
-const MAX_PATIENCE: Duration = Duration::from_secs(600);
 
 /// Some ranks, and how each is started and reached.
 ///
@@ -28,6 +25,10 @@ pub struct Cluster {
     pub model: Option<String>,
     /// In the order of the reduce.
     pub ranks: Vec<RankSpec>,
+    /// How each stage is divided, unless the builder is told.
+    pub split: Split,
+    /// The number of stages, unless the builder is told. By default the planner chooses.
+    pub stages: Option<usize>,
     /// The keys of ranks that are running already. By default [`default_keys`](crate::default_keys).
     pub keys: Option<PathBuf>,
     /// The network interface of every machine, such as `ib0`, or an address of the coordinator's.
@@ -74,6 +75,7 @@ pub(super) enum Start {
     Ssh(String),
     Slurm(Slurm),
     Address(String),
+    Described(Description),
 }
 
 /// What `partita launch` does with a cluster: the `[job]` of its file.
@@ -116,12 +118,14 @@ impl Cluster {
         Self {
             model: None,
             ranks: ranks.into_iter().collect(),
+            split: Split::Auto,
+            stages: None,
             keys: None,
             interface: None,
             ports: None,
             cache: None,
             cache_size: None,
-            timeout: DEFAULT_PATIENCE,
+            timeout: DEFAULT_TIMEOUT,
             program: "partita".into(),
             job: None,
         }
@@ -140,12 +144,20 @@ impl Cluster {
                 format!("a cluster has 1 to {MAX_RANKS} ranks, each a [[rank]], not {count}");
             return Err(flaw(None, ("rank", problem)));
         }
-        if !(MIN_PATIENCE..=MAX_PATIENCE).contains(&self.timeout) {
+        if !(MIN_TIMEOUT..=MAX_TIMEOUT).contains(&self.timeout) {
             let problem = format!(
-                "the timeout is {MIN_PATIENCE:?} to {MAX_PATIENCE:?}, not {:?}",
+                "the timeout is {MIN_TIMEOUT:?} to {MAX_TIMEOUT:?}, not {:?}",
                 self.timeout
             );
             return Err(flaw(None, ("timeout", problem)));
+        }
+        if self
+            .ranks
+            .iter()
+            .all(|rank| matches!(rank.start, Start::Described(_)))
+        {
+            let problem = "every rank is only described: add a [[rank]] for this machine, with share = 0 if it is to hold nothing";
+            return Err(flaw(None, ("rank", problem.into())));
         }
         for (index, rank) in self.ranks.iter().enumerate() {
             rank.check(&self.ranks[..index])
@@ -156,7 +168,7 @@ impl Cluster {
 }
 
 impl RankSpec {
-    /// A rank inside the coordinator. The first shares the decoder's device and needs no network.
+    /// A rank inside the coordinator. Such ranks need no network.
     pub fn inside(name: impl Into<String>) -> Self {
         Self::new(name, Start::Inside)
     }
@@ -179,6 +191,13 @@ impl RankSpec {
     /// A rank that is listening at `address` already.
     pub fn at(name: impl Into<String>, address: impl Into<String>) -> Self {
         Self::new(name, Start::Address(address.into()))
+    }
+
+    /// A machine with so many bytes of `memory` that only [`Builder::plan`](crate::Builder::plan) counts on.
+    pub fn described(name: impl Into<String>, memory: u64, description: Description) -> Self {
+        let mut rank = Self::new(name, Start::Described(description));
+        rank.options.memory = Some(memory);
+        rank
     }
 
     pub(super) fn new(name: impl Into<String>, start: Start) -> Self {
@@ -245,21 +264,10 @@ impl RankSpec {
                 .parse::<Address>()
                 .map(drop)
                 .map_err(|e| ("address", e)),
+            Start::Described(description) if !description.is_sound() => {
+                Err(("start", format!("no machine has {description:?}")))
+            }
             _ => Ok(()),
-        }
-    }
-}
-
-impl Builder {
-    /// Uses the ranks of `cluster`, and its model unless one is given.
-    pub fn cluster(self, cluster: Cluster) -> Self {
-        let builder = match &cluster.model {
-            Some(model) if self.source.is_none() => self.model(model),
-            _ => self,
-        };
-        Self {
-            topology: Arc::new(cluster),
-            ..builder
         }
     }
 }

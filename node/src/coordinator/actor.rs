@@ -1,114 +1,326 @@
-//! The coordinator actor: schedule a batch, run it, record its tokens, and again.
+//! The coordinator actor: schedule batches, send them off, record their tokens, and again.
 
-use std::sync::Arc;
+use std::{
+    collections::VecDeque,
+    ops::ControlFlow,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
-use kameo::{mailbox, prelude::*};
-use partita_engine::{Decoder, Recording, Routes, Rows};
+use futures::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, OptionFuture},
+    stream::FuturesOrdered,
+};
+use kameo::{
+    error::Infallible,
+    mailbox::{self, Signal},
+    prelude::*,
+};
+use partita_engine::{Recording, Routes, Rows};
+use tokio::sync::oneshot;
 use tracing::Instrument;
 
 use super::{
-    Setup,
-    exchange::Exchanger,
-    forward::forward,
+    Fault,
+    epochs::{Epochs, News},
     recorder::Recorder,
-    table::{Routing, Table},
 };
 use crate::{
-    Error, Explanation, Result,
-    protocol::Precision,
-    scheduler::{Scheduler, Sequence},
+    Error, Explanation, Result, Score,
+    group::Home,
+    limits::{MAILBOX_MESSAGES, SMALL_ROWS},
+    planner::Capacity,
+    rank::{Loss, Notice},
+    runtime::{OwnedActor, Task, lock},
+    scheduler::{Pipelining, Scheduler, Sequence},
+    worker::Worker,
 };
 
-#[derive(Actor)]
+/// How often the checkpoint's files are looked at, and a job that fails is tried again.
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
 pub(crate) struct CoordinatorActor {
-    setup: Arc<Setup>,
-    routing: Arc<Routing>,
-    /// `None` without a model.
-    decoding: Option<(Decoder, Scheduler)>,
-    next_exchange: u64,
+    home: Arc<Home>,
+    epochs: Epochs,
+    /// `None` without a model. It is shared only with the thread that samples.
+    scheduler: Option<Arc<Mutex<Scheduler>>>,
+    /// The logits of the batches in flight, oldest first.
+    batches: FuturesOrdered<BoxFuture<'static, Result<Rows>>>,
+    next_batch: u64,
+    /// Grouped operations wait here until they are done. The first may be `applying`.
+    applies: VecDeque<Apply>,
+    applying: Option<BoxFuture<'static, Result<Rows>>>,
+    /// Keeps the latest probe from counting as abandoned.
+    probe: Option<oneshot::Receiver<Result<Score>>>,
     recorder: Option<Recorder>,
-    /// Whether a [`Tick`] is in the mailbox.
-    ticking: bool,
+    faults: Vec<Fault>,
+    worker: Worker,
+    probing: Option<Task>,
 }
 
 impl CoordinatorActor {
     pub(super) fn start(
-        setup: Arc<Setup>,
-        routing: Arc<Routing>,
-        decoder: Option<Decoder>,
-    ) -> ActorRef<Self> {
-        let decoding = decoder.zip(setup.capacity().map(Scheduler::new));
+        home: Arc<Home>,
+        worker: Worker,
+        epochs: Epochs,
+        capacity: Option<Capacity>,
+        faults: Vec<Fault>,
+    ) -> OwnedActor<Self> {
         let actor = Self {
-            setup,
-            routing,
-            decoding,
-            next_exchange: 0,
+            scheduler: capacity.map(|capacity| Arc::new(Scheduler::new(capacity).into())),
+            batches: FuturesOrdered::new(),
+            next_batch: 0,
+            applies: VecDeque::new(),
+            applying: None,
+            probe: None,
             recorder: None,
-            ticking: false,
+            probing: None,
+            home,
+            epochs,
+            faults,
+            worker,
         };
         actor.report();
-        // The handle bounds the number of requests.
-        Self::spawn_with_mailbox(actor, mailbox::unbounded())
+        OwnedActor(Self::spawn_with_mailbox(
+            actor,
+            mailbox::bounded(MAILBOX_MESSAGES),
+        ))
     }
 
-    async fn step(&mut self) -> Result<()> {
-        let Self {
-            setup,
-            routing,
-            decoding: Some((decoder, scheduler)),
-            next_exchange,
-            ..
-        } = self
-        else {
-            return Ok(());
-        };
-        let Some(batch) = scheduler.schedule() else {
-            return Ok(());
-        };
-        setup.monitor.update(|status| scheduler.report(status));
-        let _stepping = routing.stepping.lock().await;
-        let table = routing.table.borrow().clone()?;
-        let span = tracing::debug_span!("step", rows = batch.rows(), sequences = batch.spans.len());
-        let exchanger = Exchanger {
-            setup,
-            table: &table,
-            next_id: next_exchange,
-        };
-        let logits = forward(exchanger, decoder, batch).instrument(span).await?;
-        let before = scheduler.generated();
-        scheduler.record(logits);
-        inject_faults(setup, &table, before + 1..=scheduler.generated());
-        Ok(())
-    }
-
-    /// Steps go through the mailbox, so that new requests get in between them.
-    fn tick_if_busy(&mut self, myself: &ActorRef<Self>) {
-        let busy = self
-            .decoding
+    fn with_scheduler<T>(&self, act: impl FnOnce(&mut Scheduler) -> T) -> Option<T> {
+        self.scheduler
             .as_ref()
-            .is_some_and(|(_, scheduler)| !scheduler.is_idle());
-        if busy && !self.ticking {
-            self.ticking = myself.tell(Tick).try_send().is_ok();
-        }
+            .map(|scheduler| act(&mut lock(scheduler)))
     }
 
     fn report(&self) {
-        if let Some((_, scheduler)) = &self.decoding {
-            self.setup.monitor.update(|status| scheduler.report(status));
+        self.with_scheduler(|scheduler| self.home.monitor.scheduled(scheduler.counters()));
+    }
+
+    /// Takes up the latest table if its time has come, and starts what work there is room for.
+    fn advance(&mut self) -> Result<()> {
+        let latest = self.epochs.latest()?;
+        let is_idle = self.with_scheduler(|scheduler| scheduler.counters().running) <= Some(0);
+        if self.epochs.is_outdated(&latest, is_idle) {
+            if !self.batches.is_empty() || self.applying.is_some() {
+                return Ok(());
+            }
+            self.abandon_epoch();
+            if !latest.is_usable() {
+                return Ok(());
+            }
+            if !self.epochs.begin(latest.clone())? {
+                self.with_scheduler(|scheduler| {
+                    latest
+                        .capacity
+                        .map(|capacity| scheduler.lose_cache(capacity))
+                });
+            }
+        }
+        self.dispatch();
+        Ok(())
+    }
+
+    fn dispatch(&mut self) {
+        let Some(pipeline) = self.epochs.current() else {
+            return;
+        };
+        if let (
+            None,
+            Some(Apply {
+                layer,
+                rows,
+                routes,
+                ..
+            }),
+        ) = (&self.applying, self.applies.front())
+        {
+            self.applying = Some(
+                pipeline
+                    .clone()
+                    .apply(*layer, rows.clone(), routes.clone())
+                    .boxed(),
+            );
+        }
+        let Some(scheduler) = &self.scheduler else {
+            return;
+        };
+        let pipelining = Pipelining {
+            stages: pipeline.width(),
+            on_gpus: pipeline.is_on_gpus(),
+        };
+        while let Some(batch) = lock(scheduler).schedule(pipelining) {
+            let span =
+                tracing::debug_span!("step", rows = batch.rows(), sequences = batch.spans.len());
+            self.batches.push_back(
+                pipeline
+                    .clone()
+                    .forward(self.next_batch, batch)
+                    .instrument(span)
+                    .boxed(),
+            );
+            self.next_batch += 1;
+        }
+    }
+
+    /// Drops the work in flight. It is done again in the next epoch.
+    fn abandon_epoch(&mut self) {
+        (self.batches, self.applying, self.next_batch) = (FuturesOrdered::new(), None, 0);
+        self.with_scheduler(Scheduler::roll_back);
+        self.epochs.end();
+    }
+
+    fn fail_requests(&mut self, cause: &Error) {
+        self.abandon_epoch();
+        self.with_scheduler(|scheduler| scheduler.fail_all(cause));
+        self.applies
+            .drain(..)
+            .for_each(|apply| drop(apply.reply.send(Err(cause.clone()))));
+    }
+
+    /// A step has failed on the coordinator itself. The job counts as unavailable until one succeeds.
+    fn fail_step(&mut self, cause: &Error) {
+        if self.scheduler.is_some() {
+            self.home.monitor.step_ended(Some(cause.to_string()));
+        }
+        self.fail_requests(cause);
+    }
+
+    /// Samples from the logits of the oldest batch.
+    async fn record(&mut self, logits: Rows) -> Result<()> {
+        let Some(scheduler) = self.scheduler.clone() else {
+            return Ok(());
+        };
+        self.home.monitor.step_ended(None);
+        let is_slow = logits.count() > SMALL_ROWS || lock(&scheduler).is_guided();
+        let record = move || Ok(lock(&scheduler).record(logits));
+        let executor = self.home.executor();
+        let tokens = if is_slow && executor.is_networked() {
+            executor.aside(record).await?
+        } else {
+            record()?
+        };
+        for fault in self
+            .faults
+            .iter()
+            .filter(|fault| tokens.contains(&(fault.after_tokens.max(1) - 1)))
+        {
+            let ranks = self
+                .epochs
+                .current()
+                .into_iter()
+                .flat_map(|it| it.table.ranks());
+            let victims = ranks.filter(|rank| {
+                rank.address() == fault.rank && !Arc::ptr_eq(rank, &self.home.handle)
+            });
+            victims.for_each(|rank| rank.lose(Loss::fault(&"a scripted fault")));
+        }
+        Ok(())
+    }
+
+    fn heed(&mut self, notice: Notice) {
+        match notice {
+            Notice::StageFailed(epoch, _) if epoch != self.epochs.number() => {}
+            Notice::StageFailed(_, cause) | Notice::ShardFailed(cause) => self.fail_step(&cause),
+            Notice::PeerLost(pair) => {
+                if self
+                    .epochs
+                    .current()
+                    .is_some_and(|it| it.table.pairs(&self.home).contains(&pair))
+                {
+                    self.abandon_epoch();
+                }
+            }
         }
     }
 }
 
-fn inject_faults(setup: &Setup, table: &Table, tokens: std::ops::RangeInclusive<u64>) {
-    for fault in setup
-        .faults
-        .iter()
-        .filter(|fault| tokens.contains(&fault.after_tokens.max(1)))
-    {
-        let members = table.stages.iter().flatten().map(|post| post.member());
-        members
-            .filter(|member| member.seat == fault.seat)
-            .for_each(|m| m.lose(&"a scripted fault"));
+impl Actor for CoordinatorActor {
+    type Args = Self;
+    type Error = Infallible;
+
+    async fn on_start(mut actor: Self, myself: ActorRef<Self>) -> Result<Self, Infallible> {
+        actor.probing = Some(Task::spawn(probe_when_in_doubt(
+            actor.home.clone(),
+            myself.downgrade(),
+        )));
+        Ok(actor)
+    }
+
+    async fn on_panic(
+        &mut self,
+        _: WeakActorRef<Self>,
+        panic: PanicError,
+    ) -> Result<ControlFlow<ActorStopReason>, Infallible> {
+        self.fail_step(&Error::Internal(panic.to_string()));
+        Ok(ControlFlow::Continue(()))
+    }
+
+    /// Keeps the pipeline going until the next message comes.
+    async fn next(
+        &mut self,
+        _: WeakActorRef<Self>,
+        mailbox: &mut MailboxReceiver<Self>,
+    ) -> Result<Option<Signal<Self>>, Infallible> {
+        loop {
+            // Requests that came together start together.
+            if let Ok(signal) = mailbox.try_recv() {
+                return Ok(Some(signal));
+            }
+            if let Err(cause) = self.advance() {
+                self.fail_requests(&cause);
+            }
+            self.report();
+            tokio::select! {
+                biased;
+                signal = mailbox.recv() => return Ok(signal),
+                Some(logits) = self.batches.next() => {
+                    if let Err(cause) = async { self.record(logits?).await }.await {
+                        self.fail_step(&cause);
+                    }
+                    self.report();
+                    // Steps on one thread never leave it idle, which would starve its timers.
+                    tokio::task::yield_now().await;
+                }
+                Some(output) = OptionFuture::from(self.applying.as_mut()) => {
+                    self.applying = None;
+                    self.applies.pop_front().map(|apply| apply.reply.send(output));
+                }
+                news = self.epochs.news() => {
+                    if let News::Loss = news {
+                        self.abandon_epoch();
+                    }
+                }
+                Some(notice) = self.worker.notices.recv() => self.heed(notice),
+            }
+        }
+    }
+}
+
+/// Without traffic, only a step of its own tells the coordinator whether it could answer.
+async fn probe_when_in_doubt(home: Arc<Home>, actor: WeakActorRef<CoordinatorActor>) {
+    loop {
+        tokio::time::sleep(PROBE_INTERVAL).await;
+        if home.monitor.is_failing()
+            && let Some(actor) = actor.upgrade()
+        {
+            let _ = actor.tell(Probe).try_send();
+        }
+    }
+}
+
+struct Probe;
+
+impl Message<Probe> for CoordinatorActor {
+    type Reply = ();
+
+    async fn handle(&mut self, _: Probe, _: &mut Context<Self, ()>) {
+        if self.with_scheduler(|scheduler| scheduler.is_idle()) == Some(true) {
+            let (sequence, score) = Sequence::probe();
+            self.probe = Some(score);
+            self.with_scheduler(|scheduler| scheduler.add(sequence));
+        }
     }
 }
 
@@ -118,78 +330,50 @@ pub(crate) struct Submit(pub Sequence);
 impl Message<Submit> for CoordinatorActor {
     type Reply = ();
 
-    async fn handle(&mut self, Submit(sequence): Submit, context: &mut Context<Self, ()>) {
-        if let Some((_, scheduler)) = &mut self.decoding {
-            scheduler.add(sequence);
-        }
-        self.tick_if_busy(context.actor_ref());
-    }
-}
-
-struct Tick;
-
-impl Message<Tick> for CoordinatorActor {
-    type Reply = ();
-
-    async fn handle(&mut self, _: Tick, context: &mut Context<Self, ()>) {
-        if let (Err(cause), Some((_, scheduler))) = (self.step().await, &mut self.decoding) {
-            scheduler.fail_all(&cause);
-        }
-        self.report();
-        // A step on one device awaits nothing, and would starve the thread's other tasks.
-        tokio::task::yield_now().await;
-        self.ticking = false;
-        self.tick_if_busy(context.actor_ref());
+    async fn handle(&mut self, Submit(sequence): Submit, _: &mut Context<Self, ()>) {
+        self.with_scheduler(|scheduler| scheduler.add(sequence));
     }
 }
 
 /// One grouped operation over the ranks.
 pub(crate) struct Apply {
     pub layer: usize,
-    pub rows: Rows,
-    pub routes: Routes,
+    pub rows: Arc<Rows>,
+    pub routes: Arc<Routes>,
+    pub reply: oneshot::Sender<Result<Rows>>,
 }
 
 impl Message<Apply> for CoordinatorActor {
-    type Reply = Result<Rows>;
+    type Reply = ();
 
-    async fn handle(&mut self, apply: Apply, _: &mut Context<Self, Self::Reply>) -> Self::Reply {
-        let Apply {
-            layer,
-            rows,
-            routes,
-        } = apply;
+    async fn handle(&mut self, apply: Apply, _: &mut Context<Self, ()>) {
         // Bad operands must be the caller's error, not the failure of a rank.
-        self.setup
+        match self
+            .home
             .workload
-            .layer(layer)?
-            .check(&rows, &routes)
-            .map_err(Error::from)?;
-        let _stepping = self.routing.stepping.lock().await;
-        let table = self.routing.table.borrow().clone()?;
-        let mut exchanger = Exchanger {
-            setup: &self.setup,
-            table: &table,
-            next_id: &mut self.next_exchange,
-        };
-        exchanger
-            .layer(layer, rows, routes, Precision::Full)
-            .await
-            .finish()
-            .await
+            .layer(apply.layer)
+            .and_then(|layer| layer.check(&apply.rows, &apply.routes))
+        {
+            Ok(()) => self.applies.push_back(apply),
+            Err(cause) => drop(apply.reply.send(Err(cause.into()))),
+        }
     }
 }
 
-/// Starts the account of all ranks afresh.
+/// Starts the traces of all ranks afresh.
 pub(crate) struct Record(pub Recording);
 
 impl Message<Record> for CoordinatorActor {
     type Reply = Result<()>;
 
-    async fn handle(&mut self, record: Record, _: &mut Context<Self, Self::Reply>) -> Self::Reply {
-        let table = self.routing.table.borrow().clone()?;
-        let recorder = Recorder::start(&self.setup, &table, record.0).await;
-        self.recorder = (record.0 != Recording::Off).then_some(recorder);
+    async fn handle(
+        &mut self,
+        Record(recording): Record,
+        _: &mut Context<Self, Self::Reply>,
+    ) -> Self::Reply {
+        let ranks = self.epochs.latest()?.ranks();
+        let recorder = Recorder::start(&self.home, ranks, recording).await;
+        self.recorder = (recording != Recording::Off).then_some(recorder);
         Ok(())
     }
 }
@@ -201,7 +385,7 @@ impl Message<Explain> for CoordinatorActor {
 
     async fn handle(&mut self, _: Explain, _: &mut Context<Self, Self::Reply>) -> Self::Reply {
         match &self.recorder {
-            Some(recorder) => Ok(recorder.explain(&self.setup).await),
+            Some(recorder) => Ok(recorder.explain(&self.home).await),
             None => Ok(Explanation::default()),
         }
     }

@@ -1,81 +1,156 @@
-//! The coordinator: drives the decoder, hands each layer to the ranks and reduces their partials.
+//! The job's coordinator: schedules batches, sends them through the pipeline, and samples.
 //!
-//! Two things run side by side. The *actor* takes steps, each under one snapshot of the table of
-//! who holds what. The *keeper* follows ranks as they come and go, moves weights, and publishes new
-//! tables. A step never waits for the keeper: what a lost rank held is covered from the checkpoint.
+//! Two actors run side by side. The [`CoordinatorActor`] takes steps under one table of who holds
+//! what. The [`Rebalancer`] follows ranks as they come and go, moves weights, and publishes new
+//! tables. Steps wait for it only after the loss of a stage, until a stand-in is loaded.
 
 mod actor;
-mod cover;
-mod exchange;
-mod forward;
-mod keeper;
-mod lodging;
-mod monitor;
+mod epochs;
 mod recorder;
-mod roster;
-mod setup;
-mod spilling;
-mod supervisor;
-mod table;
 
 use std::{sync::Arc, time::Duration};
 
 pub(crate) use actor::{Apply, CoordinatorActor, Explain, Record, Submit};
 use kameo::actor::ActorRef;
-use keeper::Keeper;
-pub(crate) use lodging::Lodging;
-pub(crate) use monitor::Monitor;
-pub(crate) use roster::Roster;
-pub(crate) use setup::{Connection, Connector, Fault, Seat, Setup};
-pub(crate) use spilling::Habits;
+use partita_engine::Workload;
 use tracing::Instrument;
 
-use crate::{Result, runtime::Task};
+use crate::{
+    Result,
+    group::{Exchanger, ExpertUsage, Home, Membership, Planning, Rebalancer, Slot},
+    mesh::{Mesh, Port},
+    monitor::{Monitor, OnProgress},
+    planner::Capacity,
+    protocol::Address,
+    rank::{Admission, Rank},
+    runtime::{OwnedActor, Task},
+    worker::Worker,
+};
 
 /// Time for the closing packets to leave, so that listening ranks are free at once.
 const FAREWELL: Duration = Duration::from_millis(20);
 
+/// A scripted loss, for tests.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fault {
+    pub rank: Address,
+    /// Counted over all requests.
+    pub after_tokens: u64,
+}
+
+/// A coordinator that has its own devices, and has not yet reached any rank.
+pub(crate) struct Launch {
+    pub home: Arc<Home>,
+    slots: Vec<Slot>,
+    worker: Worker,
+    port: Port,
+}
+
+/// How a job starts and runs, beside its model and its ranks.
+#[derive(Default)]
+pub(crate) struct Options {
+    pub planning: Planning,
+    pub usage: Arc<ExpertUsage>,
+    /// Whether the start waits for absent ranks that it cannot do without.
+    pub waits_for_ranks: bool,
+    pub faults: Vec<Fault>,
+}
+
 /// A coordinator at work on the current runtime.
 pub(crate) struct Running {
-    pub actor: ActorRef<CoordinatorActor>,
-    keeper: Task,
-    _habits: Task,
-    setup: Arc<Setup>,
+    pub home: Arc<Home>,
+    /// At the start. `None` without a model.
+    pub capacity: Option<Capacity>,
+    actor: OwnedActor<CoordinatorActor>,
+    rebalancer: OwnedActor<Rebalancer>,
+    usage: Arc<ExpertUsage>,
+    has_links: bool,
+    _saving: Task,
+}
+
+impl Launch {
+    /// It must run on the thread that the coordinator is to have, which `rank` was opened on.
+    pub(crate) fn new(
+        workload: Workload,
+        rank: Rank,
+        slots: Vec<Slot>,
+        progress: OnProgress,
+    ) -> Self {
+        let monitor = Monitor::new(slots.iter().map(|slot| slot.name.clone()), progress);
+        let address = slots
+            .iter()
+            .position(|slot| slot.connector.is_none())
+            .unwrap_or(slots.len());
+        let port = Port::new(Mesh::new(address), address);
+        let worker = Worker::start(rank, port.clone(), 0, Some(monitor.clone()));
+        let home = Home::new(
+            workload,
+            monitor,
+            Admission::of_coordinator(port.clone()),
+            worker.loader.clone(),
+        );
+        Self {
+            home,
+            slots,
+            worker,
+            port,
+        }
+    }
+
+    /// Tries to reach every rank.
+    pub(crate) async fn gather(&self, planning: Planning) -> Result<Membership> {
+        Membership::gather(self.home.clone(), self.slots.clone(), planning).await
+    }
+
+    /// Reaches the ranks, plans, and loads the weights.
+    pub(crate) async fn start(self, options: Options) -> Result<Running> {
+        let Options {
+            planning,
+            usage,
+            waits_for_ranks,
+            faults,
+        } = options;
+        let membership = self.gather(planning).await?;
+        let rebalancer = Rebalancer::load(membership, usage.clone(), waits_for_ranks);
+        let rebalancer = rebalancer.instrument(tracing::info_span!("load")).await?;
+        let Self {
+            home,
+            slots,
+            worker,
+            port,
+        } = self;
+        let exchanger = Exchanger {
+            rank: home.rank().clone(),
+            port,
+            monitor: Some(home.monitor.clone()),
+        };
+        let (epochs, capacity) = (
+            epochs::Epochs::new(home.clone(), exchanger, rebalancer.tables()),
+            rebalancer.capacity(),
+        );
+        Ok(Running {
+            actor: CoordinatorActor::start(home.clone(), worker, epochs, capacity, faults),
+            rebalancer: rebalancer.start(),
+            has_links: slots.iter().any(|slot| slot.connector.is_some()),
+            _saving: Task::spawn(usage.clone().save_regularly(home.clone())),
+            usage,
+            capacity,
+            home,
+        })
+    }
 }
 
 impl Running {
-    /// Reaches the ranks, plans, and loads the weights.
-    pub(crate) async fn start(setup: Arc<Setup>) -> Result<Self> {
-        let mut keeper = Keeper::new(Roster::gather(setup.clone()).await?);
-        // A model that cannot fit is refused before anything is read.
-        keeper.target().await?;
-        let (placer, model) = (setup.home.placer.clone(), setup.workload.model().cloned());
-        let load = move |(model, lodging): (Arc<partita_engine::Model>, Lodging)| {
-            let mut loader = placer.begin_decoder(lodging.site);
-            for layer in 0..model.layer_count() {
-                loader.push(&model.backbone(layer, &[1.0], 0)?)?;
-            }
-            loader.finish()
-        };
-        let lodged = model.zip(setup.lodging);
-        let trunk = move || Ok(lodged.map(load).transpose()?);
-        let load = async { tokio::try_join!(setup.home.executor.aside(trunk), keeper.settle()) };
-        let (decoder, ()) = load.instrument(tracing::info_span!("load")).await?;
-        Ok(Self {
-            actor: CoordinatorActor::start(setup.clone(), keeper.routing(), decoder),
-            keeper: Task::spawn(keeper.keep()),
-            _habits: Task::spawn(spilling::keep_habits_regularly(setup.clone())),
-            setup,
-        })
+    pub(crate) fn actor(&self) -> ActorRef<CoordinatorActor> {
+        self.actor.0.clone()
     }
 
     /// Ends every request and every link.
     pub(crate) async fn stop(self) {
-        self.actor.kill();
-        self.keeper.stop().await;
-        self.actor.wait_for_shutdown().await;
-        spilling::keep_habits(&self.setup).await;
-        if self.setup.seats.iter().any(|seat| seat.connector.is_some()) {
+        self.actor.stop().await;
+        self.rebalancer.stop().await;
+        self.usage.save(&self.home).await;
+        if self.has_links {
             Self::farewell().await;
         }
     }

@@ -1,4 +1,4 @@
-//! Having every rank keep an account, and collecting them.
+//! Having every rank keep a trace, and collecting them.
 
 use std::{
     sync::{Arc, Weak},
@@ -9,87 +9,88 @@ use futures::future::join_all;
 use partita_engine::{Recording, Trace};
 use tokio::time::Instant;
 
-use super::{Setup, table::Table};
-use crate::{Explanation, Placement, Timeline, Wait, member::Member};
+use crate::{Explanation, Placement, Timeline, Wait, group::Home, rank::RankHandle};
 
-/// What the decoder is called where it has no rank beside it.
-const DECODER: &str = "coordinator";
+/// What the coordinator's devices are called where they serve no rank.
+const COORDINATOR: &str = "coordinator";
 
 pub(super) struct Recorder {
     began: Instant,
-    /// The other ranks, and how much later each began.
-    ranks: Vec<(Weak<Member>, Duration)>,
-    /// Each seat's waits before that.
-    waited: Vec<Duration>,
+    ranks: Vec<Recorded>,
+}
+
+/// A rank other than the coordinator's own.
+struct Recorded {
+    handle: Weak<RankHandle>,
+    /// How much later its trace began.
+    delay: Duration,
+    /// The time that it had been waited for by then.
+    waited: Duration,
 }
 
 impl Recorder {
-    /// Starts on the coordinator and on the ranks that hold weights in `table`.
-    pub(super) async fn start(setup: &Setup, table: &Table, recording: Recording) -> Self {
-        let mut members: Vec<_> = table
-            .stages
-            .iter()
-            .flatten()
-            .map(|post| post.member())
-            .collect();
-        members.retain(|member| setup.seats[member.seat].connector.is_some());
-        members.sort_by_key(|member| member.seat);
-        members.dedup_by_key(|member| member.seat);
-        let began = Instant::now();
-        setup.home.placer.record(recording);
-        setup.monitor.record_waits(recording == Recording::Timeline);
-        let mut ranks = Vec::new();
+    /// Starts on the coordinator and on `ranks`.
+    pub(super) async fn start(
+        home: &Home,
+        ranks: Vec<Arc<RankHandle>>,
+        recording: Recording,
+    ) -> Self {
+        let (began, status, mut recorded) = (Instant::now(), home.monitor.status(), Vec::new());
+        home.rank().placer.record(recording);
+        home.monitor.record_waits(recording == Recording::Timeline);
         // One at a time, since a rank's clock is set by the middle of its round trip.
-        for member in members {
+        for rank in ranks
+            .into_iter()
+            .filter(|rank| rank.address() != home.address())
+        {
             let asked = began.elapsed();
-            if member.record(recording).await {
-                ranks.push((Arc::downgrade(member), (asked + began.elapsed()) / 2));
+            if rank.record(recording).await.is_ok() {
+                let (delay, waited) = (
+                    (asked + began.elapsed()) / 2,
+                    status.ranks[rank.address()].wait_time,
+                );
+                recorded.push(Recorded {
+                    handle: Arc::downgrade(&rank),
+                    delay,
+                    waited,
+                });
             }
         }
-        let waited = setup
-            .monitor
-            .status()
-            .ranks
-            .iter()
-            .map(|rank| rank.wait_time)
-            .collect();
         Self {
             began,
-            ranks,
-            waited,
+            ranks: recorded,
         }
     }
 
-    /// The accounts of the coordinator and of the ranks that are still there.
-    pub(super) async fn explain(&self, setup: &Setup) -> Explanation {
-        let own = setup.seats.iter().find(|seat| seat.connector.is_none());
-        let own = own.map_or(DECODER, |seat| &seat.name);
+    /// The traces of the coordinator and of the ranks that are still there.
+    pub(super) async fn explain(&self, home: &Home) -> Explanation {
+        let own = home
+            .monitor
+            .name(home.address())
+            .unwrap_or_else(|| COORDINATOR.into());
         let mut explanation = Explanation::default();
-        explanation.add(own, setup.home.placer.trace(), Duration::ZERO);
+        explanation.add(&own, home.rank().placer.trace(), Duration::ZERO);
 
-        let fetch = async |(member, delay): (Weak<Member>, Duration)| {
-            let member = member.upgrade()?;
-            Some((member.seat, member.trace().await?, delay))
+        let fetch = async |handle: Weak<RankHandle>| {
+            let handle = handle.upgrade()?;
+            Some((handle.address(), handle.trace().await.ok()?))
         };
-        let (status, waits) = (setup.monitor.status(), setup.monitor.waits());
-        for (seat, account, delay) in join_all(self.ranks.iter().cloned().map(fetch))
-            .await
-            .into_iter()
-            .flatten()
-        {
-            let (rank, waited) = (
-                &setup.seats[seat].name,
-                status.ranks[seat].wait_time - self.waited[seat],
-            );
+        let (status, waits) = (home.monitor.status(), home.monitor.waits());
+        let handles: Vec<_> = self.ranks.iter().map(|rank| rank.handle.clone()).collect();
+        let traces = join_all(handles.into_iter().map(fetch)).await;
+        for (recorded, fetched) in self.ranks.iter().zip(traces) {
+            let Some((address, trace)) = fetched else {
+                continue;
+            };
+            let rank = &status.ranks[address];
+            let seconds = (rank.wait_time - recorded.waited).as_secs_f64();
             explanation.waits.push(Wait {
-                rank: rank.clone(),
-                seconds: waited.as_secs_f64(),
+                rank: rank.name.clone(),
+                seconds,
             });
-            let waits = waits.iter().filter(|wait| wait.seat == seat);
-            let waits = waits
-                .map(|wait| wait.start - self.began..wait.end - self.began)
-                .collect();
-            explanation.add(rank, account, delay).awaited = waits;
+            let waits = waits.iter().filter(|wait| wait.rank == address);
+            let waits = waits.map(|wait| wait.time.start - self.began..wait.time.end - self.began);
+            explanation.add(&rank.name, trace, recorded.delay).awaited = waits.collect();
         }
         explanation
     }

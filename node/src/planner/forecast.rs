@@ -1,313 +1,449 @@
-//! The cost model: how long a plan takes to decode a token and to prefill a prompt.
+//! How long a layout takes to decode a token and to read a prompt. What each piece of work asks of a
+//! device, and what that costs, come from the engine; this adds who waits for whom.
 
-use partita_engine::{Assignment, Cost, ExpertLayer, ExpertPlan, Part, Piece, Speeds, Workload};
-use rand::{SeedableRng, rngs::ChaCha8Rng, seq::index::sample};
+use partita_engine::{Backbone, BatchShape, Cost, Demand, ExpertCut, ExpertLayer};
 
-use super::{Candidate, Speed, fill::Vessel};
-use crate::protocol::Precision;
-
-/// The request that plans are chosen for.
-pub(crate) const PROMPT_TOKENS: f64 = 512.0;
-const ANSWER_TOKENS: f64 = 128.0;
-
-/// Random routings tried per layer: with whole experts, the unluckiest rank sets the pace.
-const SAMPLES: usize = 8;
-
-/// What the coordinator's one thread spends on each rank of an exchange, however small.
-const MESSAGE_SECONDS: f64 = 20e-6;
-
-/// Stands in where nothing was measured, and then only equals are compared.
-const UNMEASURED: Cost = Cost {
-    fixed: 0.0,
-    per_byte: 1e-10,
-    per_operation: 1e-11,
+use super::{Capacity, Layout, Problem, layout::StageLayout, memory::Room};
+use crate::{
+    Result,
+    limits::{HALVING_ROWS, SCATTER_ROWS},
+    protocol::{Address, Precision},
 };
 
+/// The request that plans are chosen for.
+const PROMPT_TOKENS: usize = 2048;
+pub(super) const ANSWER_TOKENS: f64 = 256.0;
+
+/// The step that stands for all of that request's answer.
+pub(super) const DECODING: BatchShape = BatchShape {
+    rows: 1,
+    sequences: 1,
+    context: PROMPT_TOKENS,
+};
+
+/// The step that stands for all of its prompt, and how many such steps there are.
+pub(super) const PREFILLING: BatchShape = BatchShape {
+    rows: 512,
+    sequences: 1,
+    context: PROMPT_TOKENS / 2,
+};
+pub(super) const PREFILL_STEPS: f64 = (PROMPT_TOKENS / PREFILLING.rows) as f64;
+
+/// The prompt for which predictions are quoted.
+pub(crate) const QUOTED_PROMPT: usize = 512;
+
+/// What a rank's one network thread spends on each further message, however small.
+const MESSAGE_SECONDS: f64 = 10e-6;
+
 /// Predicted seconds.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Times {
-    /// For one token.
-    pub decode: f64,
-    /// For [`PROMPT_TOKENS`] tokens.
-    pub prefill: f64,
-}
-
-impl Times {
-    fn request_seconds(&self) -> f64 {
-        self.prefill + ANSWER_TOKENS * self.decode
-    }
-}
-
 #[derive(Clone, Debug)]
 pub(crate) struct Forecast {
-    pub whole: Times,
-    /// The time that each rank and its link are busy.
-    pub ranks: Vec<Times>,
+    pub seconds: f64,
+    /// The time that each address's devices are busy.
+    pub busy: Vec<f64>,
 }
 
-impl Forecast {
-    pub(super) fn request_seconds(&self) -> f64 {
-        self.whole.request_seconds()
-    }
+pub(super) struct Forecaster<'a> {
+    problem: &'a Problem,
+    layout: &'a Layout,
+    capacity: Option<Capacity>,
+    /// The part of each address's experts that lies on its GPU.
+    on_gpu: Vec<f64>,
 }
 
-/// What one rank does in one exchange.
+/// One batch on its way through the pipeline.
+struct Pass {
+    total: f64,
+    /// The slowest stage or link, which sets the pace of a long prompt.
+    slowest: f64,
+    busy: Vec<f64>,
+}
+
+/// Part of a step, as the rank that leads it sees it.
 #[derive(Clone, Copy, Default)]
-struct Errand {
-    rank: usize,
-    sent: f64,
-    returned: f64,
-    bytes: f64,
-    operations: f64,
+struct Time {
+    /// Until the slowest rank is done, if rows took no time to travel.
+    computing: f64,
+    travelling: f64,
 }
 
-pub(crate) struct Forecaster<'a> {
-    workload: &'a Workload,
-    ranks: &'a [Candidate],
-    /// The coordinator's own port is taken to be as fast as its best link.
-    port_speed: f64,
-}
-
-impl<'a> Forecaster<'a> {
-    pub(crate) fn new(workload: &'a Workload, ranks: &'a [Candidate]) -> Self {
-        let links = ranks.iter().filter_map(|rank| rank.speed?.link);
-        let port_speed = links.map(|link| link.bytes_per_second).fold(1.0, f64::max);
-        Self {
-            workload,
-            ranks,
-            port_speed,
-        }
+impl Problem {
+    /// The time to decode one token after `context` others.
+    pub(crate) fn forecast_decode(&self, layout: &Layout, context: usize) -> Result<Forecast> {
+        Ok(self.forecaster(layout)?.decode(context))
     }
 
-    pub(crate) fn forecast(&self, plan: &ExpertPlan) -> Forecast {
-        let trunk = self.trunk();
-        let mut whole = Times {
-            decode: trunk.decode,
-            prefill: 0.0,
-        };
-        let mut ranks = vec![Times::default(); self.ranks.len()];
-        let rng = &mut ChaCha8Rng::seed_from_u64(0);
-        let held = plan.bytes(self.workload, self.ranks.len());
-        let on_gpu =
-            |(rank, held): (&Candidate, u64)| rank.gpu_room.min(held) as f64 / held.max(1) as f64;
-        let on_gpu = &Vec::from_iter(self.ranks.iter().zip(held).map(on_gpu));
-        for (stage, assignments) in plan.units().iter().enumerate() {
-            let (prefill, decodes) = self.errands(stage, assignments, rng);
-            // The decoder attends to one half of a prompt while the ranks work on the other.
-            let attention = trunk.prefill / plan.units().len() as f64;
-            whole.prefill += self.exchange(&prefill, on_gpu, attention, |r, time| {
-                ranks[r].prefill += time
-            });
-            for errands in &decodes {
-                let weight = 1.0 / decodes.len() as f64;
-                let busy = |rank: usize, time: f64| ranks[rank].decode += weight * time;
-                whole.decode += weight * self.exchange(errands, on_gpu, 0.0, busy);
+    pub(crate) fn forecast_prefill(&self, layout: &Layout, tokens: usize) -> Result<Forecast> {
+        Ok(self.forecaster(layout)?.prefill(tokens))
+    }
+
+    fn forecaster<'a>(&'a self, layout: &'a Layout) -> Result<Forecaster<'a>> {
+        Ok(match self.workload.model() {
+            Some(model) if !layout.is_central(self.home.address) => Forecaster::new(
+                self,
+                layout,
+                Some(self.wanted_capacity(model)?),
+                &self.staged_rooms(model)?,
+            ),
+            _ => {
+                let memory = self.central_memory()?;
+                Forecaster::new(self, layout, memory.capacity, &memory.rooms)
             }
-        }
-        Forecast { whole, ranks }
-    }
-
-    /// A rank's time for a request, as two lines in its share of slices: while they fit on its GPU,
-    /// if it has one, and then in RAM.
-    pub(super) fn vessels(&self, rank: usize) -> [Vessel; 2] {
-        let Candidate {
-            memory, gpu_room, ..
-        } = self.ranks[rank];
-        let (on_gpu, bytes) = (
-            gpu_room > 0,
-            if gpu_room > 0 {
-                gpu_room.min(memory)
-            } else {
-                memory
-            },
-        );
-        let first = self.vessel(rank, f64::from(u8::from(on_gpu)), bytes);
-        let base = first.level(first.room.min(1.0));
-        [
-            first,
-            Vessel {
-                base,
-                ..self.vessel(rank, 0.0, memory - bytes)
-            },
-        ]
-    }
-
-    fn vessel(&self, rank: usize, on_gpu: f64, bytes: u64) -> Vessel {
-        let (mut idle, mut full) = (Times::default(), Times::default());
-        for (layer, routes) in self.workload.layers() {
-            let pieces = layer.pieces();
-            let decode = errand(rank, layer, &pieces, *routes, 1.0);
-            let prefill = errand(rank, layer, &pieces, *routes, PROMPT_TOKENS);
-            let empty = |errand| {
-                self.seconds(
-                    &Errand {
-                        bytes: 0.0,
-                        operations: 0.0,
-                        ..errand
-                    },
-                    on_gpu,
-                )
-            };
-            idle.decode += empty(decode);
-            idle.prefill += empty(prefill);
-            full.decode += self.seconds(&decode, on_gpu);
-            full.prefill += self.seconds(&prefill, on_gpu);
-        }
-        let attention = if self.speed(rank).link.is_none() {
-            self.trunk().prefill
-        } else {
-            0.0
-        };
-        Vessel {
-            base: idle.request_seconds() + attention,
-            slope: (full.request_seconds() - idle.request_seconds()).max(1e-9),
-            room: bytes as f64 / self.workload.total_bytes().max(1) as f64,
-        }
-    }
-
-    fn speed(&self, rank: usize) -> Speed {
-        let devices = Speeds {
-            in_ram: UNMEASURED,
-            on_gpu: None,
-        };
-        self.ranks[rank].speed.unwrap_or(Speed {
-            devices,
-            link: None,
         })
     }
 
-    /// The decoder's own time, at the speed of the rank that shares its device.
-    fn trunk(&self) -> Times {
-        let mut speeds = self.ranks.iter().filter_map(|rank| rank.speed);
-        let own = speeds.find(|speed| speed.link.is_none());
-        let (Some(model), Some(Speed { devices, .. })) = (self.workload.model(), own) else {
-            return Times::default();
-        };
-        let (cost, bytes) = (
-            devices.on_gpu.unwrap_or(devices.in_ram),
-            model.backbone_bytes() as f64,
-        );
-        let seconds = |rows: f64| cost.seconds(bytes, model.trunk_operations(rows as usize) as f64);
-        Times {
-            decode: seconds(1.0),
-            prefill: seconds(PROMPT_TOKENS),
-        }
-    }
-
-    /// A stage's errands in prefill, and in each of some decode steps.
-    fn errands(
-        &self,
-        stage: usize,
-        assignments: &[Assignment],
-        rng: &mut ChaCha8Rng,
-    ) -> (Vec<Errand>, Vec<Vec<Errand>>) {
-        let Some((layer, routes)) = self.workload.layers().get(stage) else {
-            let head: Vec<_> = assignments
-                .iter()
-                .map(|a| self.head_errand(stage, a))
-                .collect();
-            return (head.clone(), vec![head]);
-        };
-        let held = assignments
-            .iter()
-            .filter_map(|Assignment { rank, part }| match part {
-                Part::Pieces(pieces) => Some((*rank, pieces)),
-                Part::Tokens(_) => None,
-            });
-        let prefill = held
-            .clone()
-            .map(|(rank, p)| errand(rank, layer, p, *routes, PROMPT_TOKENS));
-        let experts = layer.experts().len();
-        let decode = |_| {
-            let routed = sample(rng, experts, experts.min(*routes)).into_vec();
-            let visit = |(rank, pieces): (usize, &Vec<Piece>)| {
-                let hit = pieces.iter().filter(|piece| routed.contains(&piece.expert));
-                let hit: Vec<_> = hit.cloned().collect();
-                (!hit.is_empty()).then(|| errand(rank, layer, &hit, experts, 1.0))
-            };
-            held.clone().filter_map(visit).collect()
-        };
-        (prefill.collect(), (0..SAMPLES).map(decode).collect())
-    }
-
-    fn head_errand(&self, stage: usize, Assignment { rank, part }: &Assignment) -> Errand {
-        let tokens = if let Part::Tokens(tokens) = part {
-            tokens.len() as f64
-        } else {
-            0.0
-        };
+    pub(super) fn row_bytes(&self, precision: Precision) -> f64 {
         let hidden = self
             .workload
-            .model()
-            .map_or(0.0, |model| model.hidden() as f64);
-        let bytes = self.workload.bytes(stage, part) as f64;
-        let operations = 2.0 * hidden * tokens;
-        Errand {
-            rank: *rank,
-            sent: 4.0 * hidden,
-            returned: 4.0 * tokens,
-            bytes,
-            operations,
-        }
+            .layers()
+            .first()
+            .map_or(0, |(layer, _)| layer.hidden());
+        precision.row_bytes(hidden) as f64
     }
 
-    /// For a rank that has the part `on_gpu` of its weights on its GPU.
-    fn seconds(&self, errand: &Errand, on_gpu: f64) -> f64 {
-        let Speed {
-            devices: Speeds {
-                in_ram,
-                on_gpu: gpu,
-            },
-            link,
-        } = self.speed(errand.rank);
-        let travel = link.map_or(0.0, |link| {
-            link.round_trip.as_secs_f64() + (errand.sent + errand.returned) / link.bytes_per_second
-        });
-        let [gpu, cpu] =
-            [gpu.unwrap_or(in_ram), in_ram].map(|it| it.seconds(errand.bytes, errand.operations));
-        travel + on_gpu * gpu + (1.0 - on_gpu) * cpu
+    /// The time for `bytes` to get from one rank to another.
+    pub(super) fn hop(&self, from: Address, to: Address, bytes: f64) -> f64 {
+        self.link(from, to).map_or(0.0, |link| {
+            link.round_trip.as_secs_f64() / 2.0 + bytes / link.bytes_per_second
+        })
     }
 
-    /// The time until the last answer is in, while the decoder's device has `other` work as well.
-    fn exchange(
-        &self,
-        errands: &[Errand],
-        on_gpu: &[f64],
-        other: f64,
-        mut busy: impl FnMut(usize, f64),
-    ) -> f64 {
-        let (mut last, mut queue) = (other, 0.0);
-        for errand in errands {
-            let seconds = self.seconds(errand, on_gpu[errand.rank]);
-            busy(errand.rank, seconds);
-            if self.speed(errand.rank).link.is_none() {
-                last = last.max(seconds + other);
-            } else {
-                // All rows leave through the coordinator's one port, and all answers come in by it.
-                last = last.max(queue + seconds);
-                queue += MESSAGE_SECONDS + errand.sent.max(errand.returned) / self.port_speed;
-            }
-        }
-        last
+    /// The time that a message keeps its sender's port from the next.
+    fn sending(&self, from: Address, to: Address, bytes: f64) -> f64 {
+        self.link(from, to)
+            .map_or(0.0, |link| MESSAGE_SECONDS + bytes / link.bytes_per_second)
+    }
+
+    pub(super) fn expert_demand(&self, block: usize, rows: usize) -> Demand {
+        let (layer, routes) = &self.workload.layers()[block];
+        layer.expected_demand(&layer.pieces(), *routes, rows)
+    }
+
+    /// A rank's cost for a backbone, which goes on its GPU first.
+    pub(super) fn backbone_cost(&self, rank: Address) -> Cost {
+        let speeds = self.speeds(rank);
+        speeds.on_gpu.unwrap_or(speeds.in_ram)
     }
 }
 
-/// The expected errand for `pieces` when each of `rows` rows takes `routes` experts at random.
-fn errand(rank: usize, layer: &ExpertLayer, pieces: &[Piece], routes: usize, rows: f64) -> Errand {
-    let experts = layer.experts().len() as f64;
-    let takes_expert = (routes as f64 / experts).min(1.0);
-    let visits_rank = 1.0 - (1.0 - takes_expert).powi(pieces.len() as i32);
-    let bytes: usize = pieces.iter().map(|piece| layer.bytes(piece)).sum();
-    let columns = |p: &Piece| p.columns.len() * layer.experts()[p.expert].linears().count();
-    let weights = pieces.iter().map(columns).sum::<usize>() * layer.hidden();
-    let sent = rows
-        * visits_rank
-        * Precision::of_step(layer, rows as usize).row_bytes(layer.hidden()) as f64;
-    Errand {
-        rank,
-        sent,
-        returned: sent,
-        bytes: bytes as f64 * (1.0 - (1.0 - takes_expert).powf(rows)),
-        operations: 2.0 * rows * takes_expert * weights as f64,
+impl<'a> Forecaster<'a> {
+    pub(super) fn new(
+        problem: &'a Problem,
+        layout: &'a Layout,
+        capacity: Option<Capacity>,
+        rooms: &[Room],
+    ) -> Self {
+        let (mut experts, mut gpu) = (
+            vec![0.0; rooms.len()],
+            Vec::from_iter(rooms.iter().map(|it| it.gpu as f64)),
+        );
+        for stage in &layout.stages {
+            let bytes = problem.unit_bytes(problem.feed_forwards(stage.layers.clone())) as f64;
+            stage
+                .holders()
+                .for_each(|(rank, share)| experts[rank] += share * bytes);
+            if !layout.is_central(problem.home.address) {
+                let backbone: u64 = problem.backbones[stage.layers.clone()]
+                    .iter()
+                    .map(Backbone::weight_bytes)
+                    .sum();
+                stage
+                    .members
+                    .iter()
+                    .for_each(|it| gpu[it.rank] -= stage.heads_of(it.rank) * backbone as f64);
+            }
+        }
+        let on_gpu = gpu
+            .iter()
+            .zip(experts)
+            .map(|(gpu, experts)| (gpu / f64::max(experts, 1.0)).clamp(0.0, 1.0));
+        Self {
+            problem,
+            layout,
+            capacity,
+            on_gpu: on_gpu.collect(),
+        }
+    }
+
+    /// The time of the request that plans are chosen for.
+    pub(super) fn request_seconds(&self) -> f64 {
+        self.prefill(PROMPT_TOKENS).seconds + ANSWER_TOKENS * self.decode(DECODING.context).seconds
+    }
+
+    fn decode(&self, context: usize) -> Forecast {
+        let Pass { total, busy, .. } = self.pass(BatchShape {
+            context,
+            ..DECODING
+        });
+        Forecast {
+            seconds: total,
+            busy,
+        }
+    }
+
+    fn prefill(&self, tokens: usize) -> Forecast {
+        let stages = &self.layout.stages;
+        let on_gpu = stages
+            .iter()
+            .all(|stage| self.problem.info(stage.leader()).gpu.is_some());
+        let rows = self
+            .capacity
+            .map_or(tokens, |it| {
+                it.pipelined_chunk(tokens, stages.len(), on_gpu)
+            })
+            .min(tokens);
+        let steps = tokens as f64 / rows as f64;
+        let pass = self.pass(BatchShape {
+            rows,
+            sequences: 1,
+            context: tokens / 2,
+        });
+        let pace = if stages.len() > 1 {
+            pass.slowest
+        } else {
+            pass.total
+        };
+        Forecast {
+            seconds: pass.total + (steps - 1.0) * pace,
+            busy: pass.busy.iter().map(|it| it * steps).collect(),
+        }
+    }
+
+    fn pass(&self, shape: BatchShape) -> Pass {
+        let problem = self.problem;
+        let mut pass = Pass {
+            total: 0.0,
+            slowest: 0.0,
+            busy: vec![0.0; self.on_gpu.len()],
+        };
+        let bytes = shape.rows as f64 * problem.row_bytes(self.precision(shape.rows));
+        let mut sender = problem.home.address;
+        for stage in &self.layout.stages {
+            let members = stage.members.iter().map(|member| member.rank);
+            let arrival = self.to_all(sender, members, bytes);
+            let seconds = self.stage(stage, shape, &mut pass.busy);
+            pass.total += arrival + seconds;
+            pass.slowest = pass.slowest.max(arrival).max(seconds);
+            sender = stage.leader();
+        }
+        pass.total += self.head(&mut pass.busy);
+        pass
+    }
+
+    fn precision(&self, rows: usize) -> Precision {
+        Precision::of_rows(Precision::is_exact(&self.problem.workload), rows)
+    }
+
+    /// The time until all `recipients` have `bytes` from `sender`, whose port sends them in turn.
+    fn to_all(
+        &self,
+        sender: Address,
+        recipients: impl Iterator<Item = Address>,
+        bytes: f64,
+    ) -> f64 {
+        let (mut queue, mut last) = (0.0, 0.0f64);
+        for recipient in recipients {
+            last = last.max(queue + self.problem.hop(sender, recipient, bytes));
+            queue += self.problem.sending(sender, recipient, bytes);
+        }
+        last
+    }
+
+    fn stage(&self, stage: &StageLayout, shape: BatchShape, busy: &mut [f64]) -> f64 {
+        let exchanges =
+            stage.members.len() > 1 || stage.holders().any(|(rank, _)| rank != stage.leader());
+        let halves = if exchanges && shape.rows >= HALVING_ROWS {
+            2
+        } else {
+            1
+        };
+        let shape = BatchShape {
+            rows: shape.rows / halves,
+            ..shape
+        };
+        let mut work = vec![0.0; busy.len()];
+        let all_reduce = self.all_reduce(stage, shape.rows);
+        let mut seconds = 0.0;
+        let mut travelling = 0.0;
+        for layer in &self.problem.backbones[stage.layers.clone()] {
+            seconds +=
+                self.mixers(stage, layer, shape, &mut work) + layer.mixers() as f64 * all_reduce;
+            travelling += layer.mixers() as f64 * all_reduce;
+        }
+        for block in self.problem.feed_forwards(stage.layers.clone()) {
+            let time = self.feed_forward(stage, block, shape.rows, exchanges, &mut work);
+            seconds += time.computing + time.travelling + all_reduce;
+            travelling += time.travelling + all_reduce;
+        }
+        busy.iter_mut()
+            .zip(&work)
+            .for_each(|(busy, work)| *busy += halves as f64 * work);
+        // One half is computed while the other travels, or is with the other ranks.
+        let busiest = work.into_iter().fold(travelling, f64::max);
+        let in_step = if stage.members.len() > 1 {
+            seconds - travelling
+        } else {
+            0.0
+        };
+        seconds.max(halves as f64 * busiest.max(in_step))
+    }
+
+    fn mixers(
+        &self,
+        stage: &StageLayout,
+        layer: &Backbone,
+        shape: BatchShape,
+        work: &mut [f64],
+    ) -> f64 {
+        let (demand, mut slowest) = (layer.demand(shape), 0.0f64);
+        for member in &stage.members {
+            let cost = self.problem.backbone_cost(member.rank);
+            let calls = if stage.members.len() > 1 {
+                layer.mixers() as f64
+            } else {
+                0.0
+            };
+            let seconds =
+                cost.time(demand * stage.heads_of(member.rank)) + (calls - 1.0) * cost.fixed;
+            work[member.rank] += seconds;
+            slowest = slowest.max(seconds);
+        }
+        slowest
+    }
+
+    fn feed_forward(
+        &self,
+        stage: &StageLayout,
+        block: usize,
+        rows: usize,
+        exchanges: bool,
+        work: &mut [f64],
+    ) -> Time {
+        let (layer, routes) = &self.problem.workload.layers()[block];
+        let (demand, leader) = (self.problem.expert_demand(block, rows), stage.leader());
+        let dealing = Dealing {
+            slices: slices_per_expert(layer, stage.experts.split),
+            routes: *routes,
+            rows,
+            holders: stage.holders().count(),
+        };
+        let (mut time, mut last, mut queue) = (Time::default(), 0.0f64, 0.0);
+        for (rank, share) in stage.holders() {
+            let mut seconds = self.expert_seconds(rank, demand * share);
+            if !exchanges && self.on_gpu[rank] == 1.0 {
+                // The block joins the decoder's own commands, and nobody waits for it.
+                seconds -= self.problem.backbone_cost(rank).fixed;
+            }
+            work[rank] += seconds;
+            seconds *= dealing.imbalance(share);
+            time.computing = time.computing.max(seconds);
+            if stage.heads_of(rank) == 0.0 {
+                let bytes = rows as f64
+                    * dealing.visits(share)
+                    * self.problem.row_bytes(self.precision(rows));
+                seconds += queue + 2.0 * self.problem.hop(leader, rank, bytes);
+                queue += self.problem.sending(leader, rank, bytes);
+            }
+            last = last.max(seconds);
+        }
+        Time {
+            travelling: last - time.computing,
+            ..time
+        }
+    }
+
+    fn expert_seconds(&self, rank: Address, demand: Demand) -> f64 {
+        let (speeds, on_gpu) = (self.problem.speeds(rank), self.on_gpu[rank]);
+        on_gpu * speeds.on_gpu.unwrap_or(speeds.in_ram).time(demand)
+            + (1.0 - on_gpu) * speeds.in_ram.time(demand)
+    }
+
+    fn all_reduce(&self, stage: &StageLayout, rows: usize) -> f64 {
+        let members = stage.members.iter().map(|member| member.rank);
+        let precision = Precision::of_all_reduce(Precision::is_exact(&self.problem.workload));
+        let bytes = rows as f64 * self.problem.row_bytes(precision);
+        let scatters = members.len() > 2 && rows >= SCATTER_ROWS;
+        let (rounds, bytes) = if scatters {
+            (2.0, bytes / members.len() as f64)
+        } else {
+            (1.0, bytes)
+        };
+        rounds
+            * members
+                .clone()
+                .map(|rank| self.to_all(rank, members.clone(), bytes))
+                .fold(0.0, f64::max)
+    }
+
+    /// From the last stage's end until the coordinator has one row of logits.
+    fn head(&self, busy: &mut [f64]) -> f64 {
+        let problem = self.problem;
+        let (Some(model), Some(last)) = (problem.workload.model(), self.layout.stages.last())
+        else {
+            return 0.0;
+        };
+        let (home, row) = (problem.home.address, problem.row_bytes(Precision::Full));
+        let operations = 2.0 * (model.hidden() * model.vocabulary()) as f64;
+        let demand = Demand {
+            bytes: problem.head_bytes() as f64,
+            operations,
+        };
+        let holders: Vec<_> = last
+            .experts
+            .head
+            .map_or_else(|| last.holders().collect(), |rank| vec![(rank, 1.0)]);
+        let is_with_stage = holders == [(last.leader(), 1.0)];
+        let (mut end, mut queue) = (0.0f64, 0.0);
+        for (rank, share) in holders {
+            let (seconds, logits) = (
+                self.expert_seconds(rank, demand * share),
+                4.0 * share * model.vocabulary() as f64,
+            );
+            busy[rank] += seconds;
+            let asking = if is_with_stage {
+                0.0
+            } else {
+                problem.hop(last.leader(), home, row) + problem.hop(home, rank, row)
+            };
+            end = end.max(asking + seconds + queue + problem.hop(rank, home, logits));
+            queue += problem.sending(home, rank, logits);
+        }
+        end
+    }
+}
+
+/// How a batch's routes fall on the holders of a block, when each expert is cut into `slices`.
+struct Dealing {
+    slices: f64,
+    routes: usize,
+    rows: usize,
+    holders: usize,
+}
+
+impl Dealing {
+    /// The part of the rows that have a route to a rank with this share.
+    fn visits(&self, share: f64) -> f64 {
+        1.0 - (1.0 - (share * self.slices).min(1.0)).powi(self.routes as i32)
+    }
+
+    /// The work of the unluckiest rank, as a multiple of its share. A rank has one slice more of
+    /// some experts than of others, and the routes choose among them at random.
+    fn imbalance(&self, share: f64) -> f64 {
+        let (slices, routes) = (share * self.slices, (self.routes * self.rows) as f64);
+        let deviation = (routes * slices.fract() * (1.0 - slices.fract())).sqrt();
+        // The expected largest of so many normal deviates that add up to zero.
+        let largest = ((2.0 * (self.holders as f64).ln()).sqrt() - 0.5).max(0.0);
+        1.0 + largest * deviation / (routes * slices)
+    }
+}
+
+fn slices_per_expert(layer: &ExpertLayer, cut: ExpertCut) -> f64 {
+    let expert = &layer.experts()[0];
+    match cut {
+        ExpertCut::Slices => expert
+            .width()
+            .div_ceil(expert.down.weight.format().block_values())
+            .max(1) as f64,
+        ExpertCut::WholeExperts => 1.0,
     }
 }

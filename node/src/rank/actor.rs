@@ -1,159 +1,185 @@
-//! The rank actor. It is the same inside the coordinator and behind a link.
+//! The rank actor, which computes partials and logits. It is the same wherever the rank is.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{ops::ControlFlow, sync::Arc, time::Duration};
 
-use kameo::{mailbox, prelude::*};
-use partita_engine::{LoadedHead, LoadedShard, Offload, ShardWeights};
-use tokio::time::Instant;
+use kameo::{error::Infallible, mailbox, prelude::*};
+use partita_engine::{Partial, Routes, Rows};
+use tracing::Instrument;
 
-use super::Rank;
+use super::{Notice, Notices, Rank, Shard, Shards, Timed};
 use crate::{
     Error, Result,
-    protocol::{Answer, HoldingId, Work, malformed},
+    limits::{MAILBOX_MESSAGES, SMALL_ROWS},
+    mesh::Port,
+    protocol::{self, Address, Epoch, Mail, Precision, Tag, Tensor, Work, malformed},
 };
 
-/// A cargo on a device.
-pub(crate) enum Held {
-    Parcel(LoadedShard),
-    Head(LoadedHead),
-}
-
-impl Rank {
-    /// Arithmetic on the rank's device, after all that it was given before.
-    pub(super) async fn compute<T: Send + 'static>(
-        &self,
-        rows: usize,
-        job: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        self.executor
-            .compute(rows, job)
-            .await
-            .map_err(|cause| match cause {
-                Error::Stopped => Error::Rank("its device has stopped working".into()),
-                cause => cause,
-            })
-    }
-}
-
-#[derive(Actor)]
 pub(crate) struct RankActor {
-    rank: Rank,
-    shard: HashMap<HoldingId, Arc<Held>>,
+    pub rank: Rank,
+    pub shards: Arc<Shards>,
+    pub port: Port,
+    pub notices: Notices,
 }
 
 impl RankActor {
-    pub(crate) fn start(rank: Rank) -> ActorRef<Self> {
-        Self::spawn_with_mailbox(
-            Self {
-                rank,
-                shard: HashMap::new(),
-            },
-            mailbox::unbounded(),
-        )
+    pub(crate) fn start(self) -> ActorRef<Self> {
+        Self::spawn_with_mailbox(self, mailbox::bounded(MAILBOX_MESSAGES))
     }
 
-    /// Moves `cargo` to the device outside the actor, which goes on computing, and hands it over.
-    pub(crate) async fn load(
-        actor: &ActorRef<Self>,
-        rank: &Rank,
-        id: HoldingId,
-        (cargo, spill): (ShardWeights, Offload),
-    ) -> Result<Arc<Held>> {
-        let placer = rank.placer.clone();
-        let load = move || match cargo {
-            ShardWeights::Experts(parcel) => Ok(Held::Parcel(placer.load_shard(&parcel, &spill)?)),
-            ShardWeights::Head(head) => Ok(Held::Head(placer.load_head(&head, &spill)?)),
+    /// Checks `work` against the shards that it names. `None` if one of them is gone.
+    fn check(&self, work: Work) -> Result<Option<Job>> {
+        let shards = work.shards().iter().map(|&id| self.shards.get(id));
+        let Some(shards) = shards.collect::<Result<Option<Vec<_>>>>()? else {
+            return Ok(None);
         };
-        let held = Arc::new(rank.executor.aside(load).await?);
-        actor
-            .tell(Hold(id, held.clone()))
-            .await
-            .map_err(|_| Error::Stopped)?;
-        Ok(held)
+        let precision = work.rows().precision();
+        let (rows, routes) = match work {
+            Work::Logits { rows, .. } => (rows.decode()?, None),
+            Work::Partial { rows, routes, .. } => (rows.decode()?, Some(routes.decode()?)),
+        };
+        let suits = |shard: &Shard| match shard {
+            Shard::Experts(_) => routes.is_some(),
+            Shard::Head(_) => routes.is_none(),
+            Shard::Fallback(_) => true,
+            Shard::Backbone(_) => false,
+        };
+        if shards.is_empty() || !shards.iter().all(suits) {
+            return Err(malformed("its shards do not suit its work"));
+        }
+        Ok(Some(Job {
+            shards,
+            rows,
+            routes,
+            precision,
+        }))
     }
 
-    fn log_holdings(&self) {
-        tracing::debug!("{} holds {} parts", self.rank.info.device, self.shard.len());
-    }
-
-    fn held(&self, id: &HoldingId) -> Result<Arc<Held>> {
-        let missing = || malformed(format!("it names holding {id}, which was never loaded"));
-        self.shard.get(id).cloned().ok_or_else(missing)
+    async fn answer(
+        &self,
+        Compute {
+            from,
+            epoch,
+            tag,
+            work,
+        }: Compute,
+    ) -> Result<()> {
+        let job = match self.check(work) {
+            Ok(Some(job)) => job,
+            Ok(None) => return Ok(()),
+            Err(cause) => return self.port.mesh.reject(from, cause),
+        };
+        let rows = job.rows.count();
+        self.port.mesh.flush().await;
+        let answer = if matches!(job.shards[0], Shard::Fallback(_)) {
+            let answer = self.rank.executor.aside(move || job.run()).await;
+            answer.map(|value| Timed {
+                value,
+                time: Duration::ZERO,
+            })
+        } else {
+            self.rank.compute(rows, move || job.run()).await
+        };
+        let Timed { value, time } = match answer {
+            Err(cause) if cause.is_bad_operand() => return self.port.mesh.reject(from, cause),
+            answer => answer?,
+        };
+        if rows <= SMALL_ROWS && from != self.port.address {
+            self.rank.executor.expect_packet();
+        }
+        self.port
+            .in_epoch(epoch)
+            .send(from, protocol::Message::Mail(tag, value.into_mail(time)))
     }
 }
 
-struct Hold(HoldingId, Arc<Held>);
+impl Actor for RankActor {
+    type Args = Self;
+    type Error = Infallible;
 
-impl Message<Hold> for RankActor {
-    type Reply = ();
+    async fn on_start(actor: Self, _: ActorRef<Self>) -> Result<Self, Infallible> {
+        Ok(actor)
+    }
 
-    async fn handle(&mut self, Hold(id, held): Hold, _: &mut Context<Self, ()>) {
-        self.shard.insert(id, held);
-        self.log_holdings();
+    async fn on_panic(
+        &mut self,
+        _: WeakActorRef<Self>,
+        panic: PanicError,
+    ) -> Result<ControlFlow<ActorStopReason>, Infallible> {
+        let _ = self
+            .notices
+            .try_send(Notice::ShardFailed(Error::Internal(panic.to_string())));
+        Ok(ControlFlow::Continue(()))
     }
 }
 
-pub(crate) struct Release(pub HoldingId);
-
-impl Message<Release> for RankActor {
-    type Reply = ();
-
-    async fn handle(&mut self, Release(id): Release, _: &mut Context<Self, ()>) {
-        self.shard.remove(&id);
-        self.log_holdings();
-    }
-}
-
-pub(crate) struct Compute(pub Work);
-
-/// An answer, and how long the rank took over it.
-pub(crate) struct Computed {
-    pub answer: Answer,
-    pub time: Duration,
+/// A request, which is answered with mail to the rank that it is `from`.
+pub(crate) struct Compute {
+    pub from: Address,
+    pub epoch: Epoch,
+    pub tag: Tag,
+    pub work: Work,
 }
 
 impl Message<Compute> for RankActor {
-    type Reply = Result<Computed>;
+    type Reply = ();
 
-    async fn handle(&mut self, work: Compute, _: &mut Context<Self, Self::Reply>) -> Self::Reply {
-        let Compute(work) = work;
-        let held: Vec<_> = match &work {
-            Work::Partial { parcels, .. } => parcels.iter().map(|id| self.held(id)).collect(),
-            Work::Logits { head, .. } => self.held(head).map(|head| vec![head]),
-        }?;
-        let start = Instant::now();
-        let answer = self
-            .rank
-            .compute(work.rows().count(), move || compute(&held, &work));
-        Ok(Computed {
-            answer: answer.await?,
-            time: start.elapsed(),
-        })
-    }
-}
-
-fn compute(held: &[Arc<Held>], work: &Work) -> Result<Answer> {
-    let mismatch = || malformed("its holdings do not suit its task");
-    match work {
-        Work::Logits { rows, .. } => match &*held[0] {
-            Held::Head(head) => Ok(Answer::Logits(head.logits(rows)?)),
-            Held::Parcel(_) => Err(mismatch()),
-        },
-        Work::Partial { rows, routes, .. } => {
-            let mut partials = held.iter().map(|held| match &**held {
-                Held::Parcel(parcel) => Ok(parcel.partial(rows, routes)?),
-                Held::Head(_) => Err(mismatch()),
-            });
-            let first = partials.next().ok_or_else(mismatch)??;
-            partials
-                .try_fold(first, |sum, next| Ok(sum.merge(&next?)?))
-                .map(Answer::Partial)
+    async fn handle(&mut self, request: Compute, _: &mut Context<Self, ()>) {
+        let span = tracing::debug_span!("exchange", from = request.from, tag = ?request.tag);
+        if let Err(cause) = self.answer(request).instrument(span).await {
+            let _ = self.notices.try_send(Notice::ShardFailed(cause));
         }
     }
 }
 
-impl<M> From<SendError<M, Error>> for Error {
-    fn from(error: SendError<M, Error>) -> Self {
-        error.err().unwrap_or(Self::Stopped)
+struct Job {
+    shards: Vec<Shard>,
+    rows: Arc<Rows>,
+    /// `None` for logits.
+    routes: Option<Arc<Routes>>,
+    precision: Precision,
+}
+
+enum Answer {
+    Partial(Partial, Precision),
+    Logits(Rows),
+}
+
+impl Job {
+    fn run(self) -> Result<Answer> {
+        let Self {
+            shards,
+            rows,
+            routes,
+            precision,
+        } = self;
+        let unsuited = || Error::Internal("a shard was given the wrong work".into());
+        let Some(routes) = routes else {
+            return match &shards[0] {
+                Shard::Head(head) => Ok(Answer::Logits(head.logits(&rows)?)),
+                Shard::Fallback(lost) => lost.logits(&rows).map(Answer::Logits),
+                _ => Err(unsuited()),
+            };
+        };
+        let partial = |shard: &Shard| match shard {
+            Shard::Experts(experts) => Ok(experts.partial(&rows, &routes)?),
+            Shard::Fallback(lost) => lost.partial(&rows, &routes),
+            _ => Err(unsuited()),
+        };
+        let mut sum = partial(&shards[0])?;
+        for shard in &shards[1..] {
+            sum = sum.merge(&partial(shard)?)?;
+        }
+        Ok(Answer::Partial(sum, precision))
+    }
+}
+
+impl Answer {
+    fn into_mail(self, time: Duration) -> Mail {
+        match self {
+            Self::Partial(partial, precision) => {
+                Mail::Partial(Tensor::new(partial, precision), time)
+            }
+            Self::Logits(logits) => Mail::Rows(Tensor::new(logits, Precision::Full), time),
+        }
     }
 }

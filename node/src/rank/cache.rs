@@ -1,4 +1,4 @@
-//! Weights kept on disk between runs: one file for each cargo, named by its hash.
+//! Weights kept on disk between runs: one file for each shard, named by its hash.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -36,7 +36,7 @@ pub(crate) struct Cache {
 }
 
 /// One job's use of a cache.
-pub(super) struct OpenCache {
+pub(crate) struct OpenCache {
     cache: Cache,
     /// Entries used since then stay. Otherwise a shard larger than the cache would push out its own
     /// beginning, and nothing would ever be found.
@@ -45,7 +45,7 @@ pub(super) struct OpenCache {
 }
 
 impl Cache {
-    pub(super) fn open(&self) -> OpenCache {
+    pub(crate) fn open(&self) -> OpenCache {
         OpenCache {
             cache: self.clone(),
             opened: SystemTime::now(),

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use futures::future::BoxFuture;
+use futures::{FutureExt, future::BoxFuture};
 use partita_engine::{Cost, Placer};
 use tokio::sync::oneshot;
 
@@ -18,6 +18,19 @@ pub(crate) trait Executor: Send + Sync {
 
     /// Reading, hashing or packing weights, beside the arithmetic.
     fn run_aside(&self, job: Job) -> BoxFuture<'static, ()>;
+
+    /// As [`Executor::run_aside`], for a job that reads weights. A simulation may fail it.
+    fn run_read(&self, job: Job) -> BoxFuture<'static, Result<()>> {
+        self.run_aside(job).map(Ok).boxed()
+    }
+
+    /// Whether the actors' thread carries other ranks' messages, and so must never be held up.
+    fn is_networked(&self) -> bool {
+        true
+    }
+
+    /// Whether this process has just stood still, which breaks links through no fault of a rank.
+    fn was_just_paused(&self) -> bool;
 
     /// Says that a packet is likely to come before a sleeping thread could wake.
     fn expect_packet(&self) {}
@@ -40,7 +53,7 @@ impl dyn Executor {
         rows: usize,
         job: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        with_result(job, |job| self.run(rows, job)).await
+        with_result(job, |job| self.run(rows, job).map(Ok)).await
     }
 
     /// [`Executor::run_aside`], with a result.
@@ -48,20 +61,28 @@ impl dyn Executor {
         &self,
         job: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        with_result(job, |job| self.run_aside(job)).await
+        with_result(job, |job| self.run_aside(job).map(Ok)).await
+    }
+
+    /// [`Executor::run_read`], with a result.
+    pub(crate) async fn read<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        with_result(job, |job| self.run_read(job)).await
     }
 }
 
-async fn with_result<T: Send + 'static>(
+async fn with_result<T: Send + 'static, Ran: Future<Output = Result<()>>>(
     job: impl FnOnce() -> Result<T> + Send + 'static,
-    run: impl FnOnce(Job) -> BoxFuture<'static, ()>,
+    run: impl FnOnce(Job) -> Ran,
 ) -> Result<T> {
     let (sender, result) = oneshot::channel();
     let span = tracing::Span::current();
     run(Box::new(move || {
         drop(sender.send(span.in_scope(|| catch_unwind(AssertUnwindSafe(job)))))
     }))
-    .await;
+    .await?;
     let result = result.await.map_err(|_| Error::Stopped)?;
     result.unwrap_or_else(|_| Err(Error::Internal("a computation panicked".into())))
 }

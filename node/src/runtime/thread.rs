@@ -1,13 +1,14 @@
-//! Threads and tasks of Partita's own.
+//! Threads, tasks and actors of Partita's own.
 
 use std::{cell::RefCell, sync::mpsc, time::Duration};
 
+use kameo::{Actor, actor::ActorRef};
 use tokio::task::JoinHandle;
 
 use crate::{Error, Result};
 
 /// How long a thread that has finished waits for those that it started. One may have hung.
-const CHILD_PATIENCE: Duration = Duration::from_secs(10);
+const CHILD_TIMEOUT: Duration = Duration::from_secs(10);
 
 thread_local! {
     /// Each thread that this one starts holds a clone until it has dropped all that it owns.
@@ -40,7 +41,7 @@ pub(crate) fn on_own_thread<Last>(
             // A download or a hung device must not keep the thread.
             runtime.shutdown_background();
             CHILDREN.set(None);
-            let _ = ended.recv_timeout(CHILD_PATIENCE);
+            let _ = ended.recv_timeout(CHILD_TIMEOUT);
             drop((last, parent));
         }
         Err(cause) => tracing::error!("cannot start a runtime: {cause}"),
@@ -55,16 +56,27 @@ impl Task {
     pub(crate) fn spawn(body: impl Future<Output = ()> + Send + 'static) -> Self {
         Self(tokio::spawn(body))
     }
-
-    /// Ends the task, and waits until all that it owned is dropped.
-    pub(crate) async fn stop(mut self) {
-        self.0.abort();
-        let _ = (&mut self.0).await;
-    }
 }
 
 impl Drop for Task {
     fn drop(&mut self) {
         self.0.abort();
+    }
+}
+
+/// An actor that is killed when this is dropped, even in the middle of a message.
+pub(crate) struct OwnedActor<A: Actor>(pub ActorRef<A>);
+
+impl<A: Actor> OwnedActor<A> {
+    /// Kills the actor, and waits until all that it owned is dropped.
+    pub(crate) async fn stop(self) {
+        self.0.kill();
+        self.0.wait_for_shutdown().await;
+    }
+}
+
+impl<A: Actor> Drop for OwnedActor<A> {
+    fn drop(&mut self) {
+        self.0.kill();
     }
 }

@@ -12,10 +12,10 @@ use std::{
 
 use futures::{FutureExt, future::BoxFuture};
 
-use super::{Executor, Job, spinner::Spinner, thread::spawn};
+use super::{Executor, Job, pauses::PauseWatch, spinner::Spinner, thread::spawn};
 use crate::{Result, limits::SMALL_ROWS};
 
-/// The longest that a job may keep the thread from its packets: far below any rank's patience.
+/// The longest that a job may keep the thread from its packets: far below any rank's timeout.
 const INLINE_LIMIT: Duration = Duration::from_millis(40);
 
 /// After a longer pause a device may be measuring itself, and so be slow to take a job.
@@ -26,6 +26,8 @@ pub(crate) struct Threads {
     compute_thread: Option<mpsc::Sender<Job>>,
     load: Arc<Load>,
     spinner: Option<Spinner>,
+    pauses: Option<PauseWatch>,
+    runtime: tokio::runtime::Handle,
 }
 
 struct Load {
@@ -54,6 +56,8 @@ impl Threads {
                 last_job: Instant::now().into(),
             }),
             spinner: (networked && spin).then(Spinner::start),
+            pauses: networked.then(PauseWatch::start),
+            runtime: tokio::runtime::Handle::current(),
         }))
     }
 }
@@ -102,7 +106,19 @@ impl Executor for Threads {
     }
 
     fn run_aside(&self, job: Job) -> BoxFuture<'static, ()> {
-        tokio::task::spawn_blocking(job).map(drop).boxed()
+        // Started from the rank's own thread, a new thread inherits that one's NUMA node.
+        let start = async { tokio::task::spawn_blocking(job).await };
+        self.runtime.spawn(start).map(drop).boxed()
+    }
+
+    fn is_networked(&self) -> bool {
+        self.compute_thread.is_some()
+    }
+
+    fn was_just_paused(&self) -> bool {
+        self.pauses
+            .as_ref()
+            .is_some_and(PauseWatch::was_just_paused)
     }
 
     fn expect_packet(&self) {

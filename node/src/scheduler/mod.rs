@@ -1,45 +1,74 @@
-//! Continuous batching: which tokens of which requests go into the next step.
+//! Continuous batching: which tokens of which requests go into the next batch.
+//!
+//! Several batches may be in flight. Every stage takes them in the order in which they were made, so
+//! a page that one gives up can go straight to a later one.
 
-mod capacity;
-mod goal;
 mod pages;
+mod request_kind;
+mod results;
 mod sequence;
+#[cfg(test)]
+mod tests;
 
-use std::collections::VecDeque;
+use std::{
+    collections::{HashMap, VecDeque},
+    ops::Range,
+};
 
-pub(crate) use capacity::{Capacity, Limits};
-pub(crate) use goal::{Answering, Goal, Sampled};
 use pages::Pages;
-use partita_engine::{Batch, Rows};
+use partita_engine::{Batch, PAGE_TOKENS, Rows};
+pub(crate) use request_kind::{Answering, RequestKind, Sampled};
+pub use results::{Constraint, FinishReason, Score, Token};
 pub(crate) use sequence::Sequence;
 
-use crate::{Error, Status, limits::MAX_LOGIT_ROWS};
+use crate::{Error, limits::MAX_LOGIT_ROWS, monitor::Counters, planner::Capacity};
 
 /// Prompt tokens per step while others are decoding, who wait for a whole step between tokens.
 const SHARED_CHUNK: usize = 128;
+
+/// What batches are cut for.
+#[derive(Clone, Copy)]
+pub(crate) struct Pipelining {
+    /// The stages that can work at the same time.
+    pub stages: usize,
+    pub on_gpus: bool,
+}
+
+/// One sequence's rows in a batch that is in flight.
+struct Sent {
+    /// The sequence's [`Sequence::admission`].
+    admission: u64,
+    rows: usize,
+    outputs: usize,
+}
 
 pub(crate) struct Scheduler {
     capacity: Capacity,
     waiting: VecDeque<Sequence>,
     /// Oldest first.
     running: Vec<Sequence>,
+    in_flight: VecDeque<Vec<Sent>>,
     pages: Pages,
+    admissions: u64,
     computed: u64,
     generated: u64,
-    pauses: u64,
+    preemptions: u64,
 }
 
 impl Scheduler {
     pub(crate) fn new(capacity: Capacity) -> Self {
-        let (waiting, running, pages) = (VecDeque::new(), Vec::new(), Pages::new(capacity.pages));
+        let (waiting, running, in_flight) = Default::default();
+        let pages = Pages::new(capacity.pages);
         Self {
             capacity,
             waiting,
             running,
+            in_flight,
             pages,
+            admissions: 0,
             computed: 0,
             generated: 0,
-            pauses: 0,
+            preemptions: 0,
         }
     }
 
@@ -53,129 +82,255 @@ impl Scheduler {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
-    /// The next step, if anyone still wants one. [`Scheduler::record`] must follow.
-    pub(crate) fn schedule(&mut self) -> Option<Batch> {
-        self.waiting
-            .retain(|sequence| !sequence.goal.is_abandoned());
-        for mut abandoned in self.running.extract_if(.., |s| s.goal.is_abandoned()) {
-            abandoned.vacate(&mut self.pages);
-        }
-        self.grow_or_pause();
-        self.admit();
-        self.divide_rows();
-        let scheduled = self
-            .running
+    /// Whether sampling runs a user's constraint, which may take any time.
+    pub(crate) fn is_guided(&self) -> bool {
+        self.running
             .iter()
-            .filter(|sequence| sequence.scheduled > 0);
-        let spans: Vec<_> = scheduled.map(Sequence::span).collect();
-        (!spans.is_empty()).then_some(Batch { spans })
+            .any(|sequence| sequence.kind.is_guided())
     }
 
-    /// When pages run out, the youngest sequence gives up its own and waits to be recomputed.
-    fn grow_or_pause(&mut self) {
+    /// The next batch, if there is work and room for one. Each must be given to
+    /// [`Scheduler::record`] in turn, unless it is rolled back.
+    pub(crate) fn schedule(&mut self, pipelining: Pipelining) -> Option<Batch> {
+        // One batch more than there are stages hides the time that rows spend on the links.
+        if self.in_flight.len() >= pipelining.stages + usize::from(pipelining.stages > 1) {
+            return None;
+        }
+        self.waiting
+            .retain(|sequence| !sequence.kind.is_abandoned());
+        for mut abandoned in self.running.extract_if(.., |it| it.kind.is_abandoned()) {
+            abandoned.vacate(&mut self.pages);
+        }
+        self.grow_or_preempt();
+        self.admit();
+        let (mut batch, mut sent) = (Batch::default(), Vec::new());
+        for (rows, sequence) in self
+            .divide_rows(pipelining)
+            .into_iter()
+            .zip(&mut self.running)
+        {
+            if rows > 0 {
+                let outputs = batch.spans.push_mut(sequence.send(rows)).outputs;
+                sent.push(Sent {
+                    admission: sequence.admission,
+                    rows,
+                    outputs,
+                });
+            }
+        }
+        (!sent.is_empty())
+            .then(|| self.in_flight.push_back(sent))
+            .map(|()| batch)
+    }
+
+    /// When pages run out, the youngest sequence gives up its own.
+    fn grow_or_preempt(&mut self) {
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
             if sequence.grow(&mut self.pages) {
                 index += 1;
-            } else if let Some(mut youngest) = self.running.pop() {
-                youngest.vacate(&mut self.pages);
-                youngest.hash_full_pages();
-                self.waiting.push_front(youngest);
-                self.pauses += 1;
+            } else {
+                self.preempt(self.running.len() - 1);
+                self.preemptions += 1;
             }
         }
     }
 
-    /// First come, first served, except that one who waits for a twin's prefix lets others pass.
+    /// Sends a running sequence back to wait. What is not cached by then will be recomputed.
+    fn preempt(&mut self, index: usize) {
+        let mut sequence = self.running.remove(index);
+        sequence.vacate(&mut self.pages);
+        sequence.hash_full_pages();
+        self.waiting.push_front(sequence);
+    }
+
+    /// First come, first served, except that groups share the places equally, and that one who
+    /// waits for a twin's prefix lets others pass.
     fn admit(&mut self) {
-        let mut index = 0;
-        while self.running.len() < self.capacity.sequences && index < self.waiting.len() {
-            let next = &mut self.waiting[index];
-            if self
-                .running
-                .iter()
-                .any(|other| next.should_follow(other, &self.pages))
-            {
-                index += 1;
-                continue;
-            }
-            // A page is left for each that runs, or this one would be paused at once.
-            if !next.start(&mut self.pages, self.running.len()) {
+        // The cache can shrink when a rank is lost.
+        let room = self.capacity.pages * PAGE_TOKENS;
+        while let Some(index) = self
+            .waiting
+            .iter()
+            .position(|sequence| sequence.length() > room)
+        {
+            let too_long = |it: Sequence| {
+                (
+                    Error::ContextExceeded {
+                        tokens: it.length(),
+                        room,
+                    },
+                    it.kind,
+                )
+            };
+            self.waiting
+                .remove(index)
+                .map(too_long)
+                .into_iter()
+                .for_each(|(cause, kind)| kind.end(Err(cause)));
+        }
+        loop {
+            let places = self.places_by_group();
+            let is_full = self.running.len() >= self.capacity.sequences;
+            let most = places.values().copied().max().unwrap_or(0);
+            if is_full && most < 2 {
                 return;
             }
-            let taken = |state: &u32| self.running.iter().any(|other| other.state == *state);
-            next.state = (0..).find(|state| !taken(state)).unwrap_or_default();
-            self.running.extend(self.waiting.remove(index));
-        }
-    }
-
-    /// Whoever decodes gets a row. Prompts share the chunk equally, so a long one stalls nobody.
-    fn divide_rows(&mut self) {
-        let (decoding, mut prompts): (Vec<_>, Vec<_>) = self
-            .running
-            .iter_mut()
-            .partition(|sequence| sequence.pending() == 1);
-        let mut rows = self.capacity.chunk.min(if decoding.is_empty() {
-            usize::MAX
-        } else {
-            SHARED_CHUNK
-        });
-        let mut logits = MAX_LOGIT_ROWS - decoding.len();
-        decoding
-            .into_iter()
-            .for_each(|sequence| sequence.scheduled = 1);
-        prompts.sort_by_key(|sequence| sequence.pending());
-        let count = prompts.len();
-        for (index, sequence) in prompts.into_iter().enumerate() {
-            let fair = sequence.pending().min(rows.div_ceil(count - index));
-            sequence.scheduled = fair - sequence.outputs(fair).saturating_sub(logits);
-            rows -= sequence.scheduled;
-            logits -= sequence.outputs(sequence.scheduled);
-        }
-    }
-
-    /// Hands each sequence its rows of the step's logits, and lets the finished ones go.
-    pub(crate) fn record(&mut self, mut logits: Rows) {
-        let width = logits.width();
-        let mut rows = logits.values_mut().chunks_mut(width);
-        for mut sequence in std::mem::take(&mut self.running) {
-            let outputs = sequence.outputs(sequence.scheduled);
-            self.computed += sequence.scheduled as u64;
-            self.generated += if matches!(sequence.goal, Goal::Answer(_)) {
-                outputs as u64
-            } else {
-                0
+            let places_of = |it: &Sequence| {
+                it.group
+                    .and_then(|group| places.get(&group))
+                    .copied()
+                    .unwrap_or(0)
             };
-            match sequence.record(rows.by_ref().take(outputs).collect(), &mut self.pages) {
-                Ok(false) => self.running.push(sequence),
-                outcome => {
-                    sequence.vacate(&mut self.pages);
-                    sequence.goal.end(outcome.map(drop));
-                }
+            let mut order = Vec::from_iter(0..self.waiting.len());
+            order.sort_by_key(|&index| places_of(&self.waiting[index]));
+            let follows = |it: &Sequence| {
+                self.running
+                    .iter()
+                    .any(|other| it.should_follow(other, &self.pages))
+            };
+            let Some(next) = order
+                .into_iter()
+                .find(|&index| !follows(&self.waiting[index]))
+            else {
+                return;
+            };
+            // A page is left for each that runs, or this one would be preempted at once.
+            if !is_full && self.waiting[next].start(&mut self.pages, self.running.len()) {
+                self.run(next);
+            } else if most > places_of(&self.waiting[next]) + 1 {
+                let victim = self.running.iter().rposition(|it| places_of(it) == most);
+                victim.into_iter().for_each(|index| self.preempt(index));
+                self.preemptions += 1;
+            } else {
+                return;
             }
         }
     }
 
-    /// Ends every request with `cause`.
+    fn places_by_group(&self) -> HashMap<u64, usize> {
+        let mut places = HashMap::new();
+        self.running
+            .iter()
+            .filter_map(|sequence| sequence.group)
+            .for_each(|group| *places.entry(group).or_default() += 1);
+        places
+    }
+
+    /// Lets a waiting sequence run, which has its pages already.
+    fn run(&mut self, index: usize) {
+        let Some(mut sequence) = self.waiting.remove(index) else {
+            return;
+        };
+        let is_taken = |state: &u32| self.running.iter().any(|other| other.state == *state);
+        sequence.state = (0..).find(|state| !is_taken(state)).unwrap_or_default();
+        self.admissions += 1;
+        sequence.admission = self.admissions;
+        self.running.push(sequence);
+    }
+
+    /// The rows of each running sequence in the next batch. Those that decode go in as many groups
+    /// as there are stages. Prompts share the chunk equally, so a long one stalls nobody.
+    fn divide_rows(&self, Pipelining { stages, on_gpus }: Pipelining) -> Vec<usize> {
+        let (running, mut rows) = (&self.running, vec![0; self.running.len()]);
+        let (decoding, mut prompts): (Vec<_>, Vec<_>) =
+            (0..running.len()).partition(|&index| running[index].is_decoding());
+        let ready = decoding
+            .iter()
+            .filter(|&&index| running[index].pending() == 1);
+        ready
+            .take(decoding.len().div_ceil(stages))
+            .for_each(|&index| rows[index] = 1);
+
+        let prompt_tokens = prompts
+            .iter()
+            .map(|&index| running[index].prompt_rows)
+            .sum();
+        let mut chunk = self
+            .capacity
+            .pipelined_chunk(prompt_tokens, stages, on_gpus);
+        if !decoding.is_empty() {
+            chunk = chunk.min(SHARED_CHUNK);
+        }
+        let mut logits = MAX_LOGIT_ROWS - rows.iter().sum::<usize>();
+        prompts.retain(|&index| running[index].pending() > 0);
+        prompts.sort_by_key(|&index| running[index].pending());
+        for (served, &index) in prompts.iter().enumerate() {
+            let sequence = &running[index];
+            let fair = sequence
+                .pending()
+                .min(chunk.div_ceil(prompts.len() - served));
+            rows[index] = fair - sequence.outputs(fair).saturating_sub(logits);
+            chunk -= rows[index];
+            logits -= sequence.outputs(rows[index]);
+        }
+        rows
+    }
+
+    /// Hands each sequence its rows of the oldest batch's logits, and lets the finished ones go.
+    /// Gives the numbers of the tokens that it has sampled, counted over all requests.
+    pub(crate) fn record(&mut self, mut logits: Rows) -> Range<u64> {
+        let (width, before) = (logits.width(), self.generated);
+        let mut rows = logits.values_mut().chunks_mut(width);
+        for sent in self.in_flight.pop_front().unwrap_or_default() {
+            let logits: Vec<_> = rows.by_ref().take(sent.outputs).collect();
+            self.computed += sent.rows as u64;
+            let Some(index) = self
+                .running
+                .iter()
+                .position(|it| it.admission == sent.admission)
+            else {
+                continue;
+            };
+            if matches!(self.running[index].kind, RequestKind::Answer(_)) {
+                self.generated += sent.outputs as u64;
+            }
+            let outcome = self.running[index].record(sent.rows, logits, &mut self.pages);
+            if !matches!(outcome, Ok(false)) {
+                let mut ended = self.running.remove(index);
+                ended.vacate(&mut self.pages);
+                ended.kind.end(outcome.map(drop));
+            }
+        }
+        before..self.generated
+    }
+
+    /// Forgets the batches in flight, which may have passed some layers. Writing keys and values
+    /// twice does no harm, but a recurrent state cannot go back and is computed afresh.
+    pub(crate) fn roll_back(&mut self) {
+        self.in_flight.clear();
+        for index in (0..self.running.len()).rev() {
+            if self.running[index].take_back() && !self.capacity.reuses_prefixes {
+                self.preempt(index);
+            }
+        }
+    }
+
+    /// Begins again on an empty cache. Nothing may be in flight.
+    pub(crate) fn lose_cache(&mut self, capacity: Capacity) {
+        (0..self.running.len())
+            .rev()
+            .for_each(|index| self.preempt(index));
+        (self.pages, self.capacity) = (Pages::new(capacity.pages), capacity);
+    }
+
+    /// Ends every request with `cause`. Nothing may be in flight.
     pub(crate) fn fail_all(&mut self, cause: &Error) {
         for mut sequence in self.running.drain(..).chain(self.waiting.drain(..)) {
             sequence.vacate(&mut self.pages);
-            sequence.goal.end(Err(cause.clone()));
+            sequence.kind.end(Err(cause.clone()));
         }
     }
 
-    /// Tokens sampled so far, over all requests.
-    pub(crate) fn generated(&self) -> u64 {
-        self.generated
-    }
-
-    pub(crate) fn report(&self, status: &mut Status) {
-        (status.waiting, status.running) = (self.waiting.len(), self.running.len());
-        (status.kv_pages_used, status.kv_pages) = (self.pages.used(), self.capacity.pages);
-        (status.computed_tokens, status.generated_tokens) = (self.computed, self.generated);
-        status.pauses = self.pauses;
+    pub(crate) fn counters(&self) -> Counters {
+        Counters {
+            waiting: self.waiting.len(),
+            running: self.running.len(),
+            preemptions: self.preemptions,
+            pages_used: self.pages.used(),
+            pages: self.capacity.pages,
+            computed_tokens: self.computed,
+            generated_tokens: self.generated,
+        }
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -17,6 +17,9 @@ fn next_token(history: &[u32]) -> u32 {
 struct Bench {
     scheduler: Scheduler,
     cache: Vec<[u32; PAGE_TOKENS]>,
+    stages: usize,
+    /// Those that the model has not run yet.
+    batches: VecDeque<Batch>,
 }
 
 impl Bench {
@@ -33,30 +36,59 @@ impl Bench {
         Self {
             scheduler: Scheduler::new(capacity),
             cache: vec![[0; PAGE_TOKENS]; pages],
+            stages: 1,
+            batches: VecDeque::new(),
         }
     }
 
     fn ask(&mut self, prompt: &[u32], tokens: usize) -> UnboundedReceiver<Result<Sampled>> {
+        self.ask_with(prompt, tokens, None, None)
+    }
+
+    fn ask_with(
+        &mut self,
+        prompt: &[u32],
+        tokens: usize,
+        group: Option<u64>,
+        constraint: Option<Box<dyn Constraint>>,
+    ) -> UnboundedReceiver<Result<Sampled>> {
         let (output, answer) = unbounded_channel();
         let answering = Answering {
             sampler: Sampler::new(&Sampling::greedy(), prompt, VOCABULARY).unwrap(),
-            constraint: None,
+            constraint,
             logprobs: None,
             stop_tokens: Vec::new(),
             max_length: prompt.len() + tokens,
             output,
         };
-        self.scheduler.add(Sequence::new(
-            prompt.to_vec(),
-            Goal::Answer(answering),
-            true,
-            None,
-        ));
+        let mut sequence = Sequence::new(prompt.to_vec(), RequestKind::Answer(answering));
+        sequence.group = group;
+        self.scheduler.add(sequence);
         answer
     }
 
+    fn fill_pipeline(&mut self) {
+        let pipelining = Pipelining {
+            stages: self.stages,
+            on_gpus: false,
+        };
+        self.batches
+            .extend(std::iter::from_fn(|| self.scheduler.schedule(pipelining)));
+    }
+
+    /// Drops the batches in flight, and perhaps the cache.
+    fn interrupt(&mut self, loses_cache: bool) {
+        self.batches.clear();
+        self.scheduler.roll_back();
+        if loses_cache {
+            self.cache.fill([0; PAGE_TOKENS]);
+            self.scheduler.lose_cache(self.scheduler.capacity);
+        }
+    }
+
     fn step(&mut self) {
-        let Some(batch) = self.scheduler.schedule() else {
+        self.fill_pipeline();
+        let Some(batch) = self.batches.pop_front() else {
             return;
         };
         let mut logits = Vec::new();
@@ -100,11 +132,12 @@ fn drain(mut answer: UnboundedReceiver<Result<Sampled>>) -> Vec<Sampled> {
 }
 
 #[test]
-fn answers_survive_sharing_pausing_and_cancelling() {
+fn answers_survive_sharing_preemption_cancelling_and_lost_stages() {
     let (mut pauses, mut cached) = (0, 0);
     for seed in 0..40 {
         let rng = &mut ChaCha8Rng::seed_from_u64(seed);
         let mut bench = Bench::new(rng.random_range(6..20), rng.random_range(1..200));
+        bench.stages = rng.random_range(1..5);
         let mut asked = Vec::new();
         for _ in 0..25 {
             let mut prompt = vec![rng.random_range(0..2); rng.random_range(0..100)];
@@ -112,12 +145,15 @@ fn answers_survive_sharing_pausing_and_cancelling() {
             let tokens = rng.random_range(1..70);
             asked.push((bench.ask(&prompt, tokens), prompt, tokens));
             (0..rng.random_range(0..9)).for_each(|_| bench.step());
+            if rng.random_bool(0.1) {
+                bench.interrupt(rng.random_bool(0.5));
+            }
             if rng.random_bool(0.2) {
                 asked.swap_remove(rng.random_range(0..asked.len()));
             }
         }
         bench.finish();
-        pauses += bench.scheduler.pauses;
+        pauses += bench.scheduler.preemptions;
         for (answer, mut history, tokens) in asked {
             let answer = drain(answer);
             assert_eq!(answer.len(), tokens, "seed {seed}");
@@ -151,4 +187,74 @@ fn a_long_prompt_does_not_stall_a_short_one() {
     let (long, short) = (bench.ask(&[1; 5000], 1), bench.ask(&[2; 20], 3));
     (0..3).for_each(|_| bench.step());
     assert_eq!((drain(long).len(), drain(short).len()), (0, 3));
+}
+
+#[test]
+fn every_stage_has_a_chunk_of_a_prompt_or_a_group_of_answers() {
+    let rows_in_flight = |bench: &mut Bench| {
+        bench.fill_pipeline();
+        Vec::from_iter(bench.batches.iter().map(Batch::rows))
+    };
+    let mut bench = Bench {
+        stages: 2,
+        ..Bench::new(200, 512)
+    };
+    let long = bench.ask(&[1; 2048], 1);
+    assert_eq!(rows_in_flight(&mut bench), [256; 3]);
+    bench.finish();
+    let short = [2, 3, 4, 5, 6, 7].map(|token| bench.ask(&[token; 5], 50));
+    (0..9).for_each(|_| bench.step());
+    assert_eq!(rows_in_flight(&mut bench), [3, 3]);
+    drop((long, short));
+}
+
+#[test]
+fn a_large_group_makes_room_for_a_newcomer() {
+    let mut bench = Bench::new(200, 512);
+    let group = Vec::from_iter((0..16).map(|token| bench.ask_with(&[token; 5], 40, Some(1), None)));
+    (0..3).for_each(|_| bench.step());
+    let newcomer = bench.ask(&[9; 9], 3);
+    (0..3).for_each(|_| bench.step());
+    assert_eq!(drain(newcomer).len(), 3);
+    bench.finish();
+    assert!(group.into_iter().all(|answer| drain(answer).len() == 40));
+}
+
+#[test]
+fn a_constraint_that_panics_fails_only_its_own_request() {
+    struct Broken;
+    impl Constraint for Broken {
+        fn mask(&mut self, _: &mut [f32]) -> Result<(), String> {
+            panic!("a user's bug")
+        }
+
+        fn accept(&mut self, _: u32) -> Result<(), String> {
+            Ok(())
+        }
+    }
+    let mut bench = Bench::new(20, 512);
+    let (mut culprit, bystander) = (
+        bench.ask_with(&[1], 5, None, Some(Box::new(Broken))),
+        bench.ask(&[2], 5),
+    );
+    bench.finish();
+    assert!(
+        matches!(culprit.try_recv(), Ok(Err(Error::Request(cause))) if cause.contains("panicked"))
+    );
+    assert_eq!(drain(bystander).len(), 5);
+}
+
+#[test]
+fn a_sequence_that_outgrows_a_shrunken_cache_is_refused() {
+    let mut bench = Bench::new(20, 512);
+    let mut answer = bench.ask(&[1; 5 * PAGE_TOKENS], 5);
+    bench.scheduler.lose_cache(Capacity {
+        pages: 4,
+        ..bench.scheduler.capacity
+    });
+    bench.finish();
+    assert!(matches!(
+        answer.try_recv(),
+        Ok(Err(Error::ContextExceeded { .. }))
+    ));
 }

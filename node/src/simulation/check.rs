@@ -7,13 +7,14 @@ use rand::RngExt;
 use tokio::time::sleep;
 
 use super::{
-    Cluster, Failure, Scenario,
-    host::{GLANCE, lock},
+    Cluster, Failure, Fault, Scenario,
+    host::GLANCE,
     scenario::Chance,
-    trouble::{Incident, Trouble},
+    schedule::{FaultSchedule, Incident},
 };
 use crate::{
-    Completion, Coordinator, Event, Health, RankState, Request, Sampling, Status, runtime::Task,
+    Completion, Coordinator, Event, Health, RankState, Request, Sampling, Status,
+    runtime::{Task, lock},
     testing::tiny_model,
 };
 
@@ -54,6 +55,7 @@ impl Scenario {
     /// - every answer is whole, and one rank gives its tokens the same log-probabilities;
     /// - a rank that is silenced in the middle of an answer is given up within 2 s;
     /// - no rank is given up without a reason;
+    /// - while the coordinator pauses or its reads fail, no request fails unless its health says so;
     /// - once the faults end, the cluster recovers, and every rank that holds weights computes.
     pub fn check(&self) -> Result<Report, Failure> {
         self.run(async |cluster| {
@@ -76,12 +78,17 @@ async fn check(cluster: &Cluster) -> Verdict<Report> {
         delay: Duration::from_millis(rng.random_range(0..1500)),
     };
     let questions: Vec<_> = (0..1 + scenario.seed % 3).map(question).collect();
-    let trouble = Trouble::draw(scenario, questions.iter().map(|q| q.tokens as u64).sum());
+    let faults = FaultSchedule::draw(scenario, questions.iter().map(|q| q.tokens as u64).sum());
 
     let early = |incident: &Incident| Task::spawn(incident.happen(cluster.clone()));
-    let mut incidents: Vec<_> = trouble.early.iter().map(early).collect();
+    let mut incidents: Vec<_> = faults.early.iter().map(early).collect();
     let coordinator = cluster.start(tiny_model()).await?;
-    incidents.extend(trouble.late.iter().map(|&incident| {
+    if faults.warms_up {
+        coordinator
+            .score_prompt(Request::new(Question::short(200).prompt()))
+            .await?;
+    }
+    incidents.extend(faults.late.iter().map(|&incident| {
         let (cluster, coordinator) = (cluster.clone(), coordinator.clone());
         Task::spawn(async move {
             incident.wait_for_tokens(&coordinator).await;
@@ -89,25 +96,25 @@ async fn check(cluster: &Cluster) -> Verdict<Report> {
         })
     }));
     let answers = try_join_all(questions.iter().map(|question| question.ask(&coordinator)));
-    let (answers, healing) = try_join(answers, strike(cluster, &coordinator, trouble.blow)).await?;
+    let (answers, healing) = try_join(answers, strike(cluster, &coordinator, faults.blow)).await?;
     drop((incidents, healing));
 
-    let before = recover(cluster, &coordinator).await?;
-    let last = Question {
-        length: 40,
-        tokens: 2,
-        delay: Duration::ZERO,
-    };
+    let mut before = recover(cluster, &coordinator).await?;
+    if let Some(rank) =
+        (0..scenario.ranks.len()).find(|&rank| !faults.harms(rank) && losses(cluster, rank) > 0)
+    {
+        return Err(format!("rank {rank} was given up for no reason").into());
+    }
+    if scenario.rng(Chance::Storm).random_bool(0.25) {
+        storm(cluster, &coordinator).await?;
+        before = recover(cluster, &coordinator).await?;
+    }
+    let last = Question::short(40);
     let last_answer = last.ask(&coordinator).await?;
     // Only a score takes every row through the last layer, and so to a rank with one expert of it.
     coordinator.score(last.prompt()).await?;
     let status = coordinator.status();
     check_work(scenario, &before, &status)?;
-    if let Some(rank) =
-        (0..scenario.ranks.len()).find(|&rank| !trouble.harms(rank) && losses(cluster, rank) > 0)
-    {
-        return Err(format!("rank {rank} was given up for no reason").into());
-    }
     coordinator.shutdown().await;
 
     let (story, fingerprint) = (lock(&cluster.0.story).clone(), &cluster.0.wire.fingerprint);
@@ -136,6 +143,14 @@ struct Question {
 }
 
 impl Question {
+    fn short(length: u32) -> Self {
+        Self {
+            length,
+            tokens: 2,
+            delay: Duration::ZERO,
+        }
+    }
+
     fn prompt(&self) -> Vec<u32> {
         (0..self.length)
             .map(|position| (position * 37 + 11) % 256)
@@ -192,7 +207,7 @@ async fn strike(cluster: &Cluster, coordinator: &Coordinator, blow: Incident) ->
     let has_share = cluster.scenario().ranks[rank]
         .share
         .is_some_and(|share| share > 0.0);
-    if has_share && (victim.shard_bytes == 0 || victim.exchanges == 0) {
+    if has_share && (victim.shard_bytes + victim.backbone_bytes == 0 || victim.exchanges == 0) {
         return Err(format!("rank {rank} has a share, but no work: {victim:?}").into());
     }
     cluster.inject(rank, blow.fault);
@@ -204,6 +219,43 @@ async fn strike(cluster: &Cluster, coordinator: &Coordinator, blow: Incident) ->
         sleep(blow.duration / 4).await;
         cluster.heal(rank);
     }))
+}
+
+/// Troubles the coordinator itself. Requests may fail meanwhile, but not while it claims to answer.
+async fn storm(cluster: &Cluster, coordinator: &Coordinator) -> Verdict<()> {
+    let pauses = 1 + cluster.scenario().seed % 5;
+    let weather = async {
+        for _ in 0..pauses {
+            cluster.pause_coordinator(Duration::from_secs(3)).await;
+            sleep(Duration::from_secs(2)).await;
+        }
+        cluster.fail_reads(true);
+        cluster.inject(1, Fault::Crash);
+        sleep(NOTICED_WITHIN).await;
+        cluster.heal(1);
+        sleep(NOTICED_WITHIN).await;
+        cluster.fail_reads(false);
+    };
+    let asking = async {
+        loop {
+            let failure = Question::short(5)
+                .ask(coordinator)
+                .await
+                .err()
+                .map(|cause| cause.to_string());
+            if let Some(cause) =
+                failure.filter(|_| coordinator.status().health != Health::Unavailable)
+            {
+                return format!("it claims to answer, but a request failed: {cause}");
+            }
+            sleep(Duration::from_millis(700)).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = weather => Ok(()),
+        lie = asking => Err(lie.into()),
+    }
 }
 
 /// Heals every rank, and waits until each is back or left out and the weights are at rest.

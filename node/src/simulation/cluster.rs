@@ -1,9 +1,8 @@
 //! What a script can do to a simulated cluster.
 
-use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
-use partita_transport::Endpoint;
 use tokio::sync::{
     broadcast::{Receiver, error::RecvError},
     watch,
@@ -11,15 +10,17 @@ use tokio::sync::{
 
 use super::{
     Scenario,
-    host::{Condition, lock},
-    world::{World, host_name, port},
+    host::Condition,
+    world::{World, socket_address},
 };
 use crate::{
     Builder, Coordinator, Error, Event, Result,
-    coordinator::{Connection, Connector, Lodging, Monitor, Running, Seat, Setup},
-    limits::DEFAULT_PATIENCE,
-    protocol::version,
-    scheduler::Capacity,
+    coordinator::{Launch, Options},
+    group::{Planning, Slot},
+    limits::DEFAULT_TIMEOUT,
+    planner::Preferences,
+    rank::{Admission, Connector, Joined},
+    runtime::lock,
 };
 
 /// What can befall a rank. It lasts until [`Cluster::heal`], unless it says otherwise.
@@ -44,6 +45,8 @@ pub enum Fault {
     Busy(Duration),
     /// Every entry that is now in its cache is spoilt.
     DamagedDisk,
+    /// It reaches the coordinator, but no other rank.
+    NoPeers,
 }
 
 /// The machines of a [`Scenario`] that is running. Its ranks are listening from the start.
@@ -76,36 +79,42 @@ impl Cluster {
         } = &*self.0;
         let none = || Error::Settings("a cluster has at least one rank".into());
         let home = coordinator.boot("0", scenario.ranks.first().ok_or_else(none)?, device);
-        let seat = |rank: usize| Seat {
+        let slot = |rank: usize| Slot {
             name: rank.to_string(),
             share: scenario.ranks[rank].share,
             memory: None,
-            patience: DEFAULT_PATIENCE,
-            connector: (rank > 0 || !own_rank).then(|| Arc::new(Dial(self.0.clone(), rank)) as _),
+            timeout: DEFAULT_TIMEOUT,
+            speed: None,
+            connector: (rank > 0 || !own_rank).then(|| Arc::new(Listening(self.0.clone())) as _),
         };
-        let seats: Vec<_> = (0..ranks).map(seat).collect();
         let loaded = builder.open()?;
-        let workload = loaded.workload.clone();
-        // A machine's memory bounds its shard alone.
-        let lodge = |model| {
-            Capacity::new(model, builder.limits, u64::MAX, 0).map(|it| Lodging::in_ram(model, it))
-        };
-        let lodging = workload.model().map(|model| lodge(model)).transpose()?;
-        let setup = Arc::new(Setup {
-            monitor: Monitor::new(seats.iter().map(|seat| seat.name.clone()), builder.progress),
-            lodging,
-            habits: Default::default(),
-            always_measure: false,
-            plans: None,
-            faults: builder.faults,
-            workload,
-            seats,
+        let launch = Launch::new(
+            loaded.workload.clone(),
             home,
-        });
-        tokio::spawn(record(self.0.clone(), setup.monitor.subscribe()));
-        let running = Running::start(setup.clone()).await?;
+            (0..ranks).map(slot).collect(),
+            builder.progress,
+        );
+        tokio::spawn(record(self.0.clone(), launch.home.monitor.subscribe()));
+        let preferences = Preferences {
+            split: builder.split.unwrap_or(scenario.split),
+            stages: builder
+                .stages
+                .or(scenario.stages.map(|stages| stages.min(ranks))),
+            limits: builder.limits,
+        };
+        let planning = Planning {
+            preferences,
+            ..Planning::default()
+        };
+        let options = Options {
+            planning,
+            waits_for_ranks: builder.waits_for_ranks,
+            faults: builder.faults,
+            ..Options::default()
+        };
+        let running = launch.start(options).await?;
         let (stop, mut stopping) = watch::channel(false);
-        let handle = Coordinator::new(&setup, &running, loaded, builder.queue, stop);
+        let handle = Coordinator::new(&running, loaded, builder.queue, stop);
         tokio::spawn(async move {
             drop(stopping.wait_for(|stop| *stop).await);
             running.stop().await;
@@ -128,7 +137,7 @@ impl Cluster {
             Fault::BrokenDevice => condition.broken = true,
             Fault::Busy(time) => condition.backlog += time,
             Fault::DamagedDisk => host.disk.damage(),
-            Fault::Crash | Fault::Partition | Fault::Mute | Fault::Deaf => {}
+            Fault::Crash | Fault::Partition | Fault::Mute | Fault::Deaf | Fault::NoPeers => {}
         }
     }
 
@@ -140,6 +149,23 @@ impl Cluster {
         self.change(rank, None);
         self.0.tell(format_args!("rank {rank} is healed"));
         *lock(&self.0.hosts[rank].condition) = Condition::default();
+    }
+
+    /// Stops the coordinator's network and devices for a while, as a laptop's lid does.
+    pub async fn pause_coordinator(&self, time: Duration) {
+        self.0
+            .tell(format_args!("the coordinator pauses for {time:?}"));
+        lock(&self.0.coordinator.condition).frozen = true;
+        tokio::time::sleep(time).await;
+        let mut condition = lock(&self.0.coordinator.condition);
+        (condition.frozen, condition.woke) = (false, Some(self.now()));
+    }
+
+    /// Sets whether the coordinator's reads fail when it loads or sends weights.
+    pub fn fail_reads(&self, fail: bool) {
+        self.0
+            .tell(format_args!("reads {}", if fail { "fail" } else { "work" }));
+        lock(&self.0.coordinator.condition).fails_reads = fail;
     }
 
     fn change(&self, rank: usize, change: Option<Fault>) {
@@ -184,20 +210,22 @@ async fn record(world: Arc<World>, mut events: Receiver<Event>) {
     }
 }
 
-/// Reaches the listening rank with this index.
-struct Dial(Arc<World>, usize);
+/// Reaches a listening rank.
+struct Listening(Arc<World>);
 
-impl Connector for Dial {
-    fn connect(&self, patience: Duration) -> BoxFuture<'_, Result<Connection>> {
-        let Self(world, rank) = self;
+impl Connector for Listening {
+    fn connect<'a>(&'a self, admission: &'a Admission) -> BoxFuture<'a, Result<Joined>> {
         Box::pin(async move {
-            let socket = world.wire.bind(&world.coordinator, 0).await;
-            let socket = socket.map_err(|cause| Error::Internal(cause.to_string()))?;
-            let address = SocketAddr::new(turmoil::lookup(host_name(*rank)), port(*rank));
-            let endpoint = Endpoint::client(socket, &world.keys, version())?;
-            let link = endpoint.connect(address, patience).await?;
-            Ok(Connection {
-                link,
+            let link = self
+                .0
+                .dial(
+                    &self.0.coordinator,
+                    socket_address(admission.address),
+                    admission.timeout,
+                )
+                .await?;
+            Ok(Joined {
+                handle: admission.greet(link, None).await?,
                 ended: std::future::pending().boxed(),
             })
         })

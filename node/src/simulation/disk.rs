@@ -4,8 +4,7 @@ use std::{collections::HashMap, sync::Mutex};
 
 use bytes::Bytes;
 
-use super::host::lock;
-use crate::{protocol::ShardKey, rank::Disk};
+use crate::{protocol::ShardKey, rank::Disk, runtime::lock};
 
 #[derive(Default)]
 pub(super) struct MemoryDisk(Mutex<HashMap<ShardKey, Vec<u8>>>);

@@ -1,22 +1,21 @@
 //! One simulated machine: what ails it, and what outlasts a crash.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use partita_engine::{Device, Placer};
 
 use super::{Machine, disk::MemoryDisk, processor::Processor};
-use crate::{protocol::RankInfo, rank::Rank};
+use crate::{
+    protocol::RankInfo,
+    rank::{Rank, describe},
+    runtime::lock,
+};
 
 /// How often whatever waits on a machine's condition looks at it again.
 pub(super) const GLANCE: Duration = Duration::from_millis(50);
-
-/// A run has one thread; its locks are only there because the actors' traits ask for `Sync`.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 #[derive(Default)]
 pub(super) struct Host {
@@ -29,6 +28,9 @@ pub(super) struct Condition {
     pub frozen: bool,
     pub hung: bool,
     pub broken: bool,
+    pub fails_reads: bool,
+    /// When it last woke from a pause.
+    pub woke: Option<Duration>,
     /// Added to its next computation.
     pub backlog: Duration,
 }
@@ -46,22 +48,21 @@ impl Host {
 
     /// A rank as it is when its process has just started.
     pub(super) fn boot(self: &Arc<Self>, name: &str, machine: &Machine, device: &Device) -> Rank {
-        let info = RankInfo {
-            release: crate::protocol::version().release,
+        let mut info = RankInfo {
             device: format!("simulated machine {name}"),
             operations: machine.operations.clone(),
             memory: machine.memory,
-            memory_pool: None,
-            gpu: None,
-            caches: false,
-            socket_buffer: None,
+            ..describe(device)
         };
+        info.mixers.retain(|mixer| !machine.lacks.contains(mixer));
+        info.formats
+            .retain(|format| !machine.lacks.contains(format));
+        info.max_rows = machine.max_rows.unwrap_or(info.max_rows);
         let executor = Arc::new(Processor::new(self.clone(), machine.compute_time));
-        Rank {
-            placer: Placer::new(device.clone(), Default::default()),
+        Rank::new(
+            Placer::new(device.clone(), Default::default()),
             executor,
-            disk: None,
             info,
-        }
+        )
     }
 }

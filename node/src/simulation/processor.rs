@@ -12,8 +12,11 @@ use futures::{FutureExt, future::BoxFuture};
 use partita_engine::{Cost, Placer};
 use tokio::{sync::Mutex, time::sleep};
 
-use super::host::{GLANCE, Host, lock};
-use crate::runtime::{Executor, Job};
+use super::host::{GLANCE, Host};
+use crate::{
+    Error, Result,
+    runtime::{AFTERMATH, Executor, Job, lock},
+};
 
 /// Reading the weights once takes as long as the arithmetic of this many rows.
 const ROWS_PER_READ: u32 = 50;
@@ -80,6 +83,23 @@ impl Executor for Processor {
             host.thawed().await;
             job();
         })
+    }
+
+    fn run_read(&self, job: Job) -> BoxFuture<'static, Result<()>> {
+        if lock(&self.host.condition).fails_reads {
+            return sleep(ASIDE_TIME)
+                .map(|()| Err(Error::Internal("a simulated read has failed".into())))
+                .boxed();
+        }
+        self.run_aside(job).map(Ok).boxed()
+    }
+
+    fn was_just_paused(&self) -> bool {
+        let condition = lock(&self.host.condition);
+        condition.frozen
+            || condition
+                .woke
+                .is_some_and(|woke| turmoil::elapsed() < woke + AFTERMATH)
     }
 
     fn progress(&self, _: &Placer) -> u64 {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
-use crate::GroupedOperationRequirement;
+use crate::{GroupedOperationRequirement, Split};
 
 /// Some machines, the network between them, and the seed of all that is left to chance.
 #[derive(Clone, Debug)]
@@ -16,7 +16,11 @@ pub struct Scenario {
     pub ranks: Vec<Machine>,
     /// Whether rank 0 lives inside the coordinator, as it does by default. No fault reaches it there.
     pub own_rank: bool,
-    /// What lies between the coordinator and the other ranks.
+    /// How each stage is divided, unless the builder is told. By default by experts.
+    pub split: Split,
+    /// The number of stages, unless the builder is told.
+    pub stages: Option<usize>,
+    /// What lies between the machines.
     pub network: Network,
     /// A run that takes longer on the simulated clock has hung. By default ten minutes.
     pub time_limit: Duration,
@@ -34,6 +38,10 @@ pub struct Machine {
     pub compute_time: Duration,
     /// What it can compute. By default everything.
     pub operations: Vec<GroupedOperationRequirement>,
+    /// The mixers and weight formats that it has no kernels for, such as `attention` or `Q4_K`.
+    pub lacks: Vec<String>,
+    /// The most rows that it takes in a step, if that is less than usual.
+    pub max_rows: Option<usize>,
 }
 
 /// How packets travel. Unequal delays reorder them.
@@ -74,6 +82,7 @@ pub(super) enum Chance {
     Packets,
     Faults,
     Requests,
+    Storm,
 }
 
 impl Scenario {
@@ -84,6 +93,8 @@ impl Scenario {
             memory: 1 << 40,
             compute_time: Duration::from_millis(10),
             operations: GroupedOperationRequirement::ALL.to_vec(),
+            lacks: Vec::new(),
+            max_rows: None,
         };
         let network = Network {
             delay: Duration::from_millis(1),
@@ -96,12 +107,14 @@ impl Scenario {
             seed: 0,
             ranks: vec![machine; ranks],
             own_rank: true,
+            split: Split::Experts,
+            stages: None,
             network,
             time_limit,
         }
     }
 
-    /// Two to five unequal machines, on a network between perfect and poor.
+    /// Two to five unequal machines under any split, on a network between perfect and poor.
     pub fn from_seed(seed: u64) -> Self {
         let mut scenario = Self {
             seed,
@@ -118,6 +131,9 @@ impl Scenario {
         scenario.network.delay = Duration::from_millis(rng.random_range(0..10));
         scenario.network.jitter = Duration::from_millis(rng.random_range(0..40));
         scenario.network.loss = [0.0, 0.005, 0.02, 0.05][rng.random_range(0..4)];
+        scenario.split =
+            [Split::Auto, Split::Layers, Split::Experts, Split::Tensor][rng.random_range(0..4)];
+        scenario.stages = rng.random_bool(0.3).then_some(2);
         scenario
     }
 

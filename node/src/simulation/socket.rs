@@ -23,11 +23,8 @@ use tokio::{
 };
 use turmoil::net::UdpSocket;
 
-use super::{
-    Network,
-    host::{Host, lock},
-};
-use crate::runtime::Task;
+use super::{Network, host::Host};
+use crate::runtime::{Task, lock};
 
 /// The clock's timers are no finer than this.
 const TIMER_GRAIN: Duration = Duration::from_millis(1);
@@ -60,7 +57,25 @@ impl Wire {
     }
 }
 
-type Datagram = (Vec<u8>, SocketAddr);
+pub(super) type Datagram = (Vec<u8>, SocketAddr);
+
+/// Gives quinn a datagram that has arrived.
+pub(super) fn hand_over(
+    arrival: Option<Datagram>,
+    buffers: &mut [IoSliceMut<'_>],
+    facts: &mut [RecvMeta],
+) -> io::Result<usize> {
+    let (bytes, addr) = arrival.ok_or(io::ErrorKind::NotConnected)?;
+    let len = bytes.len();
+    buffers[0][..len].copy_from_slice(&bytes);
+    facts[0] = RecvMeta {
+        addr,
+        len,
+        stride: len,
+        ..RecvMeta::default()
+    };
+    Ok(1)
+}
 
 async fn receive(
     udp: Arc<UdpSocket>,
@@ -120,17 +135,11 @@ impl AsyncUdpSocket for SimulatedSocket {
         buffers: &mut [IoSliceMut<'_>],
         facts: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        let arrival = ready!(lock(&self.inbox).poll_recv(context));
-        let (bytes, addr) = arrival.ok_or(io::ErrorKind::NotConnected)?;
-        let len = bytes.len();
-        buffers[0][..len].copy_from_slice(&bytes);
-        facts[0] = RecvMeta {
-            addr,
-            len,
-            stride: len,
-            ..RecvMeta::default()
-        };
-        Poll::Ready(Ok(1))
+        Poll::Ready(hand_over(
+            ready!(lock(&self.inbox).poll_recv(context)),
+            buffers,
+            facts,
+        ))
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
@@ -149,7 +158,7 @@ impl fmt::Debug for SimulatedSocket {
 }
 
 #[derive(Debug)]
-struct AlwaysWritable;
+pub(super) struct AlwaysWritable;
 
 impl UdpPoller for AlwaysWritable {
     fn poll_writable(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {

@@ -3,21 +3,24 @@
 use std::{
     cell::Cell,
     error::Error,
+    net::SocketAddr,
     rc::Rc,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
+use futures::future::BoxFuture;
 use partita_engine::{CpuOptions, Device};
-use partita_transport::{Endpoint, Keys};
+use partita_transport::{Endpoint, Keys, Link};
 
-use super::{
-    Cluster, Failure, Fault, Scenario,
-    host::{Host, lock},
-    scenario::Chance,
-    socket::Wire,
+use super::{Cluster, Failure, Fault, Scenario, host::Host, scenario::Chance, socket::Wire};
+use crate::{
+    Error as PartitaError, Event,
+    protocol::version,
+    rank::Rank,
+    runtime::lock,
+    worker::{self, Dial, serve},
 };
-use crate::{Event, protocol::version, rank::serve};
 
 /// Packets are delivered this often. A finer clock makes every run slower.
 const TICK: Duration = Duration::from_millis(5);
@@ -27,13 +30,17 @@ const SOCKET_PACKETS: usize = 1024;
 
 const COORDINATOR: &str = "coordinator";
 
-pub(super) fn host_name(rank: usize) -> String {
+fn host_name(rank: usize) -> String {
     format!("rank-{rank}")
 }
 
 /// Each rank has a port of its own, so that ports alone tell packets' destinations apart.
-pub(super) fn port(rank: usize) -> u16 {
+fn port(rank: usize) -> u16 {
     7000 + rank as u16
+}
+
+pub(super) fn socket_address(rank: usize) -> SocketAddr {
+    SocketAddr::new(turmoil::lookup(host_name(rank)), port(rank))
 }
 
 /// What the script, the ranks and the loop that steps them share.
@@ -93,15 +100,42 @@ impl World {
     /// A listening rank, from its start to its crash.
     async fn listen(self: Arc<Self>, index: usize) -> turmoil::Result {
         let host = &self.hosts[index];
-        let rank = host.boot(
+        let mut rank = host.boot(
             &index.to_string(),
             &self.scenario.ranks[index],
             &self.device,
         );
         let socket = self.wire.bind(host, port(index)).await?;
         let endpoint = Endpoint::server(socket, &self.keys, version())?;
-        serve(&endpoint, &rank.with_disk(host.disk.clone())).await;
+        rank.info.socket = Some(socket_address(index));
+        let (rank, host) = (rank.with_disk(host.disk.clone()), host.clone());
+        serve(
+            &endpoint,
+            Station {
+                world: self.clone(),
+                host,
+                rank,
+            },
+        )
+        .await;
         Ok(())
+    }
+
+    /// Makes a link from `host`, which must be the turmoil host that is running.
+    pub(super) async fn dial(
+        &self,
+        host: &Arc<Host>,
+        peer: SocketAddr,
+        timeout: Duration,
+    ) -> crate::Result<Link> {
+        let socket = self
+            .wire
+            .bind(host, 0)
+            .await
+            .map_err(|cause| PartitaError::Internal(cause.to_string()))?;
+        Ok(Endpoint::client(socket, &self.keys, version())?
+            .connect(peer, timeout)
+            .await?)
     }
 
     fn play(self: &Arc<Self>, script: impl Future<Output = ()> + 'static) -> turmoil::Result {
@@ -133,26 +167,54 @@ impl World {
                 return Err(format!("it has hung: {time_limit:?} have passed").into());
             }
             for (rank, change) in std::mem::take(&mut *lock(&self.pending)) {
-                apply(&mut simulation, &host_name(rank), change);
+                let is_peer = |&other: &usize| other != rank && self.scenario.is_remote(other);
+                let peers: Vec<_> = (0..ranks.len()).filter(is_peer).map(host_name).collect();
+                apply(&mut simulation, &host_name(rank), &peers, change);
             }
         }
         Ok(())
     }
 }
 
-fn apply(simulation: &mut turmoil::Sim, host: &str, change: Option<Fault>) {
+/// A listening rank.
+struct Station {
+    world: Arc<World>,
+    host: Arc<Host>,
+    rank: Rank,
+}
+
+impl worker::Host for Station {
+    fn arrive(&self) -> Rank {
+        self.rank.clone()
+    }
+}
+
+impl Dial for Station {
+    fn dial(
+        &self,
+        peer: SocketAddr,
+        _: Option<Keys>,
+        timeout: Duration,
+    ) -> BoxFuture<'_, crate::Result<Link>> {
+        Box::pin(self.world.dial(&self.host, peer, timeout))
+    }
+}
+
+fn apply(simulation: &mut turmoil::Sim, host: &str, peers: &[String], change: Option<Fault>) {
+    for other in peers.iter().map(String::as_str).chain([COORDINATOR]) {
+        match change {
+            Some(Fault::NoPeers) if other == COORDINATOR => {}
+            Some(Fault::Partition | Fault::NoPeers) => simulation.partition(other, host),
+            Some(Fault::Mute) => simulation.partition_oneway(host, other),
+            Some(Fault::Deaf) => simulation.partition_oneway(other, host),
+            Some(_) => {}
+            None => simulation.repair(other, host),
+        }
+    }
     match change {
         Some(Fault::Crash) => simulation.crash(host),
-        Some(Fault::Partition) => simulation.partition(COORDINATOR, host),
-        Some(Fault::Mute) => simulation.partition_oneway(host, COORDINATOR),
-        Some(Fault::Deaf) => simulation.partition_oneway(COORDINATOR, host),
-        Some(_) => {}
-        None => {
-            simulation.repair(COORDINATOR, host);
-            if !simulation.is_host_running(host) {
-                simulation.bounce(host);
-            }
-        }
+        None if !simulation.is_host_running(host) => simulation.bounce(host),
+        _ => {}
     }
 }
 

@@ -78,10 +78,7 @@ impl Builder {
     /// `after_tokens` tokens. It comes back as any lost rank does, unless it is the coordinator's
     /// own. Call this again for more faults.
     pub fn lose_rank(mut self, rank: usize, after_tokens: u64) -> Self {
-        self.faults.push(Fault {
-            seat: rank,
-            after_tokens,
-        });
+        self.faults.push(Fault { rank, after_tokens });
         self
     }
 }

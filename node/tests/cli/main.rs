@@ -166,19 +166,34 @@ fn bench_needs_only_a_config_for_random_weights() {
 }
 
 #[test]
-fn more_machines_are_predicted_to_be_slower_on_a_slower_network() {
-    let prediction = object(&fixture(), "plan --scale --threads 1");
-    let eight = prediction["scale"]
+fn more_machines_are_predicted_to_gain_more_on_a_faster_network() {
+    let model = Path::new(env!("CARGO_MANIFEST_DIR")).join("../benches/configs/granite-1b-a400m");
+    let arguments =
+        "plan --scale --random-weights --threads 1 --machine 1,20 --machine-memory 1GiB";
+    let cells = object(&model, arguments)["scale"]
         .as_array()
         .unwrap()
-        .iter()
-        .filter(|it| it["ranks"] == 8);
+        .clone();
+    assert!(
+        cells
+            .iter()
+            .all(|it| it["fits"] == (it["ranks"].as_u64() > Some(2)))
+    );
+    let eight: Vec<_> = cells.iter().filter(|it| it["ranks"] == 8).collect();
     let speeds: Vec<_> = eight
+        .iter()
         .flat_map(|it| it["decode_tokens_per_second"].as_f64())
         .collect();
     assert!(
         speeds.len() == 4 && speeds.is_sorted() && speeds[0] < speeds[3],
         "{speeds:?}"
+    );
+    assert_eq!(eight[3]["split"], "tensor");
+    // Its width of 43 divides by nothing.
+    let odd = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/tiny/llama");
+    assert_eq!(
+        object(&odd, "plan --scale --threads 1")["scale"][27]["fits"],
+        true
     );
 }
 

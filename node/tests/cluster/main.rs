@@ -7,5 +7,6 @@ mod files;
 mod listening;
 mod peers;
 mod services;
+mod stages;
 mod support;
 mod survival;

@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
 use crate::support::*;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 fn endpoint(site: &Site, protocol: u32) -> Endpoint {
     let keys = Keys::from_pem(&std::fs::read_to_string(site.path("keys.pem")).unwrap()).unwrap();
@@ -26,7 +26,7 @@ fn endpoint(site: &Site, protocol: u32) -> Endpoint {
 
 /// Asks a real rank.
 async fn protocol(site: &Site, rank: SocketAddr) -> u32 {
-    match endpoint(site, 0).connect(rank, PATIENCE).await {
+    match endpoint(site, 0).connect(rank, TIMEOUT).await {
         Err(Error::Version { theirs, .. }) => theirs.protocol,
         other => panic!("{other:?}"),
     }
@@ -58,11 +58,12 @@ async fn a_rank_hangs_up_on_bad_frames_and_serves_on() {
     let endpoint = endpoint(&site, protocol(&site, address).await);
     for (bytes, complaint) in bad_frames() {
         for at_work in [false, true] {
-            let link = endpoint.connect(address, PATIENCE).await.unwrap();
+            let link = endpoint.connect(address, TIMEOUT).await.unwrap();
             let (mut writer, _reader) = link.open().await.unwrap();
             if at_work {
-                // The first purpose of a channel: orders are to follow.
-                writer.send(&0u8, &[]).await.unwrap();
+                // The first purpose of a channel, with a job, two addresses, a timeout and a shard id.
+                let greeting = (0u32, 7u64, [1usize, 0], TIMEOUT, 0u64);
+                writer.send(&greeting, &[]).await.unwrap();
             }
             writer.send_unframed(&bytes).await.unwrap();
             drop(writer);
@@ -92,10 +93,11 @@ async fn a_coordinator_drops_a_rank_that_sends_bad_frames() {
                     "0.0.7",
                     "CPU",
                     operations,
+                    (vec!["F32", "BF16"], vec!["attention"], 4096usize),
                     1u64 << 30,
                     [None::<()>; 2],
-                    false,
-                    None::<()>,
+                    [false; 2],
+                    [None::<()>; 2],
                 );
                 writer.send(&info, &[]).await.unwrap();
                 _weights = Some(link.accept().await.unwrap());

@@ -4,5 +4,6 @@ mod noticing;
 mod recovering;
 mod scripted;
 mod seeds;
+mod stages;
 mod starting;
 mod support;

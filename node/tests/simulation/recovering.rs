@@ -36,7 +36,7 @@ fn parts_held(rank: usize) -> usize {
 
 #[test]
 fn a_rank_that_returns_gets_its_shard_back_and_survivors_free_what_they_fostered() {
-    let log = tracing_subscriber::fmt().with_env_filter("partita::rank::actor=debug");
+    let log = tracing_subscriber::fmt().with_env_filter("partita::rank::shards=debug");
     log.with_writer(|| Log).init();
     play(Scenario::new(3), async |cluster| {
         let coordinator = start(&cluster).await;
@@ -58,7 +58,7 @@ fn a_rank_that_returns_gets_its_shard_back_and_survivors_free_what_they_fostered
             (shards(&coordinator), [0, 1].map(parts_held)),
             (home, parts)
         );
-        assert!(after.ranks[2].exchanges >= before.ranks[2].exchanges + 60);
+        assert!(after.ranks[2].exchanges >= before.ranks[2].exchanges + 100);
         assert_eq!(
             after.covered_exchanges, before.covered_exchanges,
             "it joins between steps"

@@ -26,7 +26,7 @@ fn a_job_starts_without_an_unreachable_rank_which_joins_later() {
         cluster.heal(1);
         until_health(&coordinator, Health::Healthy).await;
         let answer = answer(&coordinator).await.unwrap();
-        assert_eq!(coordinator.status().ranks[1].exchanges, 60);
+        assert_eq!(coordinator.status().ranks[1].exchanges, 100);
         answer
     });
 }

@@ -13,9 +13,11 @@ use std::{
 pub use error::ClusterFileError;
 use error::Mistake;
 use table::Table;
-use values::{Parsed, count, duration, number, ports, size, suggest, text, word};
+use values::{
+    Parsed, count, duration, index_from_0, number, ports, rate, size, split, suggest, text, word,
+};
 
-use super::{Cluster, Job, RankOptions, RankSpec, Slurm, folders, spec::Start};
+use super::{Cluster, Description, Job, RankOptions, RankSpec, Slurm, folders, spec::Start};
 
 const FORMAT: usize = 1;
 
@@ -25,6 +27,8 @@ const MAX_BYTES: u64 = 1 << 20;
 const TOP: &[&str] = &[
     "version",
     "model",
+    "split",
+    "stages",
     "keys",
     "interface",
     "ports",
@@ -35,10 +39,11 @@ const TOP: &[&str] = &[
     "job",
 ];
 const EVERY_RANK: &[&str] = &["name", "share", "memory"];
-const HARDWARE: &[&str] = &["device", "threads", "gpu_memory"];
+const HARDWARE: &[&str] = &["device", "threads", "gpu_memory", "numa"];
 const STARTED: &[&str] = &["start", "binary", "cache", "cache_size", "ports"];
 const SSH: &[&str] = &["host", "ssh_config", "interface"];
 const SLURM: &[&str] = &["per", "nodes", "interface"];
+const DESCRIBED: &[&str] = &["start", "bandwidth", "gflops", "link", "round_trip"];
 const ADDRESS: &[&str] = &["address"];
 
 impl Cluster {
@@ -129,6 +134,8 @@ impl Reader<'_> {
         let defaults = Cluster::new(ranks.collect::<Result<Vec<_>, _>>()?);
         let cluster = Cluster {
             model: top.get("model", |name| self.model(name))?,
+            split: top.get("split", split)?.unwrap_or_default(),
+            stages: top.get("stages", count)?,
             keys: top.get("keys", |path| self.path(path))?,
             interface: top.get("interface", text)?,
             ports: top.get("ports", ports)?,
@@ -153,7 +160,16 @@ impl Reader<'_> {
     fn rank(&self, index: usize, table: &Table) -> Result<RankSpec, Mistake> {
         refuse_unknown(
             table,
-            &[EVERY_RANK, HARDWARE, STARTED, SSH, &SLURM[..2], ADDRESS].concat(),
+            &[
+                EVERY_RANK,
+                HARDWARE,
+                STARTED,
+                SSH,
+                &SLURM[..2],
+                ADDRESS,
+                &DESCRIBED[1..],
+            ]
+            .concat(),
         )?;
         let start = start(table)?;
         // Another machine's paths are not relative to this file.
@@ -186,6 +202,7 @@ impl Reader<'_> {
                 threads: table.get("threads", count)?,
                 memory: table.get("memory", size)?,
                 gpu_memory: table.get("gpu_memory", size)?,
+                numa: table.get("numa", index_from_0)?,
                 cache: table.get("cache", path)?,
                 cache_size: table.get("cache_size", size)?,
             },
@@ -258,13 +275,30 @@ fn start(table: &Table) -> Result<Start, Mistake> {
         only(&[ADDRESS], "a rank that is running already", help)?;
         return Ok(Start::Address(address));
     }
-    match table.get("start", word(&["process", "ssh", "slurm"]))? {
+    match table.get("start", word(&["process", "ssh", "slurm", "described"]))? {
         None => {
             let help = "remove it, or add start = \"process\", \"ssh\" or \"slurm\"";
             only(&[HARDWARE], "a rank inside the coordinator", help).map(|()| Start::Inside)
         }
         Some("process") => {
             only(&[HARDWARE, STARTED], "a child process", other_start).map(|()| Start::Process)
+        }
+        Some("described") => {
+            only(
+                &[DESCRIBED],
+                "a machine that is only described",
+                other_start,
+            )?;
+            table.require("memory", "64 GiB", size)?;
+            let mut description = Description::new(
+                table.require("bandwidth", "60 GB/s", rate)?,
+                table.require("gflops", "1000", number)? * 1e9,
+                table.require("link", "10 Gbit/s", rate)?,
+            );
+            description.round_trip = table
+                .get("round_trip", duration)?
+                .unwrap_or(description.round_trip);
+            Ok(Start::Described(description))
         }
         Some("ssh") => {
             only(

@@ -4,6 +4,8 @@ use std::{ops::RangeInclusive, str::FromStr, time::Duration};
 
 use bytesize::ByteSize;
 
+use crate::Split;
+
 pub(super) type Parsed<T> = Result<T, String>;
 
 pub(super) fn text(text: &str) -> Parsed<String> {
@@ -17,6 +19,33 @@ pub(super) fn text(text: &str) -> Parsed<String> {
 pub(super) fn count(text: &str) -> Parsed<usize> {
     let count = text.parse().ok().filter(|&count| count > 0);
     count.ok_or_else(|| format!("`{text}` is not a whole number from 1 up"))
+}
+
+pub(super) fn index_from_0(text: &str) -> Parsed<usize> {
+    text.parse()
+        .map_err(|_| format!("`{text}` is not a whole number from 0 up"))
+}
+
+pub(super) fn split(text: &str) -> Parsed<Split> {
+    word(&["auto", "layers", "experts", "tensor"])(text)?
+        .parse()
+        .map_err(|cause: crate::Error| cause.to_string())
+}
+
+/// Bytes a second. As everywhere, `B` is a byte, and `b` or `bit` a bit.
+pub(super) fn rate(text: &str) -> Parsed<f64> {
+    let refusal = || format!("`{text}` is not a speed such as \"60 GB/s\" or \"10 Gbit/s\"");
+    let amount = text
+        .strip_suffix("/s")
+        .or_else(|| text.strip_suffix("ps"))
+        .ok_or_else(refusal)?;
+    let bits = amount
+        .strip_suffix("bit")
+        .or_else(|| amount.strip_suffix('b'));
+    let bytes = ByteSize::from_str(bits.unwrap_or(amount).trim())
+        .map_err(|_| refusal())?
+        .0 as f64;
+    Ok(if bits.is_some() { bytes / 8.0 } else { bytes })
 }
 
 pub(super) fn number(text: &str) -> Parsed<f64> {
@@ -41,6 +70,7 @@ pub(super) fn size(text: &str) -> Parsed<u64> {
 pub(super) fn duration(text: &str) -> Parsed<Duration> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let unit = match unit.to_lowercase().as_str() {
+        "us" | "µs" => Some(1e-6),
         "ms" => Some(1e-3),
         "" | "s" | "sec" | "second" | "seconds" => Some(1.0),
         "m" | "min" | "minute" | "minutes" => Some(60.0),

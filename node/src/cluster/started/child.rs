@@ -5,11 +5,12 @@ use std::{io::Write, net::IpAddr, time::Duration};
 use partita_transport::Keys;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, copy, sink, stdin};
 
-use super::{Briefing, READY, Ready, START_PATIENCE};
+use super::{Briefing, READY, Ready, START_TIMEOUT};
 use crate::{
     Error, Listener, Result,
     cluster::network::{bind, interface_address},
     protocol::version,
+    rank::Hardware,
 };
 
 const MAX_BRIEFING_BYTES: u64 = 1 << 20;
@@ -31,6 +32,7 @@ impl Listener {
             keys,
             options,
             spin,
+            neighbour,
             interface,
             ports,
         } = briefing.ok_or_else(|| {
@@ -44,7 +46,13 @@ impl Listener {
             .transpose()?
             .or_else(ssh_address);
         let socket = move || bind(ip, ports.unwrap_or(0..=0));
-        let (hardware, cache) = (options.hardware(spin), options.weights_cache());
+        let (hardware, cache) = (
+            Hardware {
+                neighbour,
+                ..options.hardware(spin)
+            },
+            options.weights_cache(),
+        );
         let serve = async {
             let listener = Self::start(hardware, cache, Keys::from_pem(&keys)?, socket).await?;
             let name = || sysinfo::System::host_name().unwrap_or_default();
@@ -55,7 +63,7 @@ impl Listener {
             });
             writeln!(std::io::stdout(), "{READY}{ready}").map_err(|_| Error::Stopped)?;
             // Behind a cut cable the input stays open for hours, but the link ends.
-            listener.one_visit(START_PATIENCE).await;
+            listener.one_visit(START_TIMEOUT).await;
             tokio::time::sleep(LINGER).await;
             Ok(())
         };

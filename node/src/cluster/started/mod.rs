@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::RankOptions;
 
 /// From the command to the link: time for ssh to log in, or for a GPU's driver to wake.
-const START_PATIENCE: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Marks the [`Ready`] among whatever a login script prints.
 const READY: &str = "partita rank is ready: ";
@@ -26,6 +26,9 @@ pub(super) struct Briefing {
     pub keys: String,
     pub options: RankOptions,
     pub spin: bool,
+    /// Its number among the ranks of its machine.
+    #[serde(default)]
+    pub neighbour: usize,
     pub interface: Option<String>,
     pub ports: Option<RangeInclusive<u16>>,
 }

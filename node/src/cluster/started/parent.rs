@@ -13,11 +13,11 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Briefing, READY, Ready, START_PATIENCE};
+use super::{Briefing, READY, Ready, START_TIMEOUT};
 use crate::{
     Error, Result,
     cluster::network::{Address, Dialer},
-    coordinator::{Connection, Connector},
+    rank::{Admission, Connector, Joined, Loss},
 };
 
 /// A longer line is relayed in parts.
@@ -42,7 +42,7 @@ pub(in crate::cluster) struct Started {
 }
 
 impl Connector for Started {
-    fn connect(&self, patience: Duration) -> BoxFuture<'_, Result<Connection>> {
+    fn connect<'a>(&'a self, admission: &'a Admission) -> BoxFuture<'a, Result<Joined>> {
         Box::pin(async move {
             let mut child = self.spawn()?;
             let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
@@ -52,7 +52,7 @@ impl Connector for Started {
             let briefing = serde_json::to_string(&self.briefing);
             let briefing = briefing.map_err(|cause| Error::Settings(cause.to_string()))? + "\n";
             // If this fails the command has ended, and its own words say why.
-            let _ = timeout(START_PATIENCE, input.write_all(briefing.as_bytes())).await;
+            let _ = timeout(START_TIMEOUT, input.write_all(briefing.as_bytes())).await;
 
             let (mut output, mut log) = (lines(output), lines(log));
             let (Ready { host, port }, said) =
@@ -73,14 +73,23 @@ impl Connector for Started {
                 .collect();
             let advice = "it has started, so UDP is blocked; choose `ports` in the cluster file \
                           and open them in its firewall, or choose another `interface`";
-            let link = self.dialer.dial_any(&places, patience, advice).await?;
+            let link = self
+                .dialer
+                .dial_any(&places, admission.timeout, advice)
+                .await?;
             let program = self.program();
             let ended = async move {
                 let _lifeline = input;
-                end_of(&program, &mut child).await
+                let cause = end_of(&program, &mut child).await;
+                Loss {
+                    cause,
+                    clean: matches!(child.try_wait(), Ok(Some(status)) if status.success()),
+                }
             };
-            Ok(Connection {
-                link,
+            Ok(Joined {
+                handle: admission
+                    .greet(link, Some(self.dialer.keys.clone()))
+                    .await?,
                 ended: ended.boxed(),
             })
         })
@@ -99,6 +108,8 @@ impl Started {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
+        // With this, srun would ask one node for all the job's GPUs. Without, it gets that node's.
+        command.env_remove("SLURM_GPUS");
         // Ctrl-C is for the coordinator, which may have requests to finish.
         #[cfg(unix)]
         command.process_group(0);
@@ -116,11 +127,11 @@ impl Started {
         log: &mut Lines,
     ) -> Result<(Ready, Vec<String>)> {
         let (program, mut said) = (self.program(), Vec::new());
-        let mut deadline = std::pin::pin!(sleep(START_PATIENCE));
+        let mut deadline = std::pin::pin!(sleep(START_TIMEOUT));
         let failure = loop {
             tokio::select! {
                 biased;
-                () = &mut deadline => break format!("it is not ready after {START_PATIENCE:?}"),
+                () = &mut deadline => break format!("it is not ready after {START_TIMEOUT:?}"),
                 Some(line) = log.next() => said.push(line),
                 Some(line) = output.next() => {
                     let ready = line.split_once(READY).map(|(_, ready)| serde_json::from_str(ready));

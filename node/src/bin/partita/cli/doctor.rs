@@ -37,6 +37,14 @@ impl Doctor {
     }
 }
 
+fn in_words((round_trip, bytes_per_second): (f64, f64)) -> String {
+    format!(
+        "{:.2} ms round trip, {:.0} Mbit/s",
+        1e3 * round_trip,
+        8.0 * bytes_per_second / 1e6
+    )
+}
+
 fn describe(rank: &RankCheckup) -> String {
     let link = rank.round_trip_seconds.zip(rank.link_bytes_per_second);
     let findings = [
@@ -50,19 +58,26 @@ fn describe(rank: &RankCheckup) -> String {
             .map(|bytes| format!("memory   {} free", ByteSize(bytes))),
         rank.weight_bytes_per_second
             .map(|rate| format!("speed    {:.1} GB/s of weights", rate / 1e9)),
-        link.map(|(trip, rate)| {
-            format!(
-                "link     {:.2} ms round trip, {:.0} Mbit/s",
-                1e3 * trip,
-                8.0 * rate / 1e6
-            )
-        }),
+        link.map(|link| format!("link     {}", in_words(link))),
     ];
+    let peers = rank.peers.iter().map(|peer| {
+        let link = peer.round_trip_seconds.zip(peer.link_bytes_per_second);
+        format!(
+            "link     to {}: {}",
+            peer.name,
+            link.map_or("none".into(), in_words)
+        )
+    });
     let advice = rank
         .advice
         .iter()
         .map(|advice| format!("advice   {advice}"));
-    let lines: Vec<_> = findings.into_iter().flatten().chain(advice).collect();
+    let lines: Vec<_> = findings
+        .into_iter()
+        .flatten()
+        .chain(peers)
+        .chain(advice)
+        .collect();
     let verdict = format!("{}: {}", rank.name, rank.problem.as_deref().unwrap_or("ok"));
     [vec![verdict], lines].concat().join("\n  ")
 }

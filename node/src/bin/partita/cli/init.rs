@@ -13,6 +13,7 @@ use serde_json::json;
 use super::output;
 
 const TEMPLATE: &str = include_str!("init.toml");
+const OWN_RANK: &str = "[[rank]]\nname = \"here\"\n";
 
 #[derive(Args)]
 pub(super) struct Init {
@@ -42,7 +43,10 @@ impl Init {
             .map_or_else(partita::default_keys, Ok)
             .into_diagnostic()?;
         let new_keys = partita::create_keys(&keys).into_diagnostic()?;
-        let new_file = create(&self.file, &(line.unwrap_or_default() + TEMPLATE))?;
+        let new_file = create(
+            &self.file,
+            &(line.unwrap_or_default() + &template(&partita::numa_nodes())),
+        )?;
         let (file, keys) = (self.file.to_string_lossy(), keys.to_string_lossy());
         if self.json {
             return output::json(
@@ -60,11 +64,39 @@ impl Init {
     }
 }
 
+/// A machine with several NUMA nodes gets a rank for each, since each reads its own memory fastest.
+fn template(numa_nodes: &[usize]) -> String {
+    if numa_nodes.len() < 2 {
+        return TEMPLATE.into();
+    }
+    let rank = |node: &usize| format!("[[rank]]\nname = \"here-{node}\"\nnuma = {node}\n");
+    TEMPLATE.replace(
+        OWN_RANK,
+        &Vec::from_iter(numa_nodes.iter().map(rank)).join("\n"),
+    )
+}
+
 /// Says `false` if the file exists.
 fn create(path: &Path, text: &str) -> Result<bool> {
     match File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes())) {
         Ok(()) => Ok(true),
         Err(cause) if cause.kind() == ErrorKind::AlreadyExists && path.is_file() => Ok(false),
         Err(cause) => Err(miette!("cannot write {}: {cause}", path.display())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_numa_node_gets_a_rank() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for (nodes, expected) in [(&[0][..], &[None][..]), (&[0, 2], &[Some(0), Some(2)])] {
+            std::fs::write(&file, super::template(nodes)).unwrap();
+            let ranks = partita::Cluster::from_file(&file).unwrap().ranks;
+            assert_eq!(
+                Vec::from_iter(ranks.iter().map(|it| it.options.numa)),
+                expected
+            );
+        }
     }
 }

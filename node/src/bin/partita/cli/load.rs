@@ -7,6 +7,7 @@ use clap::Args;
 use miette::{IntoDiagnostic, LabeledSpan, MietteDiagnostic, NamedSource, Report, Result};
 use partita::{
     Builder, Cluster, ClusterFileError, Coordinator, DeviceChoice, ExpertsOn, Format, Progress,
+    Split,
 };
 
 use super::terminal;
@@ -19,14 +20,22 @@ pub(super) struct Load {
     #[arg(long, short)]
     model: Option<String>,
     /// Ranks on this machine: the coordinator's own, and the others over QUIC on loopback
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    ranks: usize,
+    /// [default: 1, or one for each GPU]
+    #[arg(long, value_name = "N")]
+    ranks: Option<usize>,
     /// The ranks' shares instead of equal ones, such as 1,2.5; one rank for each
     #[arg(long, value_delimiter = ',', conflicts_with = "ranks")]
     shares: Vec<f64>,
     /// The ranks of a cluster file instead; they are started and stopped as it says
     #[arg(long, value_name = "FILE", conflicts_with_all = ["ranks", "shares"])]
     cluster: Option<PathBuf>,
+    /// How a stage is divided among its ranks: auto, layers, experts or tensor
+    /// [default: auto, or experts with --ranks or --shares]
+    #[arg(long)]
+    split: Option<Split>,
+    /// Make N pipeline stages, and divide the ranks among them in order
+    #[arg(long, value_name = "N")]
+    stages: Option<usize>,
     /// Compute threads on this machine, divided among its ranks [default: one per core]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -74,10 +83,12 @@ impl Load {
             value.into_iter().fold(builder, set)
         }
         let mut builder = Coordinator::builder()
-            .ranks(self.ranks)
             .device(self.device)
             .experts(self.experts);
         let cluster = self.cluster.as_ref().map(Self::cluster_file).transpose()?;
+        builder = with(builder, self.ranks, Builder::ranks);
+        builder = with(builder, self.split, Builder::split);
+        builder = with(builder, self.stages, Builder::stages);
         builder = with(builder, cluster, Builder::cluster);
         builder = with(builder, self.model.clone(), Builder::model);
         builder = with(

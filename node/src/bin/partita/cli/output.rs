@@ -36,6 +36,7 @@ pub(super) fn ranks(coordinator: &partita::Coordinator) -> serde_json::Value {
             "state": rank.state,
             "device": rank.device,
             "shard_bytes": rank.shard_bytes,
+            "backbone_bytes": rank.backbone_bytes,
             "shipped_bytes": rank.shipped_bytes,
             "exchanges": rank.exchanges,
             "compute_seconds": rank.compute_time.as_secs_f64(),

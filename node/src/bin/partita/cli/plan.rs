@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use clap::Args;
 use miette::{IntoDiagnostic, Result};
-use partita::{Cost, PlanPreview, ScalePreview};
+use partita::{Cost, PlanPreview, ScalePreview, Split, StageInfo};
 use serde_json::json;
 
 use super::{load::Load, output, terminal};
@@ -19,6 +19,9 @@ pub(super) struct Plan {
     /// Machines that read and multiply so fast instead, in GB/s and GFLOP/s, such as 60,1000
     #[arg(long, value_name = "READ,MULTIPLY", requires = "scale", value_parser = machine)]
     machine: Option<Cost>,
+    /// Machines with so much memory instead, such as 64GiB [default: what is free here]
+    #[arg(long, value_name = "SIZE", requires = "scale")]
+    machine_memory: Option<ByteSize>,
     /// Print the plan as JSON
     #[arg(long)]
     json: bool,
@@ -39,7 +42,7 @@ impl Plan {
         let builder = builder.on_progress(move |progress| terminal::show(&shown, progress));
         let described = match self.scale {
             true => builder
-                .predict_scale(self.machine)
+                .predict_scale_with(self.machine, self.machine_memory.map(|size| size.0))
                 .await
                 .map(|it| (tabulate(&it), json!({"scale": it}))),
             false => builder
@@ -82,23 +85,51 @@ fn tabulate(previews: &[ScalePreview]) -> Vec<String> {
     let row = |name: &str, cells: &[ScalePreview], cell: fn(&ScalePreview) -> String| {
         format!(
             "{name:10}{}",
-            String::from_iter(cells.iter().map(|it| format!("{:>13}", cell(it))))
+            String::from_iter(cells.iter().map(|it| format!("{:>14}", cell(it))))
         )
     };
-    let speeds = |it: &ScalePreview| {
-        format!(
-            "{:.0} / {:.1}",
-            it.prefill_tokens_per_second, it.decode_tokens_per_second
-        )
-    };
-    let mut lines = vec!["Predicted tokens/s, prefill / decode".into()];
+    let mut lines =
+        vec!["Predicted tokens/s (prefill / decode), and the split that gives them".into()];
     lines.push(row("machines", networks[0], |it| it.ranks.to_string()));
-    lines.extend(
-        networks
-            .iter()
-            .map(|cells| row(&cells[0].network, cells, speeds)),
-    );
+    for cells in networks {
+        lines.extend([row(&cells[0].network, cells, speeds), row("", cells, split)]);
+    }
     lines
+}
+
+fn speeds(cell: &ScalePreview) -> String {
+    match cell.fits {
+        true => format!(
+            "{:.0} / {:.1}",
+            cell.prefill_tokens_per_second, cell.decode_tokens_per_second
+        ),
+        false => "does not fit".into(),
+    }
+}
+
+/// Such as `tensor of 4`, or `2 x tensor` for two stages.
+fn split(cell: &ScalePreview) -> String {
+    match cell.split {
+        None => String::new(),
+        Some(_) if cell.used_ranks == 1 => "alone".into(),
+        Some(split) if cell.stages == 1 || split == Split::Layers => {
+            format!("{split} of {}", cell.used_ranks)
+        }
+        Some(split) => format!("{} x {split}", cell.stages),
+    }
+}
+
+fn describe_stage((index, stage): (usize, &StageInfo)) -> String {
+    let (first, last) = (stage.first_layer, stage.first_layer + stage.layers - 1);
+    let how = match stage.split {
+        Split::Experts => ", which divide the experts",
+        Split::Tensor => ", which divide the heads and the experts",
+        _ => "",
+    };
+    format!(
+        "Stage {index}: layers {first} to {last} on {}{how}",
+        stage.ranks.join(", ")
+    )
 }
 
 fn describe(plan: &PlanPreview) -> Vec<String> {
@@ -134,17 +165,24 @@ fn describe(plan: &PlanPreview) -> Vec<String> {
             rank.device.clone().unwrap_or_default(),
         ]),
     }));
+    lines.push(String::new());
+    lines.extend(plan.stages.iter().enumerate().map(describe_stage));
     lines.push(format!(
-        "\nThe ranks divide {} as {}.\n\
-         The coordinator keeps {} of weights, and up to {} of KV cache for a context of {} tokens.\n\
-         Predicted: {:.1} tokens/s of decode, and {:.2} s for a prompt of 512 tokens.",
+        "\nThe ranks hold {} of experts and output head{}.\n\
+         Attention takes {} more, and up to {} of KV cache for a context of {} tokens.\n\
+         Predicted: {:.1} tokens/s of decode, and {:.2} s for a prompt of 512 tokens.\n{}",
         ByteSize(plan.sharded_bytes),
-        if plan.whole_experts { "whole experts" } else { "slices of every expert" },
+        if plan.whole_experts {
+            ", each expert whole"
+        } else {
+            ""
+        },
         ByteSize(plan.decoder_bytes),
         ByteSize(plan.kv_bytes),
         plan.context,
         1.0 / plan.decode_seconds,
         plan.prefill_seconds,
+        plan.gain,
     ));
     let roomy = plan
         .ranks

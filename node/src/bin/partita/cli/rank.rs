@@ -27,7 +27,10 @@ pub(super) struct Rank {
     /// cpu, gpu, gpu:N (see `partita devices`), or auto: a real GPU if there is one
     #[arg(long, default_value_t)]
     device: DeviceChoice,
-    /// The most weights to hold, such as 20GiB [default: what is free]
+    /// Use only the cores and memory of this NUMA node
+    #[arg(long, value_name = "NODE")]
+    numa: Option<usize>,
+    /// The most weights and KV cache to hold, such as 20GiB [default: what is free]
     #[arg(long, value_name = "SIZE")]
     memory: Option<ByteSize>,
     /// The most GPU memory to use [default: what is free]
@@ -70,6 +73,7 @@ impl Rank {
         };
         let mut options = RankOptions::default();
         (options.device, options.threads) = (Some(self.device), self.threads);
+        options.numa = self.numa;
         options.memory = self.memory.map(|size| size.0);
         options.gpu_memory = self.gpu_memory.map(|size| size.0);
         (options.cache, options.cache_size) = (self.cache, self.cache_size.map(|size| size.0));

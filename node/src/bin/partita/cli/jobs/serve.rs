@@ -80,7 +80,8 @@ impl ServeFlags {
         let builder = load
             .builder()?
             .max_sequences(self.max_sequences)
-            .max_queue(self.max_queue);
+            .max_queue(self.max_queue)
+            .wait_for_ranks();
         // Before the model, so that a port that is taken costs no wait.
         let wanted = self.listen.as_deref().unwrap_or(DEFAULT_ADDRESS);
         let listener = TcpListener::bind(wanted).await.map_err(|cause| {

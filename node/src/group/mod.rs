@@ -1,0 +1,26 @@
+//! Ranks working together: who is present, who holds what, and how their partials become rows.
+//!
+//! A *slot* follows one rank as it comes and goes, and the [`Membership`] sums up all slots. The
+//! [`Rebalancer`] moves weights until they match the plan for those present, and publishes each
+//! state on the way as a [`Table`]. Steps use the [`Exchanger`] and [`AllReduce`].
+
+mod all_reduce;
+mod exchange;
+mod home;
+mod membership;
+mod mover;
+mod offload;
+mod publisher;
+mod rebalancer;
+mod slot;
+mod table;
+
+pub(crate) use all_reduce::AllReduce;
+pub(crate) use exchange::{Exchanger, HeadPart, WorkLog};
+pub(crate) use home::Home;
+pub(crate) use membership::{Membership, Planning};
+pub(crate) use offload::ExpertUsage;
+pub(crate) use publisher::Tables;
+pub(crate) use rebalancer::Rebalancer;
+pub(crate) use slot::{Described, Slot};
+pub(crate) use table::{Routing, StateKey, Table};

@@ -1,0 +1,241 @@
+//! The coordinator's end of the pipeline, for one epoch.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use futures::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, Shared},
+    stream::FuturesUnordered,
+};
+use partita_engine::{Batch, Model, Routes, Rows, reduce};
+
+use crate::{
+    Error, Result,
+    group::{Exchanger, Home, Routing, Table, WorkLog},
+    limits::{MAX_BATCHES_IN_FLIGHT, SMALL_ROWS},
+    protocol::{
+        Address, Forward, Holder, Mail, Message, Output, Precision, StageSpec, Tag, Tensor,
+        malformed,
+    },
+};
+
+/// A table that the ranks have been told to work by.
+pub(crate) struct Installed {
+    pub table: Arc<Table>,
+    home: Arc<Home>,
+    exchanger: Exchanger,
+    routing: Routing,
+    exact: bool,
+    loss: Shared<BoxFuture<'static, ()>>,
+}
+
+impl Installed {
+    /// Begins the epoch of `exchanger`.
+    pub(crate) fn new(
+        table: Arc<Table>,
+        home: Arc<Home>,
+        exchanger: Exchanger,
+    ) -> Result<Arc<Self>> {
+        let losses: FuturesUnordered<_> = table
+            .ranks()
+            .into_iter()
+            .map(|rank| async move { rank.lost().map(drop).await })
+            .collect();
+        let loss = losses
+            .chain(futures::stream::pending())
+            .into_future()
+            .map(drop)
+            .boxed()
+            .shared();
+        let (routing, exact) = (
+            Routing::new(&table, &home)?,
+            Precision::is_exact(&home.workload),
+        );
+        let installed = Self {
+            table,
+            home,
+            exchanger,
+            routing,
+            exact,
+            loss,
+        };
+        for rank in installed.members() {
+            let stages =
+                (0..installed.table.stages.len()).filter_map(|index| installed.spec(index, rank));
+            installed
+                .exchanger
+                .port
+                .send(rank, Message::Install(stages.collect()))?;
+        }
+        Ok(Arc::new(installed))
+    }
+
+    /// The ranks that run stages, and the coordinator.
+    pub(crate) fn members(&self) -> BTreeSet<Address> {
+        self.table
+            .stages
+            .iter()
+            .flat_map(|stage| stage.members())
+            .chain([self.home.address()])
+            .collect()
+    }
+
+    /// Ready once a rank that the epoch relies on is lost.
+    pub(crate) fn loss(&self) -> Shared<BoxFuture<'static, ()>> {
+        self.loss.clone()
+    }
+
+    /// The number of stages that can work at the same time.
+    pub(crate) fn width(&self) -> usize {
+        let leaders = BTreeSet::from_iter(
+            self.table
+                .stages
+                .iter()
+                .map(|stage| stage.plan.members[0].rank),
+        );
+        leaders.len().clamp(1, MAX_BATCHES_IN_FLIGHT - 1)
+    }
+
+    pub(crate) fn is_on_gpus(&self) -> bool {
+        self.table
+            .stages
+            .iter()
+            .all(|stage| stage.plan.is_on_gpu_of(stage.plan.members[0].rank))
+    }
+
+    /// A stage as `rank` sees it, if it is a member.
+    fn spec(&self, index: usize, rank: Address) -> Option<StageSpec> {
+        let (stage, next) = (&self.table.stages[index], self.table.stages.get(index + 1));
+        let (members, capacity) = (stage.members(), self.table.capacity?);
+        let member = members.iter().position(|&member| member == rank)?;
+        let blocks = &self.routing.blocks[self
+            .home
+            .workload
+            .model()?
+            .feed_forwards(stage.plan.layers.clone())];
+        // The leader also gathers from the ranks that hold only experts.
+        let gathers = |holder: &&Holder| {
+            holder.rank == rank || (member == 0 && !members.contains(&holder.rank))
+        };
+        let head = match &self.routing.head[..] {
+            [whole] if next.is_none() && member == 0 && whole.rank == rank => Some(whole.shard),
+            _ => None,
+        };
+        Some(StageSpec {
+            index,
+            backbone: stage.backbones[member].id,
+            feed_forwards: blocks
+                .iter()
+                .map(|holders| holders.iter().filter(gathers).cloned().collect())
+                .collect(),
+            head,
+            next: next.map(|stage| stage.members()).unwrap_or_default(),
+            exact: self.exact,
+            pages: capacity.pages,
+            states: capacity.sequences,
+            exchanges: members.len() > 1
+                || blocks
+                    .iter()
+                    .flatten()
+                    .any(|holder| holder.rank != members[0]),
+            members,
+        })
+    }
+
+    /// Sends a batch through all stages. Gives the logits of the rows that asked for them.
+    pub(crate) async fn forward(self: Arc<Self>, number: u64, batch: Batch) -> Result<Rows> {
+        let (Some(model), [first, ..], [.., last]) = (
+            self.home.workload.model(),
+            &self.table.stages[..],
+            &self.table.stages[..],
+        ) else {
+            return Err(Error::Internal("a batch has no model".into()));
+        };
+        let (count, outputs) = (
+            batch.rows(),
+            batch.spans.iter().map(|span| span.outputs).sum(),
+        );
+        let (batch, rows) = self.embed(model, batch).await?;
+        let mut rows = Tensor::new(rows, Precision::of_rows(self.exact, count));
+        if first.plan.members.len() > 1 {
+            rows = rows.rounded();
+        }
+        let forward = Forward {
+            stage: 0,
+            number,
+            batch,
+            rows,
+            work: Vec::new(),
+        };
+        for member in first.members() {
+            self.exchanger
+                .port
+                .send(member, Message::Forward(forward.clone()))?;
+        }
+
+        let open = |mail| match mail {
+            Mail::Output(Output::Logits(logits), work) => {
+                Ok((logits.expect(outputs, model.vocabulary())?, true, work))
+            }
+            Mail::Output(Output::Hidden(rows), work) => {
+                Ok((rows.expect(outputs, model.hidden())?, false, work))
+            }
+            _ => Err(malformed("the end of a batch was due")),
+        };
+        let (rows, are_logits, work) = self
+            .exchanger
+            .receive(last.plan.members[0].rank, Tag::Output(number), count, open)
+            .await?;
+        let mut log = WorkLog(work);
+        let logits = match outputs {
+            0 => Rows::zeros(0, model.vocabulary()),
+            _ if are_logits => rows,
+            _ => {
+                self.exchanger
+                    .logits(&self.routing.head, rows, &mut log)
+                    .await?
+            }
+        };
+        self.home.monitor.worked(&log.0);
+        Ok(logits)
+    }
+
+    /// Embeddings are read from the checkpoint, and many reads could hold up the packets.
+    async fn embed(&self, model: &Arc<Model>, batch: Batch) -> Result<(Batch, Rows)> {
+        let (is_quick, model) = (
+            batch.rows() <= SMALL_ROWS || !self.home.executor().is_networked(),
+            model.clone(),
+        );
+        let embed = move || Ok(model.embed(&batch).map(|rows| (batch, rows))?);
+        if is_quick {
+            embed()
+        } else {
+            self.home.executor().aside(embed).await
+        }
+    }
+
+    /// One grouped operation over the ranks, with operands that have been checked.
+    pub(crate) async fn apply(
+        self: Arc<Self>,
+        block: usize,
+        rows: Arc<Rows>,
+        routes: Arc<Routes>,
+    ) -> Result<Rows> {
+        let (post_reduce, mut log) = (
+            self.home.workload.layer(block)?.post_reduce(&routes)?,
+            WorkLog::default(),
+        );
+        let partials = self
+            .exchanger
+            .partials(
+                &self.routing.blocks[block],
+                &rows,
+                &routes,
+                Precision::Full,
+                &mut log,
+            )
+            .await?;
+        self.home.monitor.worked(&log.0);
+        Ok(reduce(partials, post_reduce)?)
+    }
+}

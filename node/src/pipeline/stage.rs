@@ -1,0 +1,214 @@
+//! One member's side of a stage: a batch comes in, passes the layers, and goes on.
+
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+use partita_engine::{Batch, Decoder, LoadedHead, LoadedShard, Rows, Span};
+use tokio::sync::watch;
+use tracing::Instrument;
+
+use super::pass::{End, Pass};
+use crate::{
+    Error, Result,
+    group::{Exchanger, WorkLog},
+    limits::HALVING_ROWS,
+    protocol::{
+        Address, Forward, Holder, Mail, Message, Output, Precision, StageSpec, Tag, Tensor,
+        malformed,
+    },
+    rank::{Shard, Shards},
+};
+
+pub(super) struct Stage {
+    pub spec: StageSpec,
+    pub exchanger: Exchanger,
+    pub weights: Arc<Weights>,
+}
+
+/// What a member can compute without asking any actor.
+pub(super) struct Weights {
+    pub decoder: Decoder,
+    /// For each of the stage's feed-forward blocks, all its experts if they are here in one shard.
+    pub whole_blocks: Vec<Option<Arc<LoadedShard>>>,
+    pub head: Option<Arc<LoadedHead>>,
+    /// Whether this member hands the rows on. The others need not fetch them from their devices.
+    pub leads: bool,
+}
+
+impl Stage {
+    /// Checks `spec`. `None` if its weights are gone, which means that its epoch is over too.
+    pub(super) fn new(
+        spec: StageSpec,
+        exchanger: Exchanger,
+        shards: &Shards,
+    ) -> Result<Option<Self>> {
+        let own = exchanger.port.address;
+        let decoder = match shards.get(spec.backbone)? {
+            Some(Shard::Backbone(decoder)) => decoder,
+            Some(_) => return Err(malformed("a stage's backbone is another kind of shard")),
+            None => return Ok(None),
+        };
+        if !spec.members.contains(&own) || spec.feed_forwards.len() != decoder.feed_forwards().len()
+        {
+            return Err(malformed(
+                "a stage's members or layers do not match its backbone",
+            ));
+        }
+        let whole = |holders: &Vec<Holder>| match &holders[..] {
+            [
+                Holder {
+                    rank, shards: ids, ..
+                },
+            ] if *rank == own && ids.len() == 1 && spec.members.len() == 1 => {
+                match shards.get(ids[0])? {
+                    Some(Shard::Experts(experts)) => Ok(Some(experts)),
+                    _ => Ok(None),
+                }
+            }
+            _ => Ok(None),
+        };
+        let whole_blocks = spec
+            .feed_forwards
+            .iter()
+            .map(whole)
+            .collect::<Result<_>>()?;
+        let head = match spec.head.map(|id| shards.get(id)).transpose()?.flatten() {
+            Some(Shard::Head(head)) => Some(head),
+            _ => None,
+        };
+        let weights = Arc::new(Weights {
+            decoder,
+            whole_blocks,
+            head,
+            leads: spec.members[0] == own,
+        });
+        Ok(Some(Self {
+            spec,
+            exchanger,
+            weights,
+        }))
+    }
+
+    pub(super) fn reject(&self, sender: Address, cause: Error) -> Result<()> {
+        self.exchanger.port.mesh.reject(sender, cause)
+    }
+
+    /// Takes a batch through the stage's layers. The leader then hands it on.
+    pub(super) async fn run(
+        &self,
+        from: Address,
+        Forward {
+            number,
+            batch,
+            rows,
+            work,
+            ..
+        }: Forward,
+    ) -> Result<()> {
+        let rows = self
+            .check(&batch)
+            .and_then(|()| rows.expect(batch.rows(), self.weights.decoder.hidden()));
+        let rows = self.exchanger.port.blame(from, rows).await?;
+        let (ahead, behind) = watch::channel(0);
+        let passes =
+            self.halves(&batch, rows)
+                .into_iter()
+                .enumerate()
+                .map(|(half, (batch, rows))| {
+                    let pass = Pass::new(
+                        self,
+                        number,
+                        half,
+                        (half == 0).then(|| ahead.clone()),
+                        (half == 1).then(|| behind.clone()),
+                    );
+                    pass.run(from, batch, rows)
+                });
+        let passes = Vec::from_iter(passes);
+        drop(ahead);
+        let span = tracing::debug_span!("stage", index = self.spec.index, batch = number);
+        let (mut log, mut ends) = (WorkLog(work), Vec::new());
+        for (end, work) in try_join_all(passes).instrument(span).await? {
+            ends.push(end);
+            log.merge(work);
+        }
+        if !self.weights.leads {
+            return Ok(());
+        }
+        let port = &self.exchanger.port;
+        let is_whole_job = self.spec.index == 0
+            && self.spec.next.is_empty()
+            && self.spec.members == [port.mesh.coordinator()];
+        if !is_whole_job {
+            log.add(port.address, 1, Default::default());
+        }
+        self.hand_on(
+            number,
+            batch,
+            End::join(ends, self.weights.decoder.hidden())?,
+            log,
+        )
+    }
+
+    /// Keeps a peer within the memory that was planned. The decoder checks all else.
+    fn check(&self, batch: &Batch) -> Result<()> {
+        let StageSpec { pages, states, .. } = self.spec;
+        let fits = |span: &Span| {
+            span.outputs <= span.tokens.len()
+                && (span.state as usize) < states
+                && span.pages.iter().all(|&page| (page as usize) < pages)
+        };
+        match batch.spans.iter().all(fits) {
+            true => Ok(()),
+            false => Err(malformed(format!(
+                "its batch does not keep within its rows, {pages} pages and {states} states"
+            ))),
+        }
+    }
+
+    /// A large batch goes in two halves where rows travel, so that one is computed meanwhile.
+    fn halves(&self, batch: &Batch, rows: Rows) -> Vec<(Batch, Rows)> {
+        if !self.spec.exchanges || rows.count() < HALVING_ROWS {
+            return vec![(batch.clone(), rows)];
+        }
+        let [first, second] = batch.clone().halves();
+        let (first_rows, second_rows) = (
+            rows.slice(0..first.rows()),
+            rows.slice(first.rows()..rows.count()),
+        );
+        vec![(first, first_rows), (second, second_rows)]
+    }
+
+    fn hand_on(&self, number: u64, batch: Batch, end: End, WorkLog(work): WorkLog) -> Result<()> {
+        let (port, spec) = (&self.exchanger.port, &self.spec);
+        let output = match end {
+            End::Residual(rows) => {
+                let precision = Precision::of_rows(spec.exact, rows.count());
+                let mut rows = Tensor::new(rows, precision);
+                if spec.next.len() > 1 {
+                    rows = rows.rounded();
+                }
+                let forward = Forward {
+                    stage: spec.index + 1,
+                    number,
+                    batch,
+                    rows,
+                    work,
+                };
+                return spec
+                    .next
+                    .iter()
+                    .try_for_each(|&member| port.send(member, Message::Forward(forward.clone())));
+            }
+            End::Hidden(rows) => {
+                let precision = Precision::of_rows(spec.exact, rows.count());
+                Output::Hidden(Tensor::new(rows, precision))
+            }
+            End::Logits(logits) => Output::Logits(Tensor::new(logits, Precision::Full)),
+        };
+        port.send(
+            port.mesh.coordinator(),
+            Message::Mail(Tag::Output(number), Mail::Output(output, work)),
+        )
+    }
+}

@@ -1,0 +1,457 @@
+//! The memory plan: how large the KV cache and the steps may be, which device each backbone lies
+//! on, and what that leaves each rank for experts.
+//!
+//! Where attention stays with the coordinator, the cache is sized first, from that machine's free
+//! memory. Otherwise the weights are placed first, and the cache takes what they leave.
+
+use partita_engine::{Backbone, DecoderSite, GpuBudget, MAX_STEP_ROWS, Model};
+
+use super::{Capacity, Layout, Limits, Member, Problem, StagePlan, layout::StageLayout};
+use crate::{
+    Result,
+    protocol::{Address, RankInfo},
+};
+
+/// Weights that stream through a GPU do so once a step, so there steps are long.
+const STREAMING_CHUNK: usize = 2048;
+
+/// Steps are shortened to this, and no further, to fit a GPU.
+const LEAST_CHUNK: usize = 16;
+
+/// The coordinator's GPU holds a cache of at least so many tokens, unless the user has set a limit.
+const LEAST_GPU_CONTEXT: usize = 4096;
+
+/// A rank with heads leaves room for at least so many tokens, unless the user has set a limit.
+const LEAST_CONTEXT: usize = 2048;
+
+/// The memory that a rank has left.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Room {
+    /// In RAM and on its GPU together.
+    pub total: u64,
+    pub gpu: u64,
+}
+
+pub(super) struct MemoryPlan {
+    /// `None` without a model.
+    pub capacity: Option<Capacity>,
+    /// A stage of the layout becomes two if only some of its layers fit on a GPU.
+    pub stages: Vec<StagePlan>,
+    /// What each address has for experts and the output head.
+    pub rooms: Vec<Room>,
+}
+
+/// What a backbone and its cache take.
+#[derive(Clone, Copy, Default)]
+struct Taken {
+    ram: u64,
+    gpu: u64,
+}
+
+/// Where one rank's layers lie: the first `on_gpu` at `site`, and the others in RAM.
+struct Sites {
+    on_gpu: usize,
+    site: DecoderSite,
+    taken: Taken,
+}
+
+/// One member's part of a stage.
+struct Slice {
+    rank: Address,
+    layers: Vec<Backbone>,
+    weights: u64,
+    /// Its part of the whole model's cache, from 0 to 1.
+    cache_part: f64,
+}
+
+impl Problem {
+    /// For attention on the coordinator. A bound on its own rank's memory is for experts alone.
+    pub(super) fn central_memory(&self) -> Result<MemoryPlan> {
+        let (home, info) = (self.home.address, &self.home.info);
+        let Some(model) = self.workload.model() else {
+            let rooms = self.rooms(Taken::default(), |_, gpu| {
+                gpu.step_bytes(&self.workload, MAX_STEP_ROWS, false)
+            });
+            return Ok(MemoryPlan {
+                capacity: None,
+                stages: Vec::new(),
+                rooms,
+            });
+        };
+        let experts = if home < self.ranks.len() {
+            self.workload.total_bytes()
+        } else {
+            0
+        };
+        let weights = experts + model.backbone_bytes() as u64;
+        let mut limits = self.preferences.limits;
+        let mut on_gpu = None;
+        if let Some(budget) = gpu_budget(info) {
+            limits.chunk = limits
+                .chunk
+                .or((weights > budget.usable()).then_some(STREAMING_CHUNK));
+            let free = if budget.0 == u64::MAX {
+                info.memory
+            } else {
+                budget.usable()
+            };
+            let capacity =
+                self.with_steps_that_fit(cache_on_gpu(model, limits, free, weights)?, [home]);
+            let steps = budget.step_bytes(&self.workload, capacity.rows(), true);
+            let room = budget.usable().saturating_sub(steps);
+            let mut sites = self.sites(home, &self.backbones, capacity, room, experts, true);
+            sites.taken.gpu += steps;
+            on_gpu = (sites.on_gpu > 0).then_some((capacity, sites));
+        }
+        let (capacity, sites) = match on_gpu {
+            Some(found) => found,
+            None => {
+                let capacity = Capacity::new(model, limits, info.memory, weights)?;
+                let capacity = self.with_steps_that_fit(capacity, []);
+                (
+                    capacity,
+                    self.sites(home, &self.backbones, capacity, 0, experts, false),
+                )
+            }
+        };
+        let rooms = self.rooms(sites.taken, |rank, gpu| {
+            match rank == home && sites.on_gpu > 0 {
+                true => 0,
+                false => gpu.step_bytes(&self.workload, capacity.rows(), false),
+            }
+        });
+        let stages = sites.into_stages(0..self.layer_count(), home);
+        Ok(MemoryPlan {
+            capacity: Some(capacity),
+            stages,
+            rooms,
+        })
+    }
+
+    /// What each address has for weights and cache together, where any rank may hold heads.
+    pub(super) fn staged_rooms(&self, model: &Model) -> Result<Vec<Room>> {
+        let rows = self.wanted_capacity(model)?.rows();
+        Ok(self.rooms(Taken::default(), |_, gpu| {
+            gpu.step_bytes(&self.workload, rows, true)
+        }))
+    }
+
+    /// The KV memory that a layout must leave over all its stages.
+    pub(super) fn least_cache(&self, model: &Model) -> u64 {
+        let limits = self.preferences.limits;
+        let context = limits.context.unwrap_or(model.context().min(LEAST_CONTEXT));
+        Capacity::bytes_for(model, context).min(limits.kv_memory.unwrap_or(u64::MAX))
+    }
+
+    /// For any other layout, whose ranks hold `experts` bytes each.
+    pub(super) fn staged_memory(
+        &self,
+        model: &Model,
+        layout: &Layout,
+        experts: &[u64],
+    ) -> Result<MemoryPlan> {
+        let mut rooms = self.staged_rooms(model)?;
+        let slices = layout.stages.iter().map(|stage| slices(model, stage));
+        let slices = slices.collect::<Result<Vec<_>>>()?;
+        let mut cache_room = u64::MAX;
+        for slice in slices.iter().flatten() {
+            let room = self.cache_room(model, slice, rooms[slice.rank], experts[slice.rank])?;
+            cache_room = cache_room.min(room);
+        }
+        let capacity = self.capacity_within(model, cache_room)?;
+
+        let mut stages = Vec::new();
+        for (stage, slices) in layout.stages.iter().zip(&slices) {
+            let mut all_sites = Vec::new();
+            for Slice { rank, layers, .. } in slices {
+                let room = &mut rooms[*rank];
+                let sites = self.sites(
+                    *rank,
+                    layers,
+                    capacity,
+                    room.gpu,
+                    experts[*rank],
+                    slices.len() == 1,
+                );
+                room.total = room.total.saturating_sub(ram_bytes(layers, capacity));
+                room.gpu -= sites.taken.gpu;
+                all_sites.push(sites);
+            }
+            match <[Sites; 1]>::try_from(all_sites) {
+                Ok([only]) => stages.extend(only.into_stages(stage.layers.clone(), stage.leader())),
+                Err(all) => stages.push(StagePlan {
+                    layers: stage.layers.clone(),
+                    members: stage.members.clone(),
+                    sites: all.iter().map(|sites| sites.site).collect(),
+                }),
+            }
+        }
+        Ok(MemoryPlan {
+            capacity: Some(capacity),
+            stages,
+            rooms,
+        })
+    }
+
+    /// The largest cache of the whole model whose part fits beside a member's weights.
+    fn cache_room(&self, model: &Model, slice: &Slice, room: Room, experts: u64) -> Result<u64> {
+        let least = (self.least_cache(model) as f64 * slice.cache_part).ceil() as u64;
+        let needed = slice.weights + experts + least;
+        if needed > room.total {
+            let what = format!(
+                "the share of rank {}, with its KV cache, takes",
+                self.name(slice.rank)
+            );
+            return Err(self.refusal(what, needed, room.total));
+        }
+        let mut left = room.total - slice.weights - experts;
+        // A GPU pads what it holds.
+        if let Some(on_gpu) = (room.gpu / 10 * 9)
+            .checked_sub(slice.weights)
+            .filter(|&it| it >= least)
+        {
+            left = left.min(on_gpu.saturating_sub(experts).max(on_gpu / 4).max(least));
+        }
+        Ok(if slice.cache_part > 0.0 {
+            (left as f64 / slice.cache_part) as u64
+        } else {
+            u64::MAX
+        })
+    }
+
+    /// The capacity where memory is plentiful.
+    pub(super) fn wanted_capacity(&self, model: &Model) -> Result<Capacity> {
+        let capacity = Capacity::new(model, self.preferences.limits, u64::MAX, 0)?;
+        Ok(self.with_steps_that_fit(capacity, self.present()))
+    }
+
+    /// By default the cache takes half of `room`, or more if one whole context needs it.
+    fn capacity_within(&self, model: &Model, room: u64) -> Result<Capacity> {
+        let (wanted, limits) = (self.wanted_capacity(model)?, self.preferences.limits);
+        let usual = wanted
+            .bytes
+            .min(Capacity::bytes_for(model, wanted.context).max(room / 2));
+        let kv_memory = Some(limits.kv_memory.unwrap_or(usual).min(room));
+        let capacity = Capacity::new(
+            model,
+            Limits {
+                kv_memory,
+                ..limits
+            },
+            room,
+            0,
+        )?;
+        Ok(Capacity {
+            chunk: wanted.chunk,
+            sequences: capacity.sequences.min(wanted.sequences),
+            ..capacity
+        })
+    }
+
+    /// `capacity` with steps that every rank takes, and whose temporaries fill at most a quarter of
+    /// the GPU of each of the `members`.
+    fn with_steps_that_fit(
+        &self,
+        mut capacity: Capacity,
+        members: impl IntoIterator<Item = Address>,
+    ) -> Capacity {
+        let halve = |capacity: &mut Capacity, least: usize| {
+            capacity.chunk = least.max(capacity.chunk / 2);
+            capacity.sequences = capacity.sequences.min(capacity.chunk);
+        };
+        let max_rows = self.present().map(|rank| self.info(rank).max_rows).min();
+        while capacity.chunk > 1 && max_rows.is_some_and(|most| capacity.rows() > most) {
+            halve(&mut capacity, 1);
+        }
+        for budget in members
+            .into_iter()
+            .filter_map(|rank| gpu_budget(self.info(rank)))
+        {
+            while capacity.chunk > LEAST_CHUNK
+                && budget.step_bytes(&self.workload, capacity.rows(), true) > budget.0 / 4
+            {
+                halve(&mut capacity, LEAST_CHUNK);
+            }
+        }
+        capacity
+    }
+
+    /// Puts `layers` on a GPU with `gpu_room` if they fit, or as many as do if it `may_cut` them.
+    fn sites(
+        &self,
+        rank: Address,
+        layers: &[Backbone],
+        capacity: Capacity,
+        gpu_room: u64,
+        experts: u64,
+        may_cut: bool,
+    ) -> Sites {
+        let Capacity {
+            pages,
+            sequences: states,
+            ..
+        } = capacity;
+        let ends = layers.iter().scan(0u64, |total, layer| {
+            *total = total.saturating_add(GpuBudget::backbone_bytes(layer, pages, states));
+            Some(*total)
+        });
+        let ends: Vec<u64> = [0].into_iter().chain(ends).collect();
+        let on_gpu = match gpu_budget(self.info(rank)) {
+            Some(_) if ends[layers.len()] <= gpu_room => layers.len(),
+            Some(budget) if may_cut => {
+                let room = gpu_room.saturating_sub(budget.streaming_bytes(&self.workload));
+                ends.partition_point(|&end| end <= room) - 1
+            }
+            _ => 0,
+        };
+        let taken = Taken {
+            gpu: ends[on_gpu],
+            ram: ram_bytes(&layers[on_gpu..], capacity),
+        };
+        let cache = taken
+            .gpu
+            .saturating_sub(layers[..on_gpu].iter().map(Backbone::weight_bytes).sum());
+        let site = match on_gpu {
+            0 => DecoderSite::Cpu,
+            // A cache that grows is copied, and so is there twice for a moment.
+            _ if gpu_room - taken.gpu >= experts + cache => DecoderSite::Gpu,
+            _ => DecoderSite::FullGpu { pages, states },
+        };
+        Sites {
+            on_gpu,
+            site,
+            taken,
+        }
+    }
+
+    /// Each address's room once the coordinator has taken `home`. `steps` gives the size of a rank's
+    /// temporaries on its GPU.
+    fn rooms(&self, home: Taken, steps: impl Fn(Address, GpuBudget) -> u64) -> Vec<Room> {
+        (0..self.addresses())
+            .map(|rank| self.room(rank, home, &steps))
+            .collect()
+    }
+
+    /// Ranks that counted the same free memory divide it.
+    fn room(&self, rank: Address, home: Taken, steps: &dyn Fn(Address, GpuBudget) -> u64) -> Room {
+        let Some(candidate) = self.ranks.get(rank).filter(|it| it.absence.is_none()) else {
+            return Room::default();
+        };
+        let (info, others) = (
+            &candidate.info,
+            self.present().map(|rank| &self.ranks[rank].info),
+        );
+        let (mut gpu, mut beside_ram) = (0, 0);
+        if let Some(offer) = &info.gpu {
+            let budget = GpuBudget(offer.memory);
+            let shares =
+                |other: &RankInfo| other.gpu.as_ref().is_some_and(|it| it.pool == offer.pool);
+            let free =
+                budget
+                    .usable()
+                    .saturating_sub(if shares(&self.home.info) { home.gpu } else { 0 });
+            let sharers = others.clone().filter(|other| shares(other)).count() as u64;
+            gpu = (free / sharers).saturating_sub(steps(rank, budget));
+            // A GPU that does not say how large it is may well be using the RAM too.
+            if !offer.shares_ram && offer.memory < u64::MAX {
+                beside_ram = gpu.saturating_sub(budget.streaming_bytes(&self.workload));
+            }
+        }
+        let mut total = info.memory;
+        if info.memory_pool.is_some() {
+            let sharers = others.filter(|other| other.memory_pool == info.memory_pool);
+            // A rank that was restarted saw less, because the others had loaded by then.
+            let mut free = sharers.clone().map(|other| other.memory).max().unwrap_or(0);
+            if self.home.info.memory_pool == info.memory_pool {
+                let shares_ram = self
+                    .home
+                    .info
+                    .gpu
+                    .as_ref()
+                    .is_some_and(|gpu| gpu.shares_ram);
+                free = free.saturating_sub(home.ram + if shares_ram { home.gpu } else { 0 });
+            }
+            total = (free / sharers.count() as u64).saturating_add(beside_ram);
+        }
+        Room {
+            total: total.min(candidate.bound.unwrap_or(u64::MAX)),
+            gpu,
+        }
+    }
+}
+
+impl Sites {
+    fn into_stages(self, layers: std::ops::Range<usize>, rank: Address) -> Vec<StagePlan> {
+        let cut = layers.start + self.on_gpu;
+        let stage = |layers, site| StagePlan {
+            layers,
+            members: Member::alone(rank),
+            sites: vec![site],
+        };
+        let stages = [
+            stage(layers.start..cut, self.site),
+            stage(cut..layers.end, DecoderSite::Cpu),
+        ];
+        stages
+            .into_iter()
+            .filter(|stage| !stage.layers.is_empty())
+            .collect()
+    }
+}
+
+fn gpu_budget(info: &RankInfo) -> Option<GpuBudget> {
+    info.gpu.as_ref().map(|gpu| GpuBudget(gpu.memory))
+}
+
+/// The size of `layers` and of their part of a full cache.
+fn ram_bytes(layers: &[Backbone], capacity: Capacity) -> u64 {
+    let (pages, states) = (capacity.pages as u64, capacity.sequences as u64);
+    layers
+        .iter()
+        .map(|it| it.weight_bytes() + pages * it.page_bytes() + states * it.state_bytes())
+        .sum()
+}
+
+fn slices(model: &Model, stage: &StageLayout) -> Result<Vec<Slice>> {
+    let shares: Vec<_> = stage.members.iter().map(|member| member.heads).collect();
+    let mut slices = Vec::new();
+    for (index, member) in stage.members.iter().enumerate() {
+        let layers = stage
+            .layers
+            .clone()
+            .map(|layer| model.backbone(layer, &shares, index));
+        let layers = layers.collect::<Result<Vec<_>, _>>()?;
+        let sum = |bytes: fn(&Backbone) -> u64| layers.iter().map(bytes).sum::<u64>();
+        let pages = sum(Backbone::page_bytes) as f64 / model.page_bytes().max(1) as f64;
+        let states = sum(Backbone::state_bytes) as f64 / model.state_bytes().max(1) as f64;
+        let weights = sum(Backbone::weight_bytes);
+        slices.push(Slice {
+            rank: member.rank,
+            weights,
+            cache_part: pages.max(states),
+            layers,
+        });
+    }
+    Ok(slices)
+}
+
+/// The usual part of `free` for the cache, unless that holds too short a context.
+fn cache_on_gpu(model: &Model, limits: Limits, free: u64, weights: u64) -> Result<Capacity> {
+    let usual = Capacity::new(model, limits, free, weights)?;
+    let context = limits
+        .context
+        .unwrap_or(model.context().min(LEAST_GPU_CONTEXT));
+    if limits.kv_memory.is_some() || usual.context >= context {
+        return Ok(usual);
+    }
+    let kv_memory = Some(Capacity::bytes_for(model, context));
+    Capacity::new(
+        model,
+        Limits {
+            kv_memory,
+            ..limits
+        },
+        free,
+        weights,
+    )
+}

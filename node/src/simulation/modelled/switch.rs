@@ -1,0 +1,184 @@
+//! An Ethernet switch in memory. Each machine has one port, which all its sockets share.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    io::{self, IoSliceMut},
+    net::{Ipv4Addr, SocketAddr},
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use partita_transport::Socket;
+use quinn::{
+    AsyncUdpSocket, UdpPoller,
+    udp::{RecvMeta, Transmit},
+};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep_until},
+};
+
+use super::{ModelledCluster, SLOW_MOTION};
+use crate::{
+    runtime::{Task, lock},
+    simulation::socket::{AlwaysWritable, Datagram, hand_over},
+};
+
+/// The most that fits in an Ethernet frame, and what the frame, IP and UDP add to it.
+const MAX_PAYLOAD: usize = 1472;
+const FRAMING_BYTES: usize = 66;
+
+/// What a machine spends on turning to another recipient with more than an acknowledgement.
+const MESSAGE_TIME: Duration = Duration::from_micros(10);
+const ACKNOWLEDGEMENT_BYTES: usize = 100;
+
+pub(super) struct Switch {
+    cluster: ModelledCluster,
+    state: Mutex<State>,
+}
+
+struct State {
+    ports: Vec<Port>,
+    sockets: HashMap<SocketAddr, mpsc::UnboundedSender<(Instant, Datagram)>>,
+}
+
+#[derive(Clone)]
+struct Port {
+    sockets: u16,
+    sending_until: Instant,
+    receiving_until: Instant,
+    recipient: usize,
+}
+
+impl Switch {
+    pub(super) fn new(cluster: ModelledCluster) -> Arc<Self> {
+        let port = Port {
+            sockets: 0,
+            sending_until: Instant::now(),
+            receiving_until: Instant::now(),
+            recipient: 0,
+        };
+        Arc::new(Self {
+            cluster,
+            state: State {
+                ports: vec![port; cluster.machines],
+                sockets: HashMap::new(),
+            }
+            .into(),
+        })
+    }
+
+    fn address(machine: usize, socket: u16) -> SocketAddr {
+        SocketAddr::from((Ipv4Addr::new(10, 0, machine as u8, 1), socket))
+    }
+
+    /// The address of a machine's first socket.
+    pub(super) fn listening_address(machine: usize) -> SocketAddr {
+        Self::address(machine, 1)
+    }
+
+    pub(super) fn bind(self: &Arc<Self>, machine: usize) -> Socket {
+        let mut state = lock(&self.state);
+        state.ports[machine].sockets += 1;
+        let address = Self::address(machine, state.ports[machine].sockets);
+        let ((sender, mut travelling), (arrivals, inbox)) =
+            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        state.sockets.insert(address, sender);
+        let delay = Task::spawn(async move {
+            while let Some((arrival, datagram)) = travelling.recv().await {
+                if arrival > Instant::now() {
+                    sleep_until(arrival).await;
+                }
+                let _ = arrivals.send(datagram);
+            }
+        });
+        let socket = SwitchedSocket {
+            switch: self.clone(),
+            machine,
+            address,
+            inbox: inbox.into(),
+            _delay: delay,
+        };
+        Socket::simulated(Arc::new(socket), address.port().into())
+    }
+
+    fn send(&self, from: &SwitchedSocket, to: SocketAddr, bytes: &[u8]) {
+        let SocketAddr::V4(ip) = to else { return };
+        let (state, recipient) = (&mut *lock(&self.state), usize::from(ip.ip().octets()[2]));
+        let Some(socket) = state
+            .sockets
+            .get(&to)
+            .filter(|_| bytes.len() <= MAX_PAYLOAD)
+        else {
+            return;
+        };
+        let passage = Duration::from_secs_f64(
+            (bytes.len() + FRAMING_BYTES) as f64 / self.cluster.bytes_per_second,
+        ) * SLOW_MOTION;
+
+        let (now, sender) = (Instant::now(), &mut state.ports[from.machine]);
+        let turns = bytes.len() > ACKNOWLEDGEMENT_BYTES
+            && std::mem::replace(&mut sender.recipient, recipient) != recipient;
+        let turning = if turns && sender.sending_until > now {
+            MESSAGE_TIME * SLOW_MOTION
+        } else {
+            Duration::ZERO
+        };
+        sender.sending_until = sender.sending_until.max(now) + turning + passage;
+        let earliest = sender.sending_until + self.cluster.round_trip * SLOW_MOTION / 2;
+
+        let receiver = &mut state.ports[recipient];
+        receiver.receiving_until = earliest.max(receiver.receiving_until + passage);
+        let _ = socket.send((receiver.receiving_until, (bytes.to_vec(), from.address)));
+    }
+}
+
+struct SwitchedSocket {
+    switch: Arc<Switch>,
+    machine: usize,
+    address: SocketAddr,
+    inbox: Mutex<mpsc::UnboundedReceiver<Datagram>>,
+    _delay: Task,
+}
+
+impl AsyncUdpSocket for SwitchedSocket {
+    fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
+        Box::pin(AlwaysWritable)
+    }
+
+    fn try_send(&self, transmit: &Transmit) -> io::Result<()> {
+        self.switch
+            .send(self, transmit.destination, transmit.contents);
+        Ok(())
+    }
+
+    fn poll_recv(
+        &self,
+        context: &mut Context,
+        buffers: &mut [IoSliceMut<'_>],
+        facts: &mut [RecvMeta],
+    ) -> Poll<io::Result<usize>> {
+        Poll::Ready(hand_over(
+            ready!(lock(&self.inbox).poll_recv(context)),
+            buffers,
+            facts,
+        ))
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        Ok(self.address)
+    }
+
+    fn may_fragment(&self) -> bool {
+        false
+    }
+}
+
+impl fmt::Debug for SwitchedSocket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.address.fmt(f)
+    }
+}
