@@ -9,7 +9,9 @@ use futures::future::join_all;
 use partita_engine::{Recording, Trace};
 use tokio::time::Instant;
 
-use crate::{Explanation, Placement, Timeline, Wait, group::Home, rank::RankHandle};
+use crate::{
+    Explanation, Placement, Timeline, Wait, group::Home, protocol::Address, rank::RankHandle,
+};
 
 /// What the coordinator's devices are called where they serve no rank.
 const COORDINATOR: &str = "coordinator";
@@ -26,6 +28,13 @@ struct Recorded {
     delay: Duration,
     /// The time that it had been waited for by then.
     waited: Duration,
+}
+
+impl Recorded {
+    async fn fetch(&self) -> Option<(Address, Trace)> {
+        let handle = self.handle.upgrade()?;
+        Some((handle.address(), handle.trace().await.ok()?))
+    }
 }
 
 impl Recorder {
@@ -71,13 +80,8 @@ impl Recorder {
         let mut explanation = Explanation::default();
         explanation.add(&own, home.rank().placer.trace(), Duration::ZERO);
 
-        let fetch = async |handle: Weak<RankHandle>| {
-            let handle = handle.upgrade()?;
-            Some((handle.address(), handle.trace().await.ok()?))
-        };
         let (status, waits) = (home.monitor.status(), home.monitor.waits());
-        let handles: Vec<_> = self.ranks.iter().map(|rank| rank.handle.clone()).collect();
-        let traces = join_all(handles.into_iter().map(fetch)).await;
+        let traces = join_all(self.ranks.iter().map(Recorded::fetch)).await;
         for (recorded, fetched) in self.ranks.iter().zip(traces) {
             let Some((address, trace)) = fetched else {
                 continue;
