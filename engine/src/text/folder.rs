@@ -1,6 +1,6 @@
 //! The tokenizer files of a checkpoint folder.
 
-use std::{fs, io::ErrorKind, panic, path::Path};
+use std::{collections::BTreeMap, fs, io::ErrorKind, panic, path::Path};
 
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
@@ -26,7 +26,8 @@ pub(super) fn open(folder: &Path) -> Result<Option<Tokenizer>> {
     let mut config = read_object(&folder.join("special_tokens_map.json"))?;
     config.extend(read_object(&folder.join("tokenizer_config.json"))?);
     let templates = read_templates(folder, &config)?;
-    let tokenizer = configure(&json, &config, templates);
+    let listed = listed_tokens(&config, &read_object(&folder.join("added_tokens.json"))?);
+    let tokenizer = configure(&json, &config, listed, templates);
     tokenizer.map(Some).map_err(|problem| Error::Checkpoint {
         path,
         problem: problem.to_string(),
@@ -45,39 +46,79 @@ pub(super) fn parse_pipeline(json: &str) -> tokenizers::Result<tokenizers::Token
 fn configure(
     json: &str,
     config: &Map<String, Value>,
+    listed: Vec<AddedToken>,
     templates: TemplateSources,
 ) -> tokenizers::Result<Tokenizer> {
     let mut pipeline = parse_pipeline(json)?;
+    let known = pipeline.get_added_vocabulary().get_vocab();
+    let new: Vec<_> = listed
+        .into_iter()
+        .filter(|token| !known.contains_key(&token.content))
+        .collect();
+    pipeline.add_tokens(new)?;
     let mut settings = Settings {
         templates,
         ..Settings::default()
     };
     for name in NAMED_TOKENS {
-        // A token is its text, or an object that holds its text.
-        let token = config
-            .get(name)
-            .map(|token| token.get("content").unwrap_or(token));
-        let Some(token) = token.and_then(Value::as_str) else {
+        let Some(token) = config.get(name).and_then(token_text) else {
             continue;
         };
         settings.named_tokens.insert(name.into(), token.into());
-        let Some(id) = pipeline.token_to_id(token) else {
-            continue;
-        };
-        let added = pipeline
-            .get_added_vocabulary()
-            .get_added_tokens_decoder()
-            .get(&id)
-            .cloned();
-        let added = added.unwrap_or_else(|| AddedToken::from(token, true));
-        if !pipeline.get_added_vocabulary().is_special_token(token) {
-            pipeline.add_special_tokens([added.special(true)])?;
-        }
+        make_special(&mut pipeline, token)?;
         if name == "eos_token" {
-            settings.stop_tokens.push(id);
+            settings.stop_tokens.extend(pipeline.token_to_id(token));
+        }
+    }
+    for name in ["additional_special_tokens", "extra_special_tokens"] {
+        let list = config.get(name).and_then(Value::as_array);
+        for token in list.into_iter().flatten().filter_map(token_text) {
+            make_special(&mut pipeline, token)?;
         }
     }
     Tokenizer::assemble(pipeline, settings)
+}
+
+/// A token is its text, or an object that holds its text.
+fn token_text(token: &Value) -> Option<&str> {
+    token.get("content").unwrap_or(token).as_str()
+}
+
+/// A token that is not in the vocabulary gets the next free id, as in transformers.
+fn make_special(pipeline: &mut tokenizers::Tokenizer, token: &str) -> tokenizers::Result<()> {
+    let added = pipeline.get_added_vocabulary();
+    if !added.is_special_token(token) {
+        let known =
+            (pipeline.token_to_id(token)).and_then(|id| added.get_added_tokens_decoder().get(&id));
+        let token = known
+            .cloned()
+            .unwrap_or_else(|| AddedToken::from(token, true));
+        pipeline.add_special_tokens([token.special(true)])?;
+    }
+    Ok(())
+}
+
+/// The added tokens of tokenizer_config.json, or else of the older added_tokens.json, by their ids.
+fn listed_tokens(config: &Map<String, Value>, older: &Map<String, Value>) -> Vec<AddedToken> {
+    let described = |(id, token): (&String, &Value)| {
+        let flag = |name: &str| token[name].as_bool();
+        let special = flag("special") == Some(true);
+        let token = AddedToken::from(token_text(token)?, special)
+            .normalized(flag("normalized").unwrap_or(!special))
+            .single_word(flag("single_word") == Some(true))
+            .lstrip(flag("lstrip") == Some(true))
+            .rstrip(flag("rstrip") == Some(true));
+        Some((id.parse().ok()?, token))
+    };
+    let plain = |(text, id): (&String, &Value)| Some((id.as_u64()?, AddedToken::from(text, false)));
+    let by_id: BTreeMap<u64, _> = match config
+        .get("added_tokens_decoder")
+        .and_then(Value::as_object)
+    {
+        Some(tokens) => tokens.iter().filter_map(described).collect(),
+        None => older.iter().filter_map(plain).collect(),
+    };
+    by_id.into_values().collect()
 }
 
 /// A template in a file of its own wins over one in tokenizer_config.json.

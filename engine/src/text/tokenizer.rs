@@ -38,6 +38,8 @@ pub(super) struct Settings {
     pub(super) stop_tokens: Vec<u32>,
     /// SentencePiece puts its space before a raw prompt even if that starts with one.
     pub(super) always_leads_with_space: bool,
+    /// The token that a chat must start with, whether or not its template writes it.
+    pub(super) chat_start: Option<u32>,
 }
 
 impl Tokenizer {
@@ -118,8 +120,12 @@ impl Tokenizer {
     /// The tokens of a chat, up to where the model's answer begins.
     /// Control tokens that are typed into a message, a tool or a variable stay text.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        self.encode_protected(&self.render_protected(chat)?)
-            .map_err(cannot_encode)
+        let text = self.render_protected(chat)?;
+        let mut ids = self.encode_protected(&text).map_err(cannot_encode)?;
+        if let Some(start) = (self.0.settings.chat_start).filter(|id| ids.first() != Some(id)) {
+            ids.insert(0, start);
+        }
+        Ok(ids)
     }
 
     /// The text of [`encode_chat`](Self::encode_chat), for people to read. Encoding this instead

@@ -22,6 +22,14 @@ const DIGIT: &str = r"\p{N}";
 const THREE_DIGITS: &str = r"\p{N}{1,3}";
 const SYMBOLS: &str = r" ?[^\s\p{L}\p{N}]+";
 const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
+const DEEPSEEK: [&str; 3] = [
+    THREE_DIGITS,
+    r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",
+    concat!(
+        r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*",
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+];
 
 /// What a family's tokenizer.json says and GGUF leaves out.
 #[derive(Default)]
@@ -56,6 +64,23 @@ impl Family {
                 composes: true,
                 ..splitting(words(DIGIT))
             },
+            "qwen35" => Self {
+                composes: true,
+                ..splitting(words_with_marks())
+            },
+            "glm4" | "glm5" => Self {
+                whole_words: true,
+                ..splitting(words(THREE_DIGITS))
+            },
+            "deepseek-v3" => splitting(DEEPSEEK.map(String::from).into()),
+            "kimi-k2" => Self {
+                whole_words: true,
+                ..splitting(cased_words_and_han())
+            },
+            "minimax-m2" => Self {
+                composes: true,
+                ..splitting(cased_words(&format!("{CONTRACTION}?"), THREE_DIGITS))
+            },
             "dbrx" | "smaug-bpe" => splitting(words(THREE_DIGITS)),
             "llama-bpe" | "llama3" | "llama-v3" => Self {
                 whole_words: true,
@@ -83,6 +108,25 @@ fn words(number: &str) -> Vec<String> {
     )]
 }
 
+/// The same, with combining marks as part of a word.
+fn words_with_marks() -> Vec<String> {
+    let symbols = r" ?[^\s\p{L}\p{M}\p{N}]+";
+    vec![format!(
+        r"{CONTRACTION}|{BEFORE_WORD}[\p{{L}}\p{{M}}]+|{DIGIT}|{symbols}[\r\n]*|{SPACES}"
+    )]
+}
+
+/// Kimi's pattern: nearly GPT-4o's, with runs of Chinese characters apart.
+fn cased_words_and_han() -> Vec<String> {
+    let [upper, lower] = [UPPER, LOWER].map(|letters| format!(r"[{letters}&&[^\p{{Han}}]]"));
+    let words = [format!("{upper}*{lower}+"), format!("{upper}+{lower}*")]
+        .map(|letters| format!("{BEFORE_WORD}{letters}{CONTRACTION}?"))
+        .join("|");
+    vec![format!(
+        r"\p{{Han}}+|{words}|{THREE_DIGITS}|{SYMBOLS}[\r\n]*|{SPACES}"
+    )]
+}
+
 /// GPT-4o's pattern, which also starts a word at a capital.
 fn cased_words(ending: &str, number: &str) -> Vec<String> {
     let lower = format!("{BEFORE_WORD}{UPPER}*{LOWER}+{ending}");
@@ -105,20 +149,8 @@ pub(super) fn build(tokens: &Tokens) -> tokenizers::Result<(tokenizers::Tokenize
     )
     .ok_or_else(|| format!("its pre-tokenizer, {name:?}, is not supported"))?;
 
-    let longest = tokens
-        .used()
-        .map(|(_, text, _)| text.len())
-        .max()
-        .unwrap_or(0);
-    let merges = metadata
-        .strings("tokenizer.ggml.merges")
-        .ok_or("its tokenizer has no merges")?;
-    let merges = merges.iter().map(|merge| match merge.split_once(' ') {
-        Some((left, right)) if merge.len() <= longest + 1 => Ok((left.into(), right.into())),
-        _ => Err(format!("its merge {merge:.100} makes no token")),
-    });
     let model = BPE::builder()
-        .vocab_and_merges(tokens.vocab(), merges.collect::<Result<_, _>>()?)
+        .vocab_and_merges(tokens.vocab(), tokens.merges()?)
         .ignore_merges(family.whole_words);
 
     let bytes = ByteLevel::new(false, false, false);

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use tokenizers::{
     AddedToken,
-    models::bpe::Vocab,
+    models::bpe::{Merges, Vocab},
     processors::template::{SpecialToken, TemplateProcessing},
 };
 
@@ -31,12 +31,16 @@ pub(super) fn open(path: &Path) -> Result<Option<Tokenizer>> {
 fn build(metadata: &Metadata) -> tokenizers::Result<Option<Tokenizer>> {
     let model = match metadata.string("tokenizer.ggml.model") {
         None | Some("none" | "no_vocab") => return Ok(None),
-        Some(model @ ("gpt2" | "llama")) => model,
+        Some(model @ ("gpt2" | "llama" | "gemma4")) => model,
         Some(other) => return Err(format!("its {other:?} tokenizer is not supported").into()),
     };
     let tokens = Tokens::read(metadata)?;
     let (mut pipeline, usually_adds_bos) = match model {
         "gpt2" => byte_level::build(&tokens)?,
+        "gemma4" => (
+            sentence_piece::with_merges(&tokens, tokens.merges()?)?,
+            true,
+        ),
         _ => (sentence_piece::build(&tokens)?, true),
     };
     pipeline.add_tokens(tokens.added())?;
@@ -49,6 +53,9 @@ fn build(metadata: &Metadata) -> tokenizers::Result<Option<Tokenizer>> {
             tool_use: template("tokenizer.chat_template.tool_use"),
         },
         always_leads_with_space: model == "llama" && sentence_piece::leads_with_space(metadata),
+        chat_start: tokens
+            .added_around("bos", usually_adds_bos)?
+            .map(|(id, _)| id),
         ..Settings::default()
     };
     for (name, role) in [
@@ -106,6 +113,22 @@ impl<'a> Tokens<'a> {
             .collect()
     }
 
+    /// The file's own list of merges.
+    fn merges(&self) -> tokenizers::Result<Merges> {
+        let longest = self
+            .used()
+            .map(|(_, text, _)| text.len())
+            .max()
+            .unwrap_or(0);
+        let merges = self.metadata.strings("tokenizer.ggml.merges");
+        let merges = merges.ok_or("its tokenizer has no merges")?.iter();
+        let pair = |merge: &String| match merge.split_once(' ') {
+            Some((left, right)) if merge.len() <= longest + 1 => Ok((left.into(), right.into())),
+            _ => Err(format!("its merge {merge:.100} makes no token").into()),
+        };
+        merges.map(pair).collect()
+    }
+
     /// The tokens that are found in a text before it is split into words.
     fn added(&self) -> impl Iterator<Item = AddedToken> {
         let role = |role| {
@@ -138,14 +161,23 @@ impl<'a> Tokens<'a> {
         }
     }
 
+    /// The token with this role, if the file wants it added to a prompt.
+    fn added_around(
+        &self,
+        role: &str,
+        usually: bool,
+    ) -> tokenizers::Result<Option<(u32, &'a str)>> {
+        let wanted = self
+            .metadata
+            .boolean(&format!("tokenizer.ggml.add_{role}_token"));
+        Ok(self.with_role(role)?.filter(|_| wanted.unwrap_or(usually)))
+    }
+
     /// What goes before and after a raw prompt.
     fn framing(&self, usually_adds_bos: bool) -> tokenizers::Result<TemplateProcessing> {
         let (mut order, mut tokens) = (vec!["$A"], Vec::new());
         for (role, usually) in [("bos", usually_adds_bos), ("eos", false)] {
-            let wanted = self
-                .metadata
-                .boolean(&format!("tokenizer.ggml.add_{role}_token"));
-            if let Some((id, text)) = self.with_role(role)?.filter(|_| wanted.unwrap_or(usually)) {
+            if let Some((id, text)) = self.added_around(role, usually)? {
                 order.insert(if role == "bos" { 0 } else { order.len() }, role);
                 tokens.push(SpecialToken::new(role.into(), vec![id], vec![text.into()])?);
             }

@@ -17,12 +17,20 @@ const MAX_TOKEN_BYTES: usize = 2048;
 pub(super) fn leads_with_space(metadata: &Metadata) -> bool {
     metadata
         .boolean("tokenizer.ggml.add_space_prefix")
-        .unwrap_or(true)
+        .unwrap_or(metadata.string("tokenizer.ggml.model") == Some("llama"))
 }
 
 pub(super) fn build(tokens: &Tokens) -> tokenizers::Result<tokenizers::Tokenizer> {
+    with_merges(tokens, merges(tokens)?)
+}
+
+/// Gemma's files list their merges, and have no scores to find them from.
+pub(super) fn with_merges(
+    tokens: &Tokens,
+    merges: Merges,
+) -> tokenizers::Result<tokenizers::Tokenizer> {
     let mut model = BPE::builder()
-        .vocab_and_merges(tokens.vocab(), merges(tokens)?)
+        .vocab_and_merges(tokens.vocab(), merges)
         .byte_fallback(true);
     if let Some((_, text, _)) = tokens.used().find(|(_, _, kind)| *kind == UNKNOWN) {
         model = model.unk_token(text.into()).fuse_unk(true);

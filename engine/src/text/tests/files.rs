@@ -68,3 +68,25 @@ fn a_missing_tokenizer_is_none_and_a_damaged_one_is_named() {
         assert!(open(&[file]).unwrap_err().to_string().contains(file.0));
     }
 }
+
+#[test]
+fn tokens_that_only_the_other_files_list_are_whole() {
+    let config = json!({
+        "added_tokens_decoder": {"263": added(263, "<tag>", false), "262": added(262, "<|stop|>", true),
+                                 "259": added(259, "<|im_end|>", true)},
+        "eos_token": "<|stop|>", "additional_special_tokens": ["<|more|>"],
+    });
+    let tokenizer = open(&[("tokenizer_config.json", &config.to_string())])
+        .unwrap()
+        .unwrap();
+    let ids = tokenizer.encode("<tag><|stop|><|more|><|im_end|>").unwrap();
+    assert_eq!(ids, [263, 262, 264, 259]);
+    assert_eq!(tokenizer.decode(&ids), "<tag>");
+    assert_eq!(tokenizer.stop_tokens(), [262]);
+
+    let older = open(&[("added_tokens.json", r#"{"<b>": 263, "<a>": 262}"#)]);
+    assert_eq!(
+        older.unwrap().unwrap().encode("<a><b>").unwrap(),
+        [262, 263]
+    );
+}

@@ -76,6 +76,11 @@ fn each_family_splits_in_its_own_way() {
         ("refact", "granitemoe", "aB/ / /11/1/a/'/s"),
         ("smollm", "llama", "aB/  /1/1/1/a/'/s"),
         ("qwen2", "qwen3", "aB/ / /1/1/1/a/'/s"),
+        ("qwen35", "qwen35", "aB/ / /1/1/1/a/'/s"),
+        ("glm4", "glm4moe", "aB/ / /11/1/a/'/s"),
+        ("deepseek-v3", "deepseek2", "aB/  /11/1/a/'/s"),
+        ("kimi-k2", "deepseek2", "a/B/ / /11/1/a'/s"),
+        ("minimax-m2", "minimax-m2", "a/B/ / /11/1/a'/s"),
         ("llama-bpe", "arcee", "<|end|>/aB/ / /11/1/a/'/s"),
         ("pixtral", "nemotron_h_moe", "<|end|>/a/B/ / /1/1/1/a/'/s"),
         ("gpt-4o", "gpt-oss", "a/B/ / /11/1/a'/s"),
@@ -100,6 +105,23 @@ fn the_file_gives_the_template_and_the_control_tokens() {
     assert_eq!(tokenizer.encode_chat(&asking("aB")).unwrap(), [4, 1, 0]);
     assert_eq!(tokenizer.decode(&[0, 1, 2, 12]), "<think>a");
     assert_eq!(tokenizer.stop_tokens(), [0]);
+}
+
+#[test]
+fn a_chat_starts_with_one_beginning_token_if_the_file_asks_for_it() {
+    for template in ["a", "{{ bos_token }}a"] {
+        let changes = json!({"add_bos_token": true, "tokenizer.chat_template": template});
+        let tokenizer = open(byte_level_keys(), changes).unwrap().unwrap();
+        assert_eq!(tokenizer.encode_chat(&asking("")).unwrap(), [0, 2]);
+    }
+}
+
+#[test]
+fn gemma_merges_by_its_list() {
+    let changes = json!({"model": "gemma4", "scores": null, "merges": ["▁ a", "a b"]});
+    let tokenizer = open(sentence_piece_keys(), changes).unwrap().unwrap();
+    assert_eq!(tokenizer.encode("ab ab\n").unwrap(), [1, 8, 7, 6, 3]);
+    assert_eq!(tokenizer.decode(&[7, 6]), " ab");
 }
 
 #[test]
