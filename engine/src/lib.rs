@@ -36,7 +36,7 @@ mod decoder;
 #[cfg(test)]
 mod conformance;
 
-pub use checkpoint::{OpenOptions, SamplingDefaults};
+pub use checkpoint::{OpenOptions, RemoteFiles, SamplingDefaults};
 pub use cost::{BatchShape, Cost, Demand};
 pub use cpu::CpuOptions;
 pub use decoder::{Decoder, DecoderLoader, Step, Stop};

@@ -1,16 +1,16 @@
 //! Positioned reads. Nothing is mapped, so a model that a device has copied is in memory once.
 
 use std::{
-    fs::File,
+    fs::{File, Metadata},
     io,
     ops::Range,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use bytes::Bytes;
 
-use super::{faulty, unreadable};
+use super::{faulty, guard::Guard, unreadable};
 use crate::{
     error::{Error, Result},
     weights::Source,
@@ -25,7 +25,10 @@ const SKIP_BYTES: usize = 4096;
 pub(super) struct DataFile {
     pub path: PathBuf,
     pub length: u64,
-    pub file: File,
+    /// `None` if the file is still to be downloaded.
+    file: Option<File>,
+    /// Set for files of weights, once their headers are read.
+    pub guard: OnceLock<Guard>,
 }
 
 impl DataFile {
@@ -39,12 +42,42 @@ impl DataFile {
         Ok(Arc::new(Self {
             path: path.into(),
             length: metadata.len(),
-            file,
+            file: Some(file),
+            guard: OnceLock::new(),
         }))
     }
 
+    /// A file of `length` bytes that is still to be downloaded.
+    pub(super) fn absent(path: &Path, length: u64) -> Arc<Self> {
+        Arc::new(Self {
+            path: path.into(),
+            length,
+            file: None,
+            guard: OnceLock::new(),
+        })
+    }
+
+    pub(super) fn is_absent(&self) -> bool {
+        self.file.is_none()
+    }
+
+    pub(super) fn handle(&self) -> Result<&File> {
+        (self.file.as_ref()).ok_or_else(|| self.fault("the file has not been downloaded"))
+    }
+
+    pub(super) fn metadata(&self) -> Result<Metadata> {
+        self.handle()?.metadata().map_err(unreadable(&self.path))
+    }
+
     pub(super) fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        read_at(&self.file, offset, buffer).map_err(|cause| match cause.kind() {
+        match self.guard.get() {
+            Some(guard) => guard.around(self, || self.read_unguarded(offset, buffer)),
+            None => self.read_unguarded(offset, buffer),
+        }
+    }
+
+    pub(super) fn read_unguarded(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        read_at(self.handle()?, offset, buffer).map_err(|cause| match cause.kind() {
             io::ErrorKind::UnexpectedEof => self.fault("the file is truncated; download it again"),
             _ => unreadable(&self.path)(cause),
         })
@@ -64,9 +97,7 @@ impl DataFile {
     }
 
     /// Fails for the few lines that a clone without Git LFS has in place of the weights.
-    pub(super) fn refuse_pointer(&self) -> Result<()> {
-        let mut start = [0; 8];
-        self.read_at(0, &mut start)?;
+    pub(super) fn refuse_pointer(&self, start: [u8; 8]) -> Result<()> {
         if &start == b"version " {
             return Err(self.fault("it is only a Git LFS pointer; run `git lfs pull`"));
         }

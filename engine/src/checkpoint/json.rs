@@ -4,11 +4,12 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use super::{Container, Settings, file::DataFile};
+use super::{Container, Name, Settings, file::DataFile};
 use crate::error::Result;
 
 /// The largest published index has 14 MB.
 pub(super) const MAX_JSON_BYTES: u64 = 100 << 20;
+pub(super) const END_TOKENS: Name = ["eos_token_id", ""];
 
 pub(super) fn read(path: &Path) -> Result<Map<String, Value>> {
     let file = DataFile::open(path)?;
@@ -55,6 +56,5 @@ pub(super) fn generation_config(folder: &Path) -> Result<Settings> {
 
 /// The end tokens that either file names.
 pub(super) fn stop_tokens(generation: &Settings, config: &Settings) -> Result<Vec<u32>> {
-    let name = ["eos_token_id", ""];
-    Ok([generation.one_or_many(name)?, config.one_or_many(name)?].concat())
+    Ok([generation.one_or_many(END_TOKENS)?, config.one_or_many(END_TOKENS)?].concat())
 }

@@ -73,6 +73,17 @@ impl<'a> Loader<'a> {
         self.checkpoint.record.borrow_mut().used.extend(below);
     }
 
+    /// The same for all tensors of the checkpoint that are below none of `kept`.
+    pub(crate) fn skip_all_but(&self, kept: &[&Self]) {
+        let names = self.checkpoint.tensors.iter().flat_map(|all| all.keys());
+        let others = names.filter(|name| !kept.iter().any(|kept| name.starts_with(&kept.name)));
+        self.checkpoint
+            .record
+            .borrow_mut()
+            .used
+            .extend(others.cloned());
+    }
+
     pub(crate) fn stored_shape(&self) -> Option<&'a [usize]> {
         Some(&self.checkpoint.tensors.as_ref()?.get(&self.name)?.shape)
     }
@@ -137,7 +148,7 @@ impl<'a> Loader<'a> {
 
     /// The values of a small tensor. With random weights they are all `neutral`.
     pub(crate) fn values(&self, shape: &[usize], neutral: f32) -> Result<Vec<f32>> {
-        let is_stored = self.find(shape)?.is_some();
+        let is_stored = self.find(shape)?.is_some_and(|it| !it.file.is_absent());
         let count = shape.iter().product();
         self.checkpoint.record.borrow_mut().values += count;
         if self.checkpoint.record.borrow().values > MAX_HELD_VALUES {
@@ -205,6 +216,9 @@ impl<'a> Loader<'a> {
             return Err(self.fault(format!(
                 "has rows of {columns}, which {format} cannot store"
             )));
+        }
+        if tensor.file.is_absent() {
+            return Ok(self.pack(self.random(format, rows, columns, deviation)?, to));
         }
         let source = tensor.rows(columns, block, format.bytes(block));
         Ok(self.pack(Matrix::from_source(format, rows, columns, source), to))

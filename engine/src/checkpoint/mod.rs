@@ -3,6 +3,7 @@
 mod file;
 mod generation;
 pub(crate) mod gguf;
+mod guard;
 mod json;
 mod loader;
 mod mxfp4;
@@ -15,11 +16,12 @@ pub(crate) mod tests;
 use std::{
     cell::RefCell,
     collections::BTreeSet,
-    io,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
 pub use generation::SamplingDefaults;
+pub(crate) use guard::WeightFiles;
 pub(crate) use loader::Loader;
 pub(crate) use settings::Settings;
 use tensor::Tensors;
@@ -37,6 +39,12 @@ pub struct OpenOptions {
     /// Converts matrices of floats to this format as they are read. Routers and other small
     /// tensors stay as they are.
     pub quantize: Option<Format>,
+}
+
+/// The files of a checkpoint that has not been downloaded.
+pub trait RemoteFiles {
+    /// The length of the file at `path`, and a reader at its first byte.
+    fn open(&self, path: &Path) -> io::Result<(u64, Box<dyn Read>)>;
 }
 
 /// What transformers calls a setting or a tensor, and what GGUF calls it; empty if it has no word.
@@ -64,6 +72,7 @@ pub(crate) struct Checkpoint {
     pub settings: Settings,
     pub stop_tokens: Vec<u32>,
     pub sampling: SamplingDefaults,
+    pub files: WeightFiles,
     /// `None` for random weights.
     tensors: Option<Tensors>,
     quantize: Option<Format>,
@@ -82,15 +91,17 @@ struct Record {
 
 impl Checkpoint {
     /// `admit` sees the settings before any tensor is looked for, and says what they describe.
+    /// With `remote`, `path` names a GGUF file there.
     pub(crate) fn open<T>(
         path: &Path,
+        remote: Option<&dyn RemoteFiles>,
         options: &OpenOptions,
         admit: impl FnOnce(&mut Settings) -> Result<T>,
     ) -> Result<(Self, T)> {
-        let is_folder = path.metadata().map_err(unreadable(path))?.is_dir();
+        let is_folder = remote.is_none() && path.metadata().map_err(unreadable(path))?.is_dir();
         let (admitted, settings, stop_tokens, sampling, tensors);
-        if !is_folder && gguf::is_gguf(path)? {
-            let (metadata, stored) = gguf::read(path)?;
+        if remote.is_some() || !is_folder && gguf::is_gguf(path)? {
+            let (metadata, stored) = gguf::read(path, remote)?;
             if options.random_weights {
                 tracing::warn!("a GGUF file brings its own weights, so they are not random");
             }
@@ -107,9 +118,11 @@ impl Checkpoint {
                 config_in(folder)?
             };
             let mut found = Settings::new(&config, Container::Safetensors, json::read(&config)?);
+            // `admit` may replace these by those of a wrapped text model.
+            let outer = found.one_or_many(json::END_TOKENS)?;
             (admitted, settings) = (admit(&mut found)?, found);
             let generation = json::generation_config(folder)?;
-            stop_tokens = json::stop_tokens(&generation, &settings)?;
+            stop_tokens = [json::stop_tokens(&generation, &settings)?, outer].concat();
             sampling = SamplingDefaults::read(&generation);
             tensors = (!options.random_weights)
                 .then(|| safetensors::read(folder))
@@ -119,6 +132,10 @@ impl Checkpoint {
             // Fails now, and not in the middle of loading, for a format that has no quantiser.
             format.encode(&[])?;
         }
+        let files = match tensors.as_ref().filter(|_| remote.is_none()) {
+            Some(tensors) => WeightFiles::guard(tensors)?,
+            None => WeightFiles::default(),
+        };
         let (path, quantize, record) = (path.into(), options.quantize, RefCell::default());
         Ok((
             Self {
@@ -126,6 +143,7 @@ impl Checkpoint {
                 settings,
                 stop_tokens,
                 sampling,
+                files,
                 tensors,
                 quantize,
                 record,

@@ -52,9 +52,9 @@ fn indexed_files(index: &Path) -> Result<BTreeSet<String>> {
 
 fn read_header(path: &Path, tensors: &mut Tensors) -> Result<()> {
     let file = DataFile::open(path)?;
-    file.refuse_pointer()?;
     let mut prefix = [0; 8];
     file.read_at(0, &mut prefix)?;
+    file.refuse_pointer(prefix)?;
     let length = u64::from_le_bytes(prefix);
     if length > MAX_JSON_BYTES {
         return Err(file.fault("it is not a safetensors file"));

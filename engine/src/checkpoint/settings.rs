@@ -62,6 +62,24 @@ impl Settings {
         }
     }
 
+    /// Lets the members of the object at `key` stand for the keys around it.
+    pub(crate) fn lift(&mut self, key: &str) {
+        let Some(Value::Object(members)) = self.values.get(key).cloned() else {
+            return;
+        };
+        for (member, value) in members {
+            if !value.is_null() || !self.values.contains_key(&member) {
+                self.spellings
+                    .insert(member.clone(), format!("{key}.{member}"));
+                self.values.insert(member, value);
+            }
+        }
+    }
+
+    pub(crate) fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.values.insert(key.into(), value.into());
+    }
+
     /// The settings inside an object of `config.json`, or under a prefix of GGUF's keys.
     pub(crate) fn section(&self, name: Name) -> Result<Self> {
         let prefix = format!("{}.", self.container.pick(name));

@@ -54,6 +54,7 @@ fn check(mixer: Mixer, tolerance: f64, naive: impl Fn(&[Vec<f64>]) -> Vec<Vec<f6
     let embedding = Matrix::from_values(Format::F32, TOKENS, HIDDEN, &embedded).unwrap();
     let model = Arc::new(Model {
         family: "test",
+        files: Default::default(),
         context: TOKENS,
         stop_tokens: Vec::new(),
         sampling: Default::default(),

@@ -25,7 +25,7 @@ pub(crate) use mixers::{Attention, Mamba, Mixer, MixerKind, Rope};
 pub(crate) use norm::Norm;
 
 use crate::{
-    checkpoint::{Checkpoint, OpenOptions},
+    checkpoint::{OpenOptions, RemoteFiles, WeightFiles},
     cost::{BatchShape, Demand},
     error::{Error, Result},
     grouped::{Expert, ExpertLayer, Rows},
@@ -51,6 +51,7 @@ pub struct Model {
     pub(crate) final_norm: Norm,
     /// `[vocabulary, hidden]`.
     pub(crate) head: Matrix,
+    pub(crate) files: WeightFiles,
 }
 
 #[derive(Clone, Debug)]
@@ -89,11 +90,23 @@ impl Model {
     ///
     /// This reads no matrix, but checks that every tensor is there, whole and of the right shape.
     pub fn open(path: &Path, options: &OpenOptions) -> Result<Self> {
-        let (checkpoint, family) = Checkpoint::open(path, options, families::recognize)?;
-        let mut model = family.build(&checkpoint)?;
-        model.sampling = checkpoint.sampling;
-        checkpoint.finish()?;
-        Ok(model)
+        families::open(path, None, options)
+    }
+
+    /// Opens a GGUF file that has not been downloaded, and reads only its headers. The model has
+    /// the file's shapes and formats, and random weights.
+    pub fn open_remote(
+        path: &Path,
+        files: &dyn RemoteFiles,
+        options: &OpenOptions,
+    ) -> Result<Self> {
+        families::open(path, Some(files), options)
+    }
+
+    /// Fails if a file of weights was overwritten or truncated since it was opened. While none
+    /// was, this takes one system call for each.
+    pub fn check_files(&self) -> Result<()> {
+        self.files.check()
     }
 
     /// The family's name, such as `granitemoe`.

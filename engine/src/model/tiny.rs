@@ -40,6 +40,7 @@ impl Model {
             residual_scale: 1.0,
             final_norm: norm(),
             head: weights.matrix(vocabulary, HIDDEN)?,
+            files: Default::default(),
         })
     }
 }

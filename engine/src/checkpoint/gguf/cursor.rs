@@ -1,7 +1,6 @@
 //! Reads a GGUF header in order. Every count is checked before anything is allocated for it.
 
 use std::{
-    fs::File,
     io::{BufReader, Read},
     sync::Arc,
 };
@@ -22,22 +21,31 @@ const ENTRY_BYTES: u64 = 13;
 pub(super) struct Cursor<'a> {
     pub file: &'a Arc<DataFile>,
     pub position: u64,
-    reader: BufReader<&'a File>,
+    reader: BufReader<Box<dyn Read + 'a>>,
 }
 
 impl<'a> Cursor<'a> {
     /// A cursor at the count of keys, and the count of tensors that comes before it.
     pub(super) fn open(file: &'a Arc<DataFile>) -> Result<(Self, usize)> {
-        file.refuse_pointer()?;
+        Self::over(file, Box::new(file.handle()?))
+    }
+
+    /// The same for a file whose bytes come from `reader`.
+    pub(super) fn over(
+        file: &'a Arc<DataFile>,
+        reader: Box<dyn Read + 'a>,
+    ) -> Result<(Self, usize)> {
         let mut cursor = Self {
             file,
             position: 0,
-            reader: BufReader::new(&file.file),
+            reader: BufReader::new(reader),
         };
-        if cursor.array()? != *MAGIC {
+        let start: [u8; 8] = cursor.array()?;
+        file.refuse_pointer(start)?;
+        if !start.starts_with(MAGIC) {
             return Err(file.fault("it is not a GGUF file"));
         }
-        let version = cursor.u32()?;
+        let version = u64::from_le_bytes(start) >> 32;
         if !matches!(version, 2 | 3) {
             let problem = "only little-endian files of versions 2 and 3 can be read";
             return Err(file.fault(format!("its GGUF version is {version}, but {problem}")));

@@ -18,7 +18,8 @@ const MAX_SETTING_LIST: usize = 4096;
 const BOOLEAN: u32 = 7;
 const STRING: u32 = 8;
 const LIST: u32 = 9;
-const CONTROL_TOKEN: i64 = 3;
+/// The types of control tokens and of user-defined ones.
+const ADDED_TOKENS: [i64; 2] = [3, 4];
 /// A file has room for three end tokens and seldom uses it, so the rest are known by name.
 const END_TOKENS: &[&str] = &[
     "<|endoftext|>",
@@ -28,6 +29,13 @@ const END_TOKENS: &[&str] = &[
     "<|im_end|>",
     "<|return|>",
     "<|call|>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "<｜end▁of▁sentence｜>",
+    "[EOS]",
+    "[EOT]",
+    "[e~[",
 ];
 
 /// A GGUF file's metadata. A getter gives `None` for a key that is absent or of another type.
@@ -127,7 +135,7 @@ impl Metadata {
         let named = (0..)
             .zip(tokens.iter().zip(kinds))
             .filter_map(|(id, (token, kind))| {
-                (kind == CONTROL_TOKEN && END_TOKENS.contains(&token.as_str())).then_some(id)
+                (ADDED_TOKENS.contains(&kind) && END_TOKENS.contains(&token.as_str())).then_some(id)
             });
         let ids = ["eos", "eot", "eom"]
             .into_iter()

@@ -9,18 +9,25 @@ use std::path::{Path, PathBuf};
 use cursor::Cursor;
 pub(crate) use metadata::Metadata;
 
-use super::{faulty, file::DataFile, tensor::Tensors};
+use super::{RemoteFiles, faulty, file::DataFile, tensor::Tensors, unreadable};
 use crate::error::Result;
 
 /// Each part stays open, and systems allow few open files. Published sets have up to 50.
 const MAX_PARTS: i64 = 999;
 
-/// Reads the headers of the file at `path` and of the parts that follow it.
-pub(super) fn read(path: &Path) -> Result<(Metadata, Tensors)> {
+/// Reads the headers of the file at `path` and of the parts that follow it, from disk or `remote`.
+pub(super) fn read(path: &Path, remote: Option<&dyn RemoteFiles>) -> Result<(Metadata, Tensors)> {
     let mut tensors = Tensors::new();
     let mut read_part = |path: &Path| {
-        let file = DataFile::open(path)?;
-        let (mut cursor, count) = Cursor::open(&file)?;
+        let file;
+        let (mut cursor, count) = if let Some(remote) = remote {
+            let (length, reader) = remote.open(path).map_err(unreadable(path))?;
+            file = DataFile::absent(path, length);
+            Cursor::over(&file, reader)?
+        } else {
+            file = DataFile::open(path)?;
+            Cursor::open(&file)?
+        };
         let metadata = Metadata::parse(&mut cursor)?;
         table::read(
             cursor,

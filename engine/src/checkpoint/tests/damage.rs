@@ -104,3 +104,52 @@ fn a_gguf_file_that_is_cut_anywhere_is_called_truncated() {
         assert!(message.contains("truncated"), "at {length}: {message}");
     }
 }
+
+#[test]
+fn a_file_that_is_overwritten_gives_its_old_weights_or_an_error() {
+    let folder = edited("llama", json!({}));
+    fs::write(
+        folder.path().join("model.gguf"),
+        fs::read(tiny("llama/model.gguf")).unwrap(),
+    )
+    .unwrap();
+    for name in ["model.safetensors", "model.gguf"] {
+        let path = folder.path().join(name);
+        let (model, original) = (open(&path).unwrap(), fs::read(&path).unwrap());
+        let modified = path.metadata().unwrap().modified().unwrap();
+        let row = || model.embedding.slice_rows(3..4).read();
+        let first = row().unwrap();
+        let mut other = original.clone();
+        other[original.len() / 2] ^= 1;
+        let overwrite = |bytes: &[u8]| {
+            // Some file systems keep time in ticks of 10 ms.
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            fs::write(&path, bytes).unwrap();
+            fs::File::options().write(true).open(&path).unwrap()
+        };
+        for (bytes, keeps_time) in [
+            (&other[..], false),
+            (&other, cfg!(unix)),
+            (&original[..99], false),
+        ] {
+            let file = overwrite(bytes);
+            if keeps_time {
+                file.set_modified(modified).unwrap();
+            }
+            for error in [row().unwrap_err(), model.check_files().unwrap_err()] {
+                assert!(
+                    error.to_string().contains("overwritten or truncated"),
+                    "{error}"
+                );
+            }
+            overwrite(&original);
+            assert_eq!(row().unwrap(), first);
+            model.check_files().unwrap();
+        }
+        // The open file outlives its name.
+        fs::write(folder.path().join("new"), &other).unwrap();
+        fs::rename(folder.path().join("new"), &path).unwrap();
+        model.check_files().unwrap();
+        assert_eq!(row().unwrap(), first);
+    }
+}

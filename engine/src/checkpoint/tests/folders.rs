@@ -187,3 +187,24 @@ fn columns_are_read_from_short_and_long_rows() {
         }
     }
 }
+
+#[test]
+fn a_text_model_is_found_beside_a_vision_tower() {
+    let text = crate::checkpoint::json::read(&tiny("mistral/config.json")).unwrap();
+    let bytes = fs::read(tiny("mistral/model.safetensors")).unwrap();
+    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    let renamings: [fn(&str) -> String; 2] = [
+        |name| format!("language_model.{name}"),
+        |name| name.replace("model.", "model.language_model."),
+    ];
+    for rename in renamings {
+        let folder = tempfile::tempdir().unwrap();
+        let config = json!({"model_type": "mistral3", "text_config": text, "vision_config": {}});
+        fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        let renamed = tensors.iter().map(|(name, it)| (rename(name), it.clone()));
+        let tower = ("vision_tower.norm.weight".to_owned(), tensors[0].1.clone());
+        let path = folder.path().join("model.safetensors");
+        safetensors::serialize_to_file(renamed.chain([tower]), None, &path).unwrap();
+        assert_same(folder.path(), &tiny("mistral"));
+    }
+}

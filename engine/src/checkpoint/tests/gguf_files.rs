@@ -61,7 +61,7 @@ fn original(case: &str) -> PathBuf {
 impl File {
     fn read(case: &str) -> Self {
         let bytes = fs::read(original(case)).unwrap();
-        let stored = gguf::read(&original(case)).unwrap().1;
+        let stored = gguf::read(&original(case), None).unwrap().1;
         let place = |name: &String| {
             bytes
                 .windows(8 + name.len())
@@ -318,4 +318,30 @@ fn what_cannot_be_computed_is_refused_by_name() {
         norm,
     ]);
     refused(file, "tensor blk.0.attn_q.scale");
+}
+
+#[test]
+fn yarn_has_the_magnitude_that_transformers_gives_it() {
+    let folder = TempDir::new().unwrap();
+    for (key, value) in [
+        ("attn_factor", 0.875),
+        ("attn_factor", 1.0),
+        ("attention_factor", 1.5),
+    ] {
+        let yarn = json!({"rope_type": "yarn", "factor": 4, key: value});
+        let checkpoint = super::edited("qwen2", json!({"rope_parameters": yarn}));
+        let converted = File::read("qwen2").with(json!({
+            "qwen2.rope.scaling.type": "yarn", "qwen2.rope.scaling.factor": 4.0,
+            "qwen2.rope.scaling.yarn_attn_factor": value,
+        }));
+        let magnitude = |path: &std::path::Path| {
+            let description = format!("{:?}", open(path).unwrap());
+            description.split_once("magnitude").unwrap().1[..12].to_owned()
+        };
+        assert_eq!(
+            magnitude(&converted.write(&folder, "a.gguf")),
+            magnitude(checkpoint.path()),
+            "{key}"
+        );
+    }
 }

@@ -40,6 +40,7 @@ pub(super) fn attention(heads: usize, kv_heads: usize, head_size: usize) -> Atte
 fn model(block: Block) -> Arc<Model> {
     Arc::new(Model {
         family: "test",
+        files: Default::default(),
         context: 4096,
         stop_tokens: Vec::new(),
         sampling: Default::default(),

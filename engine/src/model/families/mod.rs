@@ -4,15 +4,22 @@ mod arcee;
 mod gpt_oss;
 mod granitemoe;
 mod llama;
+mod mistral;
 mod mixtral;
 mod nemotron_h;
 mod olmoe;
+mod qwen2;
 mod qwen3;
 mod qwen3_moe;
 
-use super::{Model, parts::Parts};
+use std::path::Path;
+
+use super::{
+    Model,
+    parts::{Parts, TEXT_CONFIG, TIED},
+};
 use crate::{
-    checkpoint::{Checkpoint, Name, Settings},
+    checkpoint::{Checkpoint, Name, OpenOptions, RemoteFiles, Settings},
     error::Result,
 };
 
@@ -21,9 +28,11 @@ const FAMILIES: &[Family] = &[
     gpt_oss::FAMILY,
     granitemoe::FAMILY,
     llama::FAMILY,
+    mistral::FAMILY,
     mixtral::FAMILY,
     nemotron_h::FAMILY,
     olmoe::FAMILY,
+    qwen2::FAMILY,
     qwen3::FAMILY,
     qwen3_moe::FAMILY,
 ];
@@ -58,24 +67,39 @@ pub(super) struct Family {
     build: fn(&Parts) -> Result<Model>,
 }
 
-impl Family {
-    pub(super) fn build(&self, checkpoint: &Checkpoint) -> Result<Model> {
-        (self.build)(&Parts::new(self.name, checkpoint)?)
+pub(super) fn open(
+    path: &Path,
+    remote: Option<&dyn RemoteFiles>,
+    options: &OpenOptions,
+) -> Result<Model> {
+    let (checkpoint, family) = Checkpoint::open(path, remote, options, recognize)?;
+    let mut model = (family.build)(&Parts::new(family.name, &checkpoint)?)?;
+    model.sampling = checkpoint.sampling;
+    checkpoint.finish()?;
+    Ok(model)
+}
+
+/// A model that also takes images or sound keeps its text model's settings in `text_config`.
+fn lift_text_model(settings: &mut Settings) -> Result<()> {
+    let is_tied = settings.flag(TIED)?;
+    settings.lift(TEXT_CONFIG[0]);
+    if is_tied {
+        settings.set(TIED[0], true);
     }
+    Ok(())
 }
 
 /// Finds the family that `settings` describe, and completes them with its defaults.
-pub(super) fn recognize(settings: &mut Settings) -> Result<&'static Family> {
+fn recognize(settings: &mut Settings) -> Result<&'static Family> {
+    lift_text_model(settings)?;
     let names = |family: &'static Family| {
         settings
             .container
             .pick([std::slice::from_ref(&family.name), family.gguf])
     };
     let name: String = settings.require(ARCHITECTURE)?;
-    let family = match FAMILIES
-        .iter()
-        .find(|family| names(family).contains(&name.as_str()))
-    {
+    let name = name.strip_suffix("_text").unwrap_or(&name);
+    let family = match FAMILIES.iter().find(|family| names(family).contains(&name)) {
         // GGUF has no name of its own for Mixtral.
         Some(_) if name == "llama" && settings.get(["", "expert_count"])? > Some(0) => {
             &mixtral::FAMILY

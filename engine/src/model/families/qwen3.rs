@@ -22,9 +22,7 @@ pub(super) const FAMILY: Family = Family {
 fn build(parts: &Parts) -> Result<Model> {
     let attention = AttentionParts::new(parts)?;
     let feed_forward = FeedForwardParts::gated(parts)?;
-    let slides = parts.settings.flag(["use_sliding_window", ""])?;
-    let first_sliding = parts.settings.get(["max_window_layers", ""])?.unwrap_or(0);
-    let windows = attention.windows(|index| slides && index >= first_sliding)?;
+    let windows = attention.late_windows()?;
     parts.transformer(|index, layer| {
         let attention = attention.load_normalized(layer, true)?;
         Ok((

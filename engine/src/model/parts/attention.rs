@@ -19,7 +19,9 @@ pub(crate) struct AttentionParts<'a> {
     heads: usize,
     kv_heads: usize,
     head_size: usize,
+    /// Whether the query, key and value matrices have biases, and whether the output has.
     biased: bool,
+    biased_output: bool,
     rope: Option<Rope>,
     /// Whether the rows that rope rotates together are stored as neighbours.
     paired: bool,
@@ -71,9 +73,19 @@ impl<'a> AttentionParts<'a> {
             kv_heads,
             head_size,
             biased,
+            biased_output: biased,
             rope: None,
             paired: settings.is_gguf(),
         })
+    }
+
+    /// For the families whose output never has a bias, and whose other matrices do if `biased`.
+    pub(crate) fn with_input_biases(self, biased: bool) -> Self {
+        Self {
+            biased,
+            biased_output: false,
+            ..self
+        }
     }
 
     /// The block of `layer`, under the usual names.
@@ -128,7 +140,7 @@ impl<'a> AttentionParts<'a> {
             input(["v_proj", "attn_v"], queries + keys, keys)?,
             place
                 .at(["o_proj", "attn_output"])
-                .linear(hidden, queries, biased)?,
+                .linear(hidden, queries, self.biased_output)?,
         ];
         Ok(Attention {
             rope: self.rope.clone(),
@@ -163,6 +175,14 @@ impl<'a> AttentionParts<'a> {
             Some(_) => Err(settings.unsupported(name, "full_attention and sliding_attention")),
         };
         (0..layers).map(window).collect()
+    }
+
+    /// Each layer's window in Qwen's dense models, whose later layers may slide.
+    pub(crate) fn late_windows(&self) -> Result<Vec<Option<usize>>> {
+        let settings = self.parts.settings;
+        let slides = settings.flag(["use_sliding_window", ""])?;
+        let first_sliding = settings.get(["max_window_layers", ""])?.unwrap_or(0);
+        self.windows(|index| slides && index >= first_sliding)
     }
 
     /// Puts the first of each pair in the first half of its head, as [`Rope`] expects.

@@ -20,6 +20,8 @@ use crate::{
 const MAX_MODEL_EXPERTS: usize = 1 << 17;
 const LAYERS: Name = ["num_hidden_layers", "block_count"];
 const CONTEXT: Name = ["max_position_embeddings", "context_length"];
+pub(super) const TEXT_CONFIG: Name = ["text_config", ""];
+pub(super) const TIED: Name = ["tie_word_embeddings", ""];
 const VOCABULARY: Name = ["vocab_size", "vocab_size"];
 
 /// What transformers calls the places outside the layers.
@@ -35,7 +37,7 @@ pub(super) struct Parts<'a> {
     pub settings: &'a Settings,
     pub root: Loader<'a>,
     pub hidden: usize,
-    stop_tokens: &'a [u32],
+    checkpoint: &'a Checkpoint,
     epsilon: f32,
 }
 
@@ -48,7 +50,7 @@ impl<'a> Parts<'a> {
             settings,
             root: Loader::new(checkpoint),
             hidden: settings.size(["hidden_size", "embedding_length"])?,
-            stop_tokens: &checkpoint.stop_tokens,
+            checkpoint,
             epsilon: epsilon as f32,
         })
     }
@@ -92,20 +94,17 @@ impl<'a> Parts<'a> {
         mut layer: impl FnMut(usize, &Loader) -> Result<Vec<Block>>,
     ) -> Result<Model> {
         let Self {
-            settings,
-            root,
-            hidden,
-            ..
+            settings, hidden, ..
         } = self;
-        let body = root.at([names.body, ""]);
+        let (body, own_head) = self.body_and_head(names);
         let table = body.at([names.embedding, "token_embd"]).weight();
         let vocabulary = match table.stored_shape() {
             Some([rows @ (1..), _]) if settings.is_gguf() => settings.size_or(VOCABULARY, *rows)?,
             _ => settings.size(VOCABULARY)?,
         };
         let embedding = table.embedding(&[vocabulary, *hidden])?;
-        let own_head = root.at(["lm_head", "output"]).weight();
-        let may_tie = settings.is_gguf() || settings.flag(["tie_word_embeddings", ""])?;
+        let own_head = own_head.weight();
+        let may_tie = settings.is_gguf() || settings.flag(TIED)?;
         let head = if may_tie && table.exists() && !own_head.exists() {
             table
         } else {
@@ -125,7 +124,7 @@ impl<'a> Parts<'a> {
             }
         }
         let mut stop_tokens = Vec::new();
-        for token in self.stop_tokens {
+        for token in &self.checkpoint.stop_tokens {
             if (*token as usize) < vocabulary && !stop_tokens.contains(token) {
                 stop_tokens.push(*token);
             }
@@ -141,6 +140,25 @@ impl<'a> Parts<'a> {
             residual_scale: 1.0,
             final_norm: self.norm(body.at([names.final_norm, "output_norm"]), *hidden)?,
             head: head.packed(&[vocabulary, *hidden])?,
+            files: self.checkpoint.files.clone(),
         })
+    }
+
+    /// Where the layers and the output head lie. A checkpoint that also takes images or sound has
+    /// them under one of two longer names, beside encoders that are left out.
+    fn body_and_head(&self, names: &Names) -> (Loader<'a>, Loader<'a>) {
+        let places =
+            |[body, head]: [&str; 2]| (self.root.at([body, ""]), self.root.at([head, "output"]));
+        let wrapped = [
+            ["model.language_model", "lm_head"],
+            ["language_model.model", "language_model.lm_head"],
+        ];
+        for (body, head) in wrapped.map(places) {
+            if body.at([names.embedding, ""]).weight().exists() {
+                self.root.skip_all_but(&[&body, &head]);
+                return (body, head);
+            }
+        }
+        places([names.body, "lm_head"])
     }
 }

@@ -141,5 +141,12 @@ fn yarn_magnitude(scaling: &Settings, factor: f64) -> Result<f64> {
         Some((own, all)) => growth(own) / growth(all),
         None => growth(1.0),
     };
-    scaling.positive_or(["attention_factor", "yarn_attn_factor"], usual)
+    // GGUF has one key for `attention_factor`, the whole magnitude, and for `attn_factor`, which
+    // transformers ignores. Only the first is above 1 in practice.
+    let given = scaling.positive_or(["attention_factor", "yarn_attn_factor"], usual)?;
+    Ok(if scaling.is_gguf() && given <= 1.0 {
+        usual
+    } else {
+        given
+    })
 }

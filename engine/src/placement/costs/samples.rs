@@ -85,6 +85,7 @@ pub(super) fn layer() -> Result<Backbone> {
         experts,
     };
     let model = Model {
+        files: Default::default(),
         family: "sample",
         context: usize::MAX,
         stop_tokens: Vec::new(),
