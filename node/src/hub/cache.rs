@@ -139,13 +139,14 @@ pub(super) fn size_of(path: &Path) -> Option<u64> {
         .map(|file| file.len())
 }
 
-/// Opens a file to read and append to, and makes it and its folders if need be.
+/// Opens a file to read and write, and makes it and its folders if need be.
 pub(super) fn open(path: &Path) -> Result<fs::File> {
     make_folder_for(path)?;
     let opened = fs::File::options()
         .create(true)
         .read(true)
-        .append(true)
+        .write(true)
+        .truncate(false)
         .open(path);
     opened.map_err(HubError::at(path))
 }

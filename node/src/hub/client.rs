@@ -1,6 +1,6 @@
 //! The hub's HTTP interface.
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{cell::Cell, ops::Range, sync::Arc, thread, time::Duration};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, de::DeserializeOwned};
@@ -19,6 +19,12 @@ use super::{
 /// Tries in a row that may bring nothing before a download is given up.
 const TRIES: u32 = 4;
 
+/// How long to wait after HTTP 429 that names no time.
+const USUAL_WAIT: Duration = Duration::from_secs(5);
+
+/// A server that asks for a longer wait is given up. The hub counts requests over five minutes.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
+
 /// Pages of a listing. A page has a thousand files, and the hub allows a hundred thousand.
 const MAX_PAGES: usize = 100;
 
@@ -32,6 +38,8 @@ pub(super) struct Client<'a> {
     agent: Agent,
     settings: &'a Settings,
     repo: &'a str,
+    /// `None` once the hub has rejected it.
+    token: Cell<Option<&'a str>>,
 }
 
 #[derive(Deserialize)]
@@ -57,7 +65,7 @@ struct LargeFile {
 }
 
 impl<'a> Client<'a> {
-    pub(super) fn new(settings: &'a Settings, repo: &'a str) -> Self {
+    pub(super) fn new(settings: &'a Settings, repo: &'a str) -> Result<Self> {
         #[allow(
             deprecated,
             reason = "the post-quantum provider, aws-lc, is much harder to build"
@@ -68,17 +76,20 @@ impl<'a> Client<'a> {
         let timeout = Some(settings.timeout);
         let config = Agent::config_builder()
             .tls_config(tls.build())
+            .proxy(settings.proxy.clone()?)
+            .http_status_as_error(false)
             .user_agent(concat!("partita/", env!("CARGO_PKG_VERSION")))
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .timeout_resolve(timeout)
             .timeout_connect(timeout)
             .timeout_per_write(timeout)
             .timeout_per_read(timeout);
-        Self {
+        Ok(Self {
             agent: config.build().into(),
             settings,
             repo,
-        }
+            token: Cell::new(settings.token.as_deref()),
+        })
     }
 
     pub(super) fn latest_commit(&self) -> Result<String> {
@@ -122,23 +133,34 @@ impl<'a> Client<'a> {
         )
     }
 
-    /// Asks for what is at `url` from byte `start` on. A server may send all of it instead.
-    pub(super) fn get(&self, url: &str, start: u64) -> Result<Response<Body>> {
+    /// Asks for what is at `url`, or for a `range` of its bytes. A server may send all instead.
+    pub(super) fn get(&self, url: &str, range: Option<&Range<u64>>) -> Result<Response<Body>> {
         let mut request = self.agent.get(url);
-        if let Some(token) = &self.settings.token {
+        if let Some(token) = self.token.get() {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
-        if start > 0 {
-            request = request.header("Range", format!("bytes={start}-"));
+        if let Some(Range { start, end }) = range {
+            request = request.header("Range", format!("bytes={start}-{}", end.saturating_sub(1)));
         }
-        request.call().map_err(|error| self.explain(url, error))
+        let response = request.call().map_err(|error| explain(url, error))?;
+        match response.status().as_u16() {
+            200..300 => Ok(response),
+            // The hub rejects an expired token even for a public model.
+            401 if self.token.take().is_some() => {
+                tracing::warn!("the hub rejects the Hugging Face token; trying without it");
+                self.get(url, range)
+            }
+            status @ (401 | 403 | 404) => Err(self.refused(status)),
+            408 | 429 | 500.. => Err(busy(url, &response)),
+            status => Err(HubError::bad_answer(url, format!("HTTP {status}"))),
+        }
     }
 
     /// The answer, and the query that asks for its next page. Only the query of the server's link
     /// is used, so that the token goes to no other host.
     fn get_json<T: DeserializeOwned>(&self, url: &str) -> Result<(T, Option<String>)> {
         let attempt = || {
-            let mut response = self.get(url, 0)?;
+            let mut response = self.get(url, None)?;
             let next = header(&response, "link").split(',').find_map(|link| {
                 let (target, relation) = link.split_once('>')?;
                 relation
@@ -148,7 +170,7 @@ impl<'a> Client<'a> {
             let body = response
                 .body_mut()
                 .read_to_vec()
-                .map_err(|e| self.explain(url, e))?;
+                .map_err(|e| explain(url, e))?;
             let answer = serde_json::from_slice(&body).map_err(|problem| {
                 HubError::bad_answer(url, format!("the answer is not a model hub's ({problem})"))
             })?;
@@ -165,16 +187,41 @@ impl<'a> Client<'a> {
             status,
         }
     }
+}
 
-    fn explain(&self, url: &str, error: ureq::Error) -> HubError {
-        use ureq::Error::{ConnectionFailed, Io, Protocol, StatusCode, Timeout};
-        match error {
-            StatusCode(status @ (401 | 403 | 404)) => self.refused(status),
-            StatusCode(408 | 429 | 500..) | Io(_) | Timeout(_) | Protocol(_) | ConnectionFailed => {
-                HubError::interrupted(url, error)
-            }
-            _ => HubError::bad_answer(url, error),
-        }
+fn explain(url: &str, error: ureq::Error) -> HubError {
+    use ureq::Error::{ConnectionFailed, Io, Protocol, Timeout};
+    match error {
+        Io(_) | Timeout(_) | Protocol(_) | ConnectionFailed => HubError::interrupted(url, error),
+        _ => HubError::bad_answer(url, error),
+    }
+}
+
+/// The error for a server that cannot answer now, with the wait that it asks for.
+fn busy(url: &str, response: &Response<Body>) -> HubError {
+    let status = response.status().as_u16();
+    // The hub's own header is like `"api";r=0;t=55`.
+    let reset = header(response, "ratelimit")
+        .split(';')
+        .find_map(|it| it.trim().strip_prefix("t="));
+    let asked = [
+        Some(header(response, "retry-after")),
+        reset.filter(|_| status == 429),
+    ];
+    let asked = asked
+        .into_iter()
+        .flatten()
+        .find_map(|it| it.trim().parse().ok());
+    let wait = asked
+        .map(Duration::from_secs)
+        .or((status == 429).then_some(USUAL_WAIT));
+    HubError::Network {
+        url: url.into(),
+        problem: match asked {
+            Some(seconds) => format!("HTTP {status}, and the server asks to wait {seconds} s"),
+            None => format!("HTTP {status}"),
+        },
+        retry_after: Some(wait.unwrap_or_default()).filter(|wait| *wait <= LONGEST_WAIT),
     }
 }
 
@@ -209,9 +256,16 @@ pub(super) fn persist<T>(
         let outcome = attempt();
         failures = if achieved() > best { 0 } else { failures + 1 };
         best = best.max(achieved());
-        if failures == TRIES || !matches!(outcome, Err(HubError::Network { passing: true, .. })) {
-            return outcome;
+        let wait = match &outcome {
+            Err(HubError::Network {
+                retry_after: Some(wait),
+                ..
+            }) if failures < TRIES => *wait,
+            _ => return outcome,
+        };
+        if !wait.is_zero() {
+            tracing::warn!("the hub is busy; trying again in {} s", wait.as_secs());
         }
-        thread::sleep(Duration::from_millis(50 * 3u64.pow(failures)));
+        thread::sleep(wait.max(Duration::from_millis(50 * 3u64.pow(failures))));
     }
 }

@@ -1,8 +1,13 @@
 //! Bringing one file into the cache.
+//!
+//! Some network file systems grant a lock to everyone who asks, so the lock only saves work. Two
+//! writers cannot spoil a file: each puts the same bytes at the same places, and the checksum is
+//! taken from the disk.
 
 use std::{
     fs::{self, File, TryLockError},
-    io::{ErrorKind, Read, Write},
+    io::{self, Read, Seek, SeekFrom, Write},
+    ops::Range,
     path::Path,
     thread,
     time::Duration,
@@ -18,6 +23,14 @@ use super::{
 };
 
 const BUFFER_BYTES: usize = 1 << 18;
+
+/// The most that one request asks for. The hub refuses to send over 50 GB at once.
+const REQUEST_BYTES: u64 = if cfg!(test) { 1 << 16 } else { 1 << 33 };
+
+/// The bytes that the next request for a file of `size` asks for.
+pub(super) fn next_range(done: u64, size: u64) -> Range<u64> {
+    done..size.min(done.saturating_add(REQUEST_BYTES))
+}
 
 /// Downloads `name` unless it is here. Only a whole, checked file ever gets its final name.
 pub(super) fn download(
@@ -42,7 +55,7 @@ pub(super) fn download(
         if size_of(&blob) != Some(file.size) {
             let url = client.file_url(&snapshot.commit, name);
             let mut part = Part::open(&draft, file.size)?;
-            persist(|| part.extend(client, &url, &report), arrived)?;
+            persist(|| part.complete(client, name, &url, &report), arrived)?;
             part.finish(name, file.lfs_sha256.as_deref(), &blob)?;
         }
         snapshot.link(name, hash)?;
@@ -56,13 +69,9 @@ fn lock(path: &Path, waiting: impl Fn()) -> Result<File> {
     let file = cache::open(path)?;
     loop {
         match file.try_lock() {
-            Ok(()) => return Ok(file),
+            // Some network drives have no locks.
+            Ok(()) | Err(TryLockError::Error(_)) => return Ok(file),
             Err(TryLockError::WouldBlock) => waiting(),
-            // Some network drives have no locks. The checksum still catches a clash.
-            Err(TryLockError::Error(cause)) if cause.kind() == ErrorKind::Unsupported => {
-                return Ok(file);
-            }
-            Err(TryLockError::Error(cause)) => return Err(HubError::at(path)(cause)),
         }
         thread::sleep(Duration::from_millis(100));
     }
@@ -72,7 +81,6 @@ fn lock(path: &Path, waiting: impl Fn()) -> Result<File> {
 struct Part<'a> {
     path: &'a Path,
     file: File,
-    checksum: Context,
     done: u64,
     size: u64,
 }
@@ -80,58 +88,61 @@ struct Part<'a> {
 impl<'a> Part<'a> {
     /// Takes over whatever an earlier run left.
     fn open(path: &'a Path, size: u64) -> Result<Self> {
+        if size_of(path) > Some(size) {
+            fs::remove_file(path).map_err(HubError::at(path))?;
+        }
         let file = cache::open(path)?;
-        let mut part = Self {
+        let done = file.metadata().map_err(HubError::at(path))?.len();
+        Ok(Self {
             path,
             file,
-            checksum: Context::new(&SHA256),
-            done: 0,
+            done,
             size,
-        };
-        let mut buffer = vec![0; BUFFER_BYTES];
-        while let count @ 1.. = part.file.read(&mut buffer).map_err(HubError::at(path))? {
-            part.count(&buffer[..count]);
-        }
-        if part.done > size {
-            part.restart()?;
-        }
-        Ok(part)
+        })
     }
 
-    fn count(&mut self, bytes: &[u8]) {
-        self.checksum.update(bytes);
-        self.done += bytes.len() as u64;
-    }
-
-    fn restart(&mut self) -> Result<()> {
-        (self.checksum, self.done) = (Context::new(&SHA256), 0);
-        File::create(self.path)
-            .map(drop)
-            .map_err(HubError::at(self.path))
-    }
-
-    /// Asks once for the rest.
-    fn extend(&mut self, client: &Client, url: &str, report: &dyn Fn(u64)) -> Result<()> {
+    /// Asks for the rest, until it is here or a request fails.
+    fn complete(
+        &mut self,
+        client: &Client,
+        name: &str,
+        url: &str,
+        report: &dyn Fn(u64),
+    ) -> Result<()> {
         report(self.done);
-        if self.done >= self.size {
-            return Ok(());
+        while self.done < self.size {
+            let mut range = next_range(self.done, self.size);
+            let response = client.get(url, Some(&range))?;
+            if response.status() != 206 {
+                range = 0..self.size;
+            } else if !header(&response, "content-range")
+                .starts_with(&format!("bytes {}-", range.start))
+            {
+                return Err(HubError::bad_answer(
+                    url,
+                    "the server sent the wrong part of the file",
+                ));
+            }
+            let mut body = response.into_body().into_reader();
+            self.receive(&mut body, range, url, report)?;
+            if self.done == self.size && body.read(&mut [0]).is_ok_and(|count| count > 0) {
+                return Err(self.discard(name, "it is longer than listed"));
+            }
         }
-        let response = client.get(url, self.done)?;
-        if response.status() != 206 {
-            self.restart()?;
-        } else if !header(&response, "content-range").starts_with(&format!("bytes {}-", self.done))
-        {
-            return Err(HubError::bad_answer(
-                url,
-                "the server sent the wrong part of the file",
-            ));
-        }
-        // One byte too many shows that the file is too long.
-        let mut body = response
-            .into_body()
-            .into_reader()
-            .take((self.size - self.done).saturating_add(1));
-        let mut buffer = vec![0; BUFFER_BYTES];
+        Ok(())
+    }
+
+    /// Writes `range` of the file from `body`.
+    fn receive(
+        &mut self,
+        body: impl Read,
+        range: Range<u64>,
+        url: &str,
+        report: &dyn Fn(u64),
+    ) -> Result<()> {
+        self.done =
+            (self.file.seek(SeekFrom::Start(range.start))).map_err(HubError::at(self.path))?;
+        let (mut body, mut buffer) = (body.take(range.end - range.start), vec![0; BUFFER_BYTES]);
         while let count @ 1.. = body
             .read(&mut buffer)
             .map_err(|e| HubError::interrupted(url, e))?
@@ -139,43 +150,53 @@ impl<'a> Part<'a> {
             self.file
                 .write_all(&buffer[..count])
                 .map_err(HubError::at(self.path))?;
-            self.count(&buffer[..count]);
+            self.done += count as u64;
             report(self.done);
         }
-        if self.done < self.size {
+        if self.done < range.end {
             let problem = format!("it ends after {} of {} bytes", self.done, self.size);
             return Err(HubError::interrupted(url, problem));
         }
         Ok(())
     }
 
-    fn finish(self, name: &str, sha256: Option<&str>, blob: &Path) -> Result<()> {
-        let Self {
-            path,
-            file,
-            checksum,
-            done,
-            size,
-        } = self;
-        file.sync_all().map_err(HubError::at(path))?;
-        drop(file);
-        let found: String = checksum
-            .finish()
+    fn finish(mut self, name: &str, sha256: Option<&str>, blob: &Path) -> Result<()> {
+        self.file.sync_all().map_err(HubError::at(self.path))?;
+        if let Some(expected) = sha256 {
+            let found = self.checksum().map_err(HubError::at(self.path))?;
+            if !expected.eq_ignore_ascii_case(&found) {
+                return Err(self.discard(name, "its checksum is wrong"));
+            }
+        }
+        drop(self.file);
+        match fs::rename(self.path, blob) {
+            // Another writer of the same file has moved it.
+            Err(_) if size_of(blob) == Some(self.size) => Ok(()),
+            moved => moved.map_err(HubError::at(blob)),
+        }
+    }
+
+    fn checksum(&mut self) -> io::Result<String> {
+        self.file.rewind()?;
+        let (mut checksum, mut buffer) = (Context::new(&SHA256), vec![0; BUFFER_BYTES]);
+        while let count @ 1.. = self.file.read(&mut buffer)? {
+            checksum.update(&buffer[..count]);
+        }
+        let bytes = checksum.finish();
+        Ok(bytes
             .as_ref()
             .iter()
-            .map(|b| format!("{b:02x}"))
-            .collect();
-        let problem = if done != size {
-            "it is longer than listed"
-        } else if sha256.is_some_and(|expected| !expected.eq_ignore_ascii_case(&found)) {
-            "its checksum is wrong"
-        } else {
-            return fs::rename(path, blob).map_err(HubError::at(blob));
-        };
-        fs::remove_file(path).map_err(HubError::at(path))?;
-        Err(HubError::Damaged {
-            file: name.into(),
-            problem,
-        })
+            .map(|byte| format!("{byte:02x}"))
+            .collect())
+    }
+
+    fn discard(&self, name: &str, problem: &'static str) -> HubError {
+        match fs::remove_file(self.path) {
+            Ok(()) => HubError::Damaged {
+                file: name.into(),
+                problem,
+            },
+            Err(cause) => HubError::at(self.path)(cause),
+        }
     }
 }

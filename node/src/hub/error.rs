@@ -3,6 +3,7 @@
 use std::{
     io,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 /// Why a model could not be found or fetched. Each message names the cause and what to do.
@@ -38,7 +39,8 @@ pub(crate) enum HubError {
     Network {
         url: String,
         problem: String,
-        passing: bool,
+        /// How long to wait at least before the next try, or `None` if no try would help.
+        retry_after: Option<Duration>,
     },
     #[error(
         "{file} arrived damaged ({problem}) and was discarded: run again to download it afresh"
@@ -51,6 +53,13 @@ pub(crate) enum HubError {
         path.display()
     )]
     Cache { path: PathBuf, cause: io::Error },
+    #[error("{variable} is not the address of a proxy, such as http://proxy:3128: {problem}")]
+    Proxy {
+        variable: &'static str,
+        problem: String,
+    },
+    #[error("{0}. No weights were downloaded")]
+    Model(partita_engine::Error),
 }
 
 impl HubError {
@@ -66,7 +75,7 @@ impl HubError {
         Self::Network {
             url: url.into(),
             problem: problem.to_string(),
-            passing: true,
+            retry_after: Some(Duration::ZERO),
         }
     }
 
@@ -75,7 +84,7 @@ impl HubError {
         Self::Network {
             url: url.into(),
             problem: problem.to_string(),
-            passing: false,
+            retry_after: None,
         }
     }
 

@@ -8,6 +8,8 @@ mod download;
 mod error;
 mod listing;
 mod name;
+mod proxy;
+mod remote;
 mod selection;
 mod settings;
 #[cfg(test)]
@@ -16,9 +18,10 @@ mod tests;
 use std::path::{Path, PathBuf};
 
 use cache::{Repository, Snapshot};
-use client::Client;
 pub(crate) use error::HubError;
 use name::ModelName;
+use partita_engine::{Model, OpenOptions};
+use remote::Remote;
 use selection::Request;
 use settings::Settings;
 
@@ -31,53 +34,58 @@ type Progress<'a> = &'a (dyn Fn(&str, u64, u64) + Sync);
 /// `owner/repo:Q4_K_M`. With `config_only`, a checkpoint folder may hold only its config.json.
 ///
 /// A model that is all in the cache is used as it is, without asking the hub for a newer one.
+/// Any other is refused before its weights are downloaded if Partita cannot run it.
 pub(crate) fn resolve(model: &str, config_only: bool, progress: Progress) -> Result<PathBuf> {
-    if Path::new(model).exists() {
-        return Ok(model.into());
-    }
-    let name = ModelName::parse(model)?;
-    let settings = Settings::from_variables(|name| std::env::var_os(name), std::env::home_dir())?;
-    fetch(
-        &Request {
-            name: &name,
-            config_only,
-        },
-        &settings,
-        progress,
+    find(
+        model,
+        config_only,
+        |path| path,
+        |remote| fetch_supported(remote, progress),
     )
 }
 
-fn fetch(request: &Request, settings: &Settings, progress: Progress) -> Result<PathBuf> {
-    let repo = &request.name.repo;
-    let repository = Repository::new(&settings.cache, repo);
-    if let Some(path) = repository
+/// The model with its true shapes and formats but random weights, from its config.json or GGUF
+/// headers alone: enough to plan with. `None` if it is on this machine, and can simply be opened.
+#[allow(dead_code, reason = "for callers that plan before they download")]
+pub(crate) fn outline(model: &str, options: &OpenOptions) -> Result<Option<Model>> {
+    let outline = |remote: &Remote| remote.outline(options).map(Some);
+    find(model, options.random_weights, |_| None, outline)
+}
+
+fn fetch_supported(remote: &Remote, progress: Progress) -> Result<PathBuf> {
+    remote.outline(&OpenOptions::default())?;
+    remote.fetch(progress)
+}
+
+/// Calls `here` if the model is on this machine, and `on_hub` otherwise.
+fn find<T>(
+    model: &str,
+    config_only: bool,
+    here: impl FnOnce(PathBuf) -> T,
+    on_hub: impl FnOnce(&Remote) -> Result<T>,
+) -> Result<T> {
+    if Path::new(model).exists() {
+        return Ok(here(model.into()));
+    }
+    let name = &ModelName::parse(model)?;
+    let settings = Settings::from_variables(|name| std::env::var_os(name), std::env::home_dir())?;
+    find_named(&Request { name, config_only }, &settings, here, on_hub)
+}
+
+fn find_named<T>(
+    request: &Request,
+    settings: &Settings,
+    here: impl FnOnce(PathBuf) -> T,
+    on_hub: impl FnOnce(&Remote) -> Result<T>,
+) -> Result<T> {
+    let repository = Repository::new(&settings.cache, &request.name.repo);
+    match repository
         .current()
         .and_then(|snapshot| cached(request, &snapshot))
     {
-        return Ok(path);
+        Some(path) => Ok(here(path)),
+        None => on_hub(&Remote::list(request, settings, &repository)?),
     }
-    if settings.offline {
-        let model = request.name.to_string();
-        return Err(HubError::Offline {
-            model,
-            cache: settings.cache.clone(),
-        });
-    }
-
-    let client = Client::new(settings, repo);
-    let commit = client.latest_commit()?;
-    let listing = client.listing(&commit)?;
-    let snapshot = repository.snapshot(&commit);
-    snapshot.record(&listing)?;
-    let names: Vec<&str> = listing.files.keys().map(String::as_str).collect();
-    let chosen = request.gather(&names, &snapshot.folder(), |name| {
-        let missing = || HubError::unusable(repo, format!("it needs {name}, but has no such file"));
-        let file = listing.files.get(name).ok_or_else(missing)?;
-        download::download(&client, &snapshot, name, file, progress)
-    })?;
-    // Last, so that an interrupted update leaves the older snapshot in use.
-    snapshot.make_current()?;
-    Ok(chosen)
 }
 
 /// The model's path, if the snapshot has every file that it needs.

@@ -10,11 +10,12 @@ use serde::Deserialize;
 
 use super::{HubError, ModelName, Result, listing::stays_inside};
 
-const CONFIG: &str = "config.json";
+pub(super) const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 pub(super) const TOKENIZER: [&str; 2] = ["tokenizer.json", "tokenizer_config.json"];
-const EXTRAS: [&str; 5] = [
+const EXTRAS: [&str; 6] = [
+    "added_tokens.json",
     "generation_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -42,9 +43,7 @@ impl Request<'_> {
         obtain: impl Fn(&str) -> Result<()>,
     ) -> Result<PathBuf> {
         let has = |name| names.contains(&name);
-        let is_checkpoint = has(CONFIG) && (self.config_only || has(WEIGHTS) || has(INDEX));
-        if self.name.quantisation.is_some() || !is_checkpoint {
-            let gguf = self.choose_gguf(names)?;
+        if let Some(gguf) = self.gguf(names)? {
             gguf.parts().try_for_each(|part| obtain(&part))?;
             return Ok(folder.join(gguf.first));
         }
@@ -66,6 +65,14 @@ impl Request<'_> {
                 .try_for_each(|part| obtain(part))?;
         }
         Ok(folder.into())
+    }
+
+    /// The GGUF file that is meant, or `None` for a checkpoint folder.
+    pub(super) fn gguf<'a>(&self, names: &[&'a str]) -> Result<Option<Gguf<'a>>> {
+        let has = |name| names.contains(&name);
+        let is_checkpoint = has(CONFIG) && (self.config_only || has(WEIGHTS) || has(INDEX));
+        let is_gguf = self.name.quantisation.is_some() || !is_checkpoint;
+        is_gguf.then(|| self.choose_gguf(names)).transpose()
     }
 
     fn read_index(&self, path: &Path) -> Result<BTreeSet<String>> {
@@ -127,8 +134,8 @@ impl Request<'_> {
 
 /// A model in one GGUF file, or in parts named `STEM-00001-of-00003.gguf` and so on.
 #[derive(Clone)]
-struct Gguf<'a> {
-    first: &'a str,
+pub(super) struct Gguf<'a> {
+    pub(super) first: &'a str,
     stem: &'a str,
     /// The stem in capitals, with `-` before, between and after its words.
     key: String,

@@ -2,13 +2,17 @@
 
 use std::{ffi::OsString, fs, path::PathBuf, time::Duration};
 
-use super::{HubError, Result};
+use ureq::Proxy;
+
+use super::{HubError, Result, proxy};
 
 pub(super) struct Settings {
     pub(super) endpoint: String,
     pub(super) cache: PathBuf,
     pub(super) token: Option<String>,
     pub(super) offline: bool,
+    /// A fault here matters only once a request is made.
+    pub(super) proxy: Result<Option<Proxy>, proxy::BadProxy>,
     /// The longest silence of the server before a request is tried again.
     pub(super) timeout: Duration,
 }
@@ -40,6 +44,7 @@ impl Settings {
         let offline = text("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
         let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse::<u32>().ok());
         Ok(Self {
+            proxy: proxy::choose(&endpoint, text),
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             cache: cache
                 .or_else(|| under_root("hub"))

@@ -115,3 +115,46 @@ fn progress_runs_from_nothing_to_all() {
     assert!(seen.is_sorted() && seen.contains(&(10, size)), "{seen:?}");
     assert_eq!((seen[0], seen[seen.len() - 1]), ((0, size), (size, size)));
 }
+
+#[test]
+fn a_busy_server_is_given_the_time_that_it_asks_for() {
+    let began = std::time::Instant::now();
+    assert_eq!(starts(&failing([Fault::Busy(1)])), [0, 0]);
+    assert!(began.elapsed() >= Duration::from_secs(1));
+    let problem = failing([Fault::Busy(86_400)]).problem("own/model");
+    assert!(problem.contains("wait 86400 s"), "{problem}");
+}
+
+#[test]
+fn an_expired_token_does_not_keep_a_public_model_out() {
+    let mut hub = failing([]);
+    hub.settings.token = Some("expired".into());
+    assert_eq!(starts(&hub), [0]);
+}
+
+#[test]
+fn a_large_file_is_asked_for_in_ranges() {
+    let (hub, large) = (failing([]), WEIGHTS.repeat(9000));
+    hub.put(WEIGHTS, &large);
+    let folder = hub.fetch("own/model").unwrap();
+    assert!(fs::read_to_string(folder.join(WEIGHTS)).unwrap() == large);
+    assert_eq!(hub.downloads(), ["config.json", WEIGHTS, WEIGHTS, WEIGHTS]);
+}
+
+#[test]
+#[cfg(unix)]
+fn two_writers_that_both_hold_the_lock_leave_a_whole_file() {
+    let hub = failing([Fault::HangUpAfter(10)]);
+    let second = std::sync::Once::new();
+    let overtake = |name: &str, done, _| {
+        if name == WEIGHTS && done == 10 {
+            second.call_once(|| {
+                // With its file gone, the lock keeps nobody out.
+                fs::remove_dir_all(hub.settings.cache.join(".locks")).unwrap();
+                hub.fetch("own/model").unwrap();
+            });
+        }
+    };
+    hub.fetch_with("own/model", false, &overtake).unwrap();
+    assert_eq!(starts(&hub), [0, 10, 10]);
+}

@@ -1,6 +1,7 @@
 mod choosing;
 mod faults;
 mod names;
+mod outlines;
 mod server;
 
 use std::{fs, time::Duration};
@@ -35,6 +36,7 @@ impl Hub {
             cache: cache.path().into(),
             token: None,
             offline: false,
+            proxy: Ok(None),
             timeout: Duration::from_secs(120),
         };
         Self {
@@ -49,13 +51,13 @@ impl Hub {
     }
 
     fn fetch_with(&self, model: &str, config_only: bool, progress: Progress) -> Result<PathBuf> {
-        fetch(
-            &Request {
-                name: &ModelName::parse(model)?,
-                config_only,
-            },
+        let name = &ModelName::parse(model)?;
+        let request = Request { name, config_only };
+        find_named(
+            &request,
             &self.settings,
-            progress,
+            |path| path,
+            |remote| remote.fetch(progress),
         )
     }
 

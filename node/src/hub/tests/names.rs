@@ -96,3 +96,26 @@ fn settings_follow_the_standard_variables() {
         "http://mirror"
     );
 }
+
+#[test]
+fn the_proxy_of_the_scheme_comes_before_that_for_all() {
+    let choose = |pairs: &[(&str, &str)]| {
+        let variables: HashMap<_, _> = pairs.iter().copied().collect();
+        proxy::choose("https://hub.example", |name| {
+            variables.get(name).map(|it| it.to_string())
+        })
+    };
+    let socks = ("ALL_PROXY", "socks5://socks.example:1080");
+    let https = ("HTTPS_PROXY", "http://me:p%40ss@web.example:3128");
+    let proxy = choose(&[socks, https, ("NO_PROXY", "other, near.example")])
+        .unwrap()
+        .unwrap();
+    assert_eq!((proxy.host(), proxy.port()), ("web.example", 3128));
+    assert_eq!(proxy.password(), Some("p@ss"));
+    assert!(proxy.is_no_proxy(&"https://cdn.near.example/".parse().unwrap()));
+    assert!(!proxy.is_no_proxy(&"https://hub.example/".parse().unwrap()));
+    assert_eq!(choose(&[socks]).unwrap().unwrap().host(), "socks.example");
+    assert!(choose(&[]).unwrap().is_none());
+    let problem = HubError::from(choose(&[("https_proxy", "ftp://x")]).unwrap_err());
+    assert!(problem.to_string().starts_with("https_proxy is not"));
+}

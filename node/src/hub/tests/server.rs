@@ -17,6 +17,8 @@ pub(super) enum Fault {
     HangUpAfter(usize),
     Stall,
     Status(u16),
+    /// HTTP 429, with so many seconds to wait.
+    Busy(u32),
     IgnoreRange,
     FlipByte,
     AddByte,
@@ -86,7 +88,9 @@ impl State {
         let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
         let path = head[0].split(' ').nth(1).unwrap();
         let header = |start| head.iter().find_map(|line| line.strip_prefix(start));
-        let start = header("range: bytes=").map_or(0, |r| r.trim_end_matches('-').parse().unwrap());
+        let range = header("range: bytes=").and_then(|range| range.split_once('-'));
+        let start = range.map_or(0, |(first, _)| first.parse().unwrap());
+        let last = range.and_then(|(_, last)| last.parse::<usize>().ok());
         self.requests.push((path.into(), start));
 
         let mut send = |status: u16, headers: &str, body: &[u8], sent: usize| {
@@ -120,14 +124,21 @@ impl State {
             } else {
                 start
             };
-            let range = format!(
-                "content-range: bytes {start}-{}/{}\r\n",
-                body.len() - 1,
-                body.len()
-            );
+            // Like the hub with its largest files.
+            let Some(last) = last else {
+                return send(400, "", b"", ALL);
+            };
+            let range = format!("content-range: bytes {start}-{last}/{}\r\n", body.len());
+            let is_part = fault != Some(Fault::IgnoreRange);
+            if is_part {
+                body.truncate(last + 1);
+            }
             let mut sent = ALL;
             match fault {
                 Some(Fault::Status(status)) => return send(status, "", b"", ALL),
+                Some(Fault::Busy(seconds)) => {
+                    return send(429, &format!("retry-after: {seconds}\r\n"), b"", ALL);
+                }
                 Some(Fault::HangUpAfter(bytes)) => sent = bytes,
                 Some(Fault::Stall) => sent = 0,
                 Some(Fault::FlipByte) => body[start] ^= 1,
@@ -135,7 +146,7 @@ impl State {
                 Some(Fault::IgnoreRange) | None => {}
             }
             send(
-                if start > 0 { 206 } else { 200 },
+                if is_part { 206 } else { 200 },
                 &range,
                 &body[start..],
                 sent,
