@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::{Checkpoint, Name, faulty, mxfp4::SplitMxfp4, tensor::Tensor};
+use super::{Checkpoint, Name, faulty, mxfp4::SplitMxfp4, scaled::Scales, tensor::Tensor};
 use crate::{
     error::{Error, Result},
     weights::{Format, Linear, Matrix},
@@ -16,6 +16,7 @@ const MAX_HELD_VALUES: usize = 1 << 27;
 /// The gain of a random matrix. Below 1, each token's embedding dominates the residual stream, so
 /// that activations stay small and tokens are not all routed alike.
 const RANDOM_GAIN: f32 = 0.3;
+const QUANTIZATION: Name = ["quantization_config", ""];
 
 /// A place in a checkpoint's tree of names.
 #[derive(Clone)]
@@ -53,6 +54,14 @@ impl<'a> Loader<'a> {
 
     pub(crate) fn weight(&self) -> Self {
         self.at(["weight"; 2])
+    }
+
+    /// The tensor whose name goes on with `_` and `suffix`.
+    fn suffixed(&self, suffix: &str) -> Self {
+        Self {
+            name: format!("{}_{suffix}", self.name),
+            ..*self
+        }
     }
 
     pub(crate) fn exists(&self) -> bool {
@@ -95,7 +104,10 @@ impl<'a> Loader<'a> {
 
     /// The same, in the format that was asked for.
     pub(crate) fn packed(&self, shape: &[usize]) -> Result<Matrix> {
-        self.matrix(shape, self.checkpoint.quantize, None)
+        let quantization = self.checkpoint.settings.section(QUANTIZATION)?;
+        let is_fp8 = quantization.get::<String>(["quant_method", ""])?.as_deref() == Some("fp8");
+        let imitated = (is_fp8 && self.checkpoint.tensors.is_none()).then_some(Format::FP8);
+        self.matrix(shape, self.checkpoint.quantize.or(imitated), None)
     }
 
     /// The table of token embeddings, which is never worth quantising: it is not kept in memory.
@@ -123,10 +135,7 @@ impl<'a> Loader<'a> {
             return Err(self.fault(format!("has rows of {columns}, which MXFP4 cannot store")));
         }
         let part = |suffix: &str, shape: &[usize], block_bytes| {
-            let part = Self {
-                name: format!("{}_{suffix}", self.name),
-                ..*self
-            };
+            let part = self.suffixed(suffix);
             let Some(tensor) = part.find(shape)? else {
                 return Ok(None);
             };
@@ -200,9 +209,12 @@ impl<'a> Loader<'a> {
             let format = self.fitting(self.declared_format()?, to, columns);
             return self.random(format, rows, columns, deviation);
         };
+        if matches!(&tensor.format, Err(kind) if kind == "F8_E4M3") {
+            return Ok(self.pack(self.fp8_scales(shape)?.fp8(tensor, rows, columns), to));
+        }
         let format = tensor.format.clone().map_err(|kind| {
             Error::Unsupported(format!(
-                "{}: tensor {} is of type {kind}, but safetensors must be F32, F16 or BF16",
+                "{}: tensor {} is of type {kind}, but safetensors must be F32, F16, BF16 or F8_E4M3",
                 tensor.file.path.display(),
                 self.name
             ))
@@ -217,11 +229,68 @@ impl<'a> Loader<'a> {
                 "has rows of {columns}, which {format} cannot store"
             )));
         }
+        let scales = self.nvfp4_scales(format, shape)?;
         if tensor.file.is_absent() {
+            let format = scales.map_or(format, |_| Format::NVFP4_SCALED);
             return Ok(self.pack(self.random(format, rows, columns, deviation)?, to));
+        }
+        if let Some(scales) = scales {
+            return Ok(scales.nvfp4(tensor, rows, columns));
         }
         let source = tensor.rows(columns, block, format.bytes(block));
         Ok(self.pack(Matrix::from_source(format, rows, columns, source), to))
+    }
+
+    /// The scales of the FP8 tensor here: of blocks, of rows or of whole matrices.
+    fn fp8_scales(&self, shape: &[usize]) -> Result<Scales> {
+        let places = ["scale_inv", "scale"].map(|suffix| self.suffixed(suffix));
+        let place = places.iter().find(|it| it.exists()).unwrap_or(&places[0]);
+        let [ref stack @ .., rows, columns] = *shape else {
+            return Err(self.fault("is no matrix, and cannot be FP8"));
+        };
+        let grid = match place.stored_shape() {
+            Some(&[.., down, across]) => [down, across],
+            _ => [1, 1],
+        };
+        let quantization = self.checkpoint.settings.section(QUANTIZATION)?;
+        let block: [usize; 2] = quantization
+            .get(["weight_block_size", ""])?
+            .unwrap_or([128; 2]);
+        // A matrix may end inside a block.
+        let tile = |axis: usize, size: usize| match block[axis] {
+            block @ 1.. if size.div_ceil(block) == grid[axis] => block,
+            _ => (size / grid[axis].max(1)).max(1),
+        };
+        let (tile_rows, tile_columns) = (tile(0, rows), tile(1, columns));
+        let tiles = [rows.div_ceil(tile_rows), columns.div_ceil(tile_columns)];
+        Ok(Scales {
+            values: place.plain(&[stack, &tiles].concat())?,
+            matrix_rows: rows,
+            tile_rows,
+            tile_columns,
+        })
+    }
+
+    /// The scale of each matrix here, if they are NVFP4 and the file has such scales.
+    fn nvfp4_scales(&self, format: Format, shape: &[usize]) -> Result<Option<Scales>> {
+        let (Format::NVFP4, Some(stem), &[ref stack @ .., rows, columns]) =
+            (format, self.name.strip_suffix("weight"), shape)
+        else {
+            return Ok(None);
+        };
+        let place = Self {
+            name: format!("{stem}scale"),
+            ..*self
+        };
+        if !place.exists() {
+            return Ok(None);
+        }
+        Ok(Some(Scales {
+            values: place.plain(&[stack, &[1]].concat())?,
+            matrix_rows: rows,
+            tile_rows: rows,
+            tile_columns: columns,
+        }))
     }
 
     /// The tensor here, or `None` if weights are random. Axes of length 1 do not count.
@@ -277,7 +346,8 @@ impl<'a> Loader<'a> {
         } else {
             Format::Q4_0
         };
-        let fits = |to: &Format| stored.is_float() && columns.is_multiple_of(to.block_values());
+        let is_precise = stored.is_float() || stored == Format::FP8;
+        let fits = |to: &Format| is_precise && columns.is_multiple_of(to.block_values());
         let format = [wanted, next].into_iter().find(fits).unwrap_or(stored);
         if format != wanted {
             self.checkpoint

@@ -8,6 +8,7 @@ mod json;
 mod loader;
 mod mxfp4;
 mod safetensors;
+mod scaled;
 mod settings;
 mod tensor;
 #[cfg(test)]
@@ -30,6 +31,16 @@ use crate::{
     error::{Error, Result},
     weights::Format,
 };
+
+/// Rope's frequencies follow from the settings. The scales are for engines that round activations
+/// or the KV cache to 8-bit floats.
+const IDLE_TENSORS: [&str; 5] = [
+    "rotary_emb.inv_freq",
+    ".input_scale",
+    "activation_scale",
+    ".k_scale",
+    ".v_scale",
+];
 
 /// How to open a model.
 #[derive(Clone, Debug, Default)]
@@ -156,8 +167,7 @@ impl Checkpoint {
     /// notes what was not quantised as asked.
     pub(crate) fn finish(&self) -> Result<()> {
         let record = self.record.borrow();
-        // Old checkpoints saved rope's frequencies, which follow from the settings.
-        let is_idle = |name: &str| name.ends_with("rotary_emb.inv_freq");
+        let is_idle = |name: &str| IDLE_TENSORS.iter().any(|ending| name.ends_with(ending));
         let mut names = self.tensors.iter().flat_map(Tensors::keys);
         if let Some(name) = names.find(|name| !record.used.contains(*name) && !is_idle(name)) {
             let problem = format!("it has a tensor {name}, for which its settings have no place");

@@ -40,6 +40,8 @@ pub(super) struct Context {
     pub driver: String,
     pub memory: Arc<Memory>,
     pub pipelines: Pipelines,
+    /// The grids of the IQ formats, once a kernel has needed them.
+    pub grids: std::sync::OnceLock<super::memory::Buffer>,
     pub recorder: Mutex<Recorder>,
     pub profile: Option<Profile>,
     ticks: AtomicU64,
@@ -109,6 +111,7 @@ impl Gpu {
         let submitter = Submitter::new(device, queue, &memory.spares, ENCODERS.min(*HELPERS));
         Ok(Self(Arc::new(Guarded::new(Context {
             pipelines: Pipelines::default(),
+            grids: Default::default(),
             recorder: Mutex::new(Recorder::new(submitter)),
             profile: Profile::if_wanted(&name, abilities),
             ticks: AtomicU64::new(0),

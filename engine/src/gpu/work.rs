@@ -9,7 +9,7 @@ use bytemuck::Pod;
 
 use super::{
     context::{Context, lock},
-    kernels::Variant,
+    kernels::{GRIDS, Variant},
     memory::Buffer,
     products::Streamer,
     submit::{Command, Submitter},
@@ -138,6 +138,14 @@ impl Context {
         })
     }
 
+    fn grids(&self) -> Result<&Buffer> {
+        if let Some(grids) = self.grids.get() {
+            return Ok(grids);
+        }
+        let grids = self.constant(&GRIDS.bytes, "weights")?;
+        Ok(self.grids.get_or_init(|| grids))
+    }
+
     /// One run of a kernel over `grid` workgroups, with `values` as its immediates.
     pub(super) fn command(
         &self,
@@ -147,6 +155,13 @@ impl Context {
         grid: [usize; 3],
     ) -> Result<Command> {
         let values = bytemuck::bytes_of(values).to_vec();
+        let with_grids;
+        let buffers = if variant.needs_grids() {
+            with_grids = [buffers, &[self.grids()?]].concat();
+            &with_grids
+        } else {
+            buffers
+        };
         let pipeline = self.pipeline(variant, values.len())?;
         let group = self.bind(&pipeline.layout, pipeline.writable, buffers);
         Ok(Command::Dispatch {

@@ -193,8 +193,8 @@ fn settings_that_are_wrong_or_not_implemented_are_named() {
         ),
         (
             "gpt_oss_mxfp4",
-            json!({"quantization_config": {"quant_method": "fp8"}}),
-            "is \"fp8\"",
+            json!({"quantization_config": {"quant_method": "awq"}}),
+            "is \"awq\"",
         ),
         (
             "nemotron_h",

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use super::codecs::{blocks32, blocks256, quantizers, tables};
+use super::codecs::{blocks32, blocks256, float8, grids, quantizers, tables};
 use crate::error::{Error, Result};
 
 /// How a matrix stores its values: as floats, or in GGUF's quantised blocks.
@@ -33,6 +33,19 @@ pub enum Format {
     IQ4_NL,
     IQ4_XS,
     MXFP4,
+    IQ3_S,
+    IQ3_XXS,
+    IQ2_S,
+    IQ2_XS,
+    IQ2_XXS,
+    IQ1_S,
+    IQ1_M,
+    Q2_0,
+    NVFP4,
+    /// NVFP4 from a file that also scales each whole matrix: that f32 leads every block.
+    NVFP4_SCALED,
+    /// An f32 scale, then 128 floats of 8 bits (E4M3). Safetensors keep the scales apart.
+    FP8,
 }
 
 impl Format {
@@ -54,6 +67,17 @@ impl Format {
         Self::IQ4_NL,
         Self::IQ4_XS,
         Self::MXFP4,
+        Self::IQ3_S,
+        Self::IQ3_XXS,
+        Self::IQ2_S,
+        Self::IQ2_XS,
+        Self::IQ2_XXS,
+        Self::IQ1_S,
+        Self::IQ1_M,
+        Self::Q2_0,
+        Self::NVFP4,
+        Self::NVFP4_SCALED,
+        Self::FP8,
     ];
 
     /// Values and bytes in one block.
@@ -73,6 +97,17 @@ impl Format {
             Self::Q6_K => (256, 210),
             Self::IQ4_XS => (256, 136),
             Self::MXFP4 => (32, 17),
+            Self::IQ3_S => (256, 110),
+            Self::IQ3_XXS => (256, 98),
+            Self::IQ2_S => (256, 82),
+            Self::IQ2_XS => (256, 74),
+            Self::IQ2_XXS => (256, 66),
+            Self::IQ1_S => (256, 50),
+            Self::IQ1_M => (256, 56),
+            Self::Q2_0 => (64, 18),
+            Self::NVFP4 => (64, 36),
+            Self::NVFP4_SCALED => (64, 40),
+            Self::FP8 => (128, 132),
         }
     }
 
@@ -114,6 +149,17 @@ impl Format {
             Self::IQ4_NL => each(bytes, values, tables::iq4_nl),
             Self::IQ4_XS => each(bytes, values, tables::iq4_xs),
             Self::MXFP4 => each(bytes, values, tables::mxfp4),
+            Self::IQ3_S => each(bytes, values, grids::iq3_s),
+            Self::IQ3_XXS => each(bytes, values, grids::iq3_xxs),
+            Self::IQ2_S => each(bytes, values, grids::iq2_s),
+            Self::IQ2_XS => each(bytes, values, grids::iq2_xs),
+            Self::IQ2_XXS => each(bytes, values, grids::iq2_xxs),
+            Self::IQ1_S => each(bytes, values, grids::iq1_s),
+            Self::IQ1_M => each(bytes, values, grids::iq1_m),
+            Self::Q2_0 => each(bytes, values, blocks32::q2_0),
+            Self::NVFP4 => each(bytes, values, float8::nvfp4),
+            Self::NVFP4_SCALED => each(bytes, values, float8::nvfp4_scaled),
+            Self::FP8 => each(bytes, values, float8::fp8),
         }
     }
 

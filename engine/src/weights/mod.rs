@@ -10,6 +10,7 @@ pub(crate) mod shape_only;
 mod tests;
 mod views;
 
+pub(crate) use codecs::{float8::e4m3, grids};
 pub use format::Format;
 pub use matrix::{Linear, Matrix};
 pub(crate) use matrix::{Shape, Source};

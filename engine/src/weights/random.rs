@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Format, Matrix, Source, codecs::put_half, matrix::row_bytes};
+use super::{Format, Matrix, Source, codecs::put_half, e4m3, matrix::row_bytes};
 use crate::error::{Error, Result};
 
 /// Small enough to stay in the cache.
@@ -16,6 +16,7 @@ const POOL_VALUES: usize = 1 << 18;
 const RUN_VALUES: usize = 512;
 /// More than one model needs.
 const KEPT_POOLS: usize = 32;
+const E4M3_ONE: u8 = 0x38;
 
 impl Matrix {
     /// A matrix of random blocks whose values are centred on zero with about this `deviation`.
@@ -133,6 +134,26 @@ fn rescale(format: Format, block: &mut [u8], deviation: f32) {
         (sum, (squares / values.len() as f32).sqrt())
     };
     let (scale, offset) = match format {
+        Format::FP8 | Format::NVFP4_SCALED => {
+            let is_nan = |byte: &&mut u8| **byte & 127 == 127;
+            block.iter_mut().filter(is_nan).for_each(|byte| *byte -= 1);
+            block[..4].copy_from_slice(&1f32.to_le_bytes());
+            // So that the values are never all zero.
+            block[4] = E4M3_ONE;
+            let factor = deviation / moments(block).1;
+            return block[..4].copy_from_slice(&factor.to_le_bytes());
+        }
+        Format::NVFP4 => {
+            let chance = f32::from(block[0]) / 256.0;
+            block[..4].fill(E4M3_ONE);
+            let code = round_to_e4m3(deviation / moments(block).1, chance);
+            return block[..4].fill(code);
+        }
+        Format::IQ1_M => {
+            put_spread_half(block, 1.0);
+            let factor = deviation / moments(block).1;
+            return put_spread_half(block, factor);
+        }
         Format::MXFP4 => {
             block[0] = 128;
             block[0] = (128.0 + (deviation.abs() / moments(block).1).log2()).round() as u8;
@@ -158,4 +179,20 @@ fn rescale(format: Format, block: &mut [u8], deviation: f32) {
     set(block, 1.0, centre);
     let factor = deviation / moments(block).1;
     set(block, factor, factor * centre);
+}
+
+/// One of the two codes around `value`'s size, so that over all chances its square is kept.
+fn round_to_e4m3(value: f32, chance: f32) -> u8 {
+    let square = |code: u8| e4m3(code).powi(2);
+    let is_enough =
+        |&code: &u8| square(code) + chance * (square(code + 1) - square(code)) >= value * value;
+    (0..126).find(is_enough).unwrap_or(126)
+}
+
+/// Sets the f16 of an IQ1_M block.
+fn put_spread_half(block: &mut [u8], value: f32) {
+    let bits = half::f16::from_f32(value).to_bits();
+    for (nibble, byte) in block[49..].iter_mut().step_by(2).enumerate() {
+        *byte = *byte & 15 | ((bits >> (4 * nibble)) as u8) << 4;
+    }
 }

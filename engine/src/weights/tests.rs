@@ -176,13 +176,14 @@ proptest! {
     #[test]
     fn a_rectangle_of_any_source_is_that_rectangle_of_the_whole(
         format in proptest::sample::select(Format::ALL),
-        view in 0..4,
+        view in 0..5,
         (rows, columns) in any::<([usize; 2], [usize; 2])>(),
     ) {
         let random = Matrix::random(format, 9, 1280, 1, 1.0).unwrap();
         let matrix = match view {
             0 => random,
             1 => random.pick_rows(9, |row| row * 2 % 9),
+            4 => random.decoded(),
             2 => normal(1280, 9).transposed(),
             _ => normal(9, 1280).converted(Format::Q4_0),
         };

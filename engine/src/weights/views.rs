@@ -67,8 +67,32 @@ impl Matrix {
         })
     }
 
-    /// A view of a matrix of floats in another format, whose blocks must divide its rows.
+    /// A view in F32, which can be cut anywhere.
+    pub(crate) fn decoded(self) -> Self {
+        let (height, width, block) = (self.rows(), self.columns(), self.format().block_values());
+        Self::from_source(
+            Format::F32,
+            height,
+            width,
+            move |rows, columns: Range<usize>| {
+                let blocks = columns.start / block * block..columns.end.next_multiple_of(block);
+                let values = self
+                    .slice_rows(rows)
+                    .slice_columns(blocks.clone())
+                    .to_values()?;
+                let wanted = values
+                    .chunks(blocks.len())
+                    .flat_map(|row| &row[columns.start - blocks.start..][..columns.len()]);
+                Ok(wanted.flat_map(|value| value.to_le_bytes()).collect())
+            },
+        )
+    }
+
+    /// A view in another format, whose blocks must divide the rows.
     pub(crate) fn converted(self, format: Format) -> Self {
+        if !self.format().is_float() {
+            return self.decoded().converted(format);
+        }
         let (height, width) = (self.rows(), self.columns());
         Self::from_source(format, height, width, move |rows, columns| {
             let part = self.slice_rows(rows).slice_columns(columns);

@@ -208,3 +208,50 @@ fn a_text_model_is_found_beside_a_vision_tower() {
         assert_same(folder.path(), &tiny("mistral"));
     }
 }
+
+#[test]
+fn fp8_matrices_take_the_scales_of_their_blocks_or_rows() {
+    use safetensors::{Dtype, tensor::TensorView};
+
+    use crate::Format;
+
+    let bytes = fs::read(tiny("mistral/model.safetensors")).unwrap();
+    let name = "model.layers.0.self_attn.o_proj.weight";
+    let (rows, columns) = (64, 128);
+    let codes: Vec<u8> = (0..rows * columns)
+        .map(|i| (i % 127 + i % 2 * 128) as u8)
+        .collect();
+    for (suffix, block, format) in [
+        ("scale_inv", [48, 128], Format::FP8),
+        ("scale", [1, 128], Format::FP8),
+        ("scale_inv", [32, 32], Format::BF16),
+    ] {
+        let grid = vec![usize::div_ceil(rows, block[0]), columns / block[1]];
+        let scales: Vec<f32> = (0..grid[0] * grid[1])
+            .map(|i| 0.5f32.powi(i as i32 % 9))
+            .collect();
+        let scale_at = |i: usize| scales[i / columns / block[0] * grid[1] + i % columns / block[1]];
+        let expected: Vec<f32> = (0..codes.len())
+            .map(|i| crate::weights::e4m3(codes[i]) * scale_at(i))
+            .collect();
+
+        let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+        tensors.retain(|tensor| tensor.0 != name);
+        let stored = TensorView::new(Dtype::F8_E4M3, vec![rows, columns], &codes).unwrap();
+        let scales = TensorView::new(Dtype::F32, grid, bytemuck::cast_slice(&scales)).unwrap();
+        tensors.extend([(name.into(), stored), (format!("{name}_{suffix}"), scales)]);
+        let quantization = json!({"quant_method": "fp8", "weight_block_size": block});
+        let folder = edited("mistral", json!({"quantization_config": quantization}));
+        let path = folder.path().join("model.safetensors");
+        safetensors::serialize_to_file(tensors, None, &path).unwrap();
+
+        let found = super::linears(&open(folder.path()).unwrap())
+            .remove(3)
+            .weight;
+        assert_eq!(found.format(), format);
+        assert!(found.to_values().unwrap() == expected);
+        assert!(
+            found.slice_rows(47..50).to_values().unwrap() == expected[47 * columns..50 * columns]
+        );
+    }
+}

@@ -141,7 +141,12 @@ impl File {
 fn gguf_has_the_same_weights_as_safetensors() {
     for case in cases_with("model.gguf") {
         let [before, after] = [tiny(&case), original(&case)].map(|path| open(&path).unwrap());
-        assert_eq!(before.family(), after.family());
+        let family = match before.family() {
+            "mistral" => "llama",
+            "glm4_moe_lite" => "deepseek_v3",
+            family => family,
+        };
+        assert_eq!(after.family(), family);
         assert!(values(&before) == values(&after), "{case}");
     }
 }
@@ -270,8 +275,8 @@ fn what_cannot_be_computed_is_refused_by_name() {
     let (folder, whole) = (TempDir::new().unwrap(), File::read("qwen3_moe"));
     let refused = |file: File, words| assert_refused(&file.write(&folder, "m.gguf"), words);
     for (kind, words) in [
-        (16, "format IQ2_XXS"),
-        (40, "format NVFP4"),
+        (34, "format TQ1_0"),
+        (41, "format Q1_0"),
         (99, "format number 99"),
     ] {
         let mut file = whole.clone();
@@ -343,5 +348,45 @@ fn yarn_has_the_magnitude_that_transformers_gives_it() {
             magnitude(checkpoint.path()),
             "{key}"
         );
+    }
+}
+
+#[test]
+fn nvfp4_experts_take_the_scales_beside_them() {
+    let (folder, mut file) = (TempDir::new().unwrap(), File::read("qwen3_moe"));
+    let stack = file.take("blk.0.ffn_up_exps.weight");
+    let [count, rows, columns] = stack.shape[..] else {
+        panic!("experts are stacked");
+    };
+    let stored = crate::Matrix::random(Format::NVFP4, count * rows, columns, 1, 1.0).unwrap();
+    let scales: Vec<f32> = (0..count)
+        .map(|expert| 0.5f32.powi(expert as i32))
+        .collect();
+    let beside = |name: &str| Tensor {
+        name: format!("blk.0.ffn_up_exps.{name}"),
+        shape: vec![count],
+        kind: 0,
+        bytes: bytemuck::cast_slice(&scales).into(),
+    };
+    let bytes = stored.read().unwrap().into();
+    file.tensors.extend([
+        Tensor {
+            kind: 40,
+            bytes,
+            ..stack
+        },
+        beside("scale"),
+        beside("input_scale"),
+    ]);
+    let model = open(&file.write(&folder, "m.gguf")).unwrap();
+    let experts = model.layers().next().unwrap().0.experts();
+    for ((expert, stored), scale) in experts.iter().zip(stored.unstack(count)).zip(scales) {
+        let expected: Vec<_> = stored
+            .to_values()
+            .unwrap()
+            .iter()
+            .map(|it| it * scale)
+            .collect();
+        assert!(expert.up.weight.to_values().unwrap() == expected);
     }
 }

@@ -11,8 +11,10 @@ use super::{
     Kernel, Kernels,
     float::{self, Float},
     float_formats::{BF16, F16, F32},
-    integer::{self, Column, Lanes, Quantized, Run},
-    pack::{interleave_blocks, interleave_floats},
+    fp8,
+    grid_formats::{IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS},
+    integer::{self, Column, Lanes, Quantized, Run, codes, small_float},
+    pack::{interleave_blocks, interleave_floats, move_bits},
 };
 use crate::{
     cpu::simd::{LINE, Simd},
@@ -57,18 +59,18 @@ pub(super) fn codec(format: Format) -> (Packer, Kernel) {
         Format::Q5_K => quantized::<Q5_K>(),
         Format::Q6_K => quantized::<Q6_K>(),
         Format::IQ4_XS => quantized::<IQ4_XS>(),
+        Format::IQ3_S => quantized::<IQ3_S>(),
+        Format::IQ3_XXS => quantized::<IQ3_XXS>(),
+        Format::IQ2_S => quantized::<IQ2_S>(),
+        Format::IQ2_XS => quantized::<IQ2_XS>(),
+        Format::IQ2_XXS => quantized::<IQ2_XXS>(),
+        Format::IQ1_S => quantized::<IQ1_S>(),
+        Format::IQ1_M => quantized::<IQ1_M>(),
+        Format::Q2_0 => quantized::<Q2_0>(),
+        Format::NVFP4 => quantized::<NVFP4<false>>(),
+        Format::NVFP4_SCALED => quantized::<NVFP4<true>>(),
+        Format::FP8 => (fp8::interleave, Kernel::Float(fp8::KERNELS)),
     }
-}
-
-/// The eight words of a run's codes, from an expression in the word's index.
-macro_rules! codes {
-    ($simd:ident, |$word:ident| $code:expr) => {{
-        let mut codes = [$simd.splat_word(0); 8];
-        for ($word, code) in codes.iter_mut().enumerate() {
-            *code = $code;
-        }
-        codes
-    }};
 }
 
 const NIBBLES: u32 = 0x0f0f_0f0f;
@@ -77,6 +79,9 @@ const NIBBLES: u32 = 0x0f0f_0f0f;
 const NON_LINEAR: [i8; 16] = [
     -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
 ];
+
+/// Twice each 4-bit float, plus 12.
+const FLOAT4: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 
 /// An f16 scale, then 32 signed bytes.
 struct Q8_0;
@@ -192,11 +197,68 @@ impl Quantized for MXFP4 {
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, _: usize) -> Run<S> {
-        // Twice each float, plus 12.
-        const TABLE: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
         let power = simd.as_floats(simd.shift_left(block.odd_byte(0), 23));
-        let codes = codes!(simd, |i| simd.look_up(TABLE, nibbles(block, 0, i)));
+        let codes = codes!(simd, |i| simd.look_up(FLOAT4, nibbles(block, 0, i)));
         Run::centered(simd, codes, simd.mul(power, simd.splat(0.5)), 12.0)
+    }
+}
+
+/// An f32 if `SCALED`, four 8-bit scales, then for each of them two words of 4-bit floats.
+struct NVFP4<const SCALED: bool>;
+
+impl<const SCALED: bool> Quantized for NVFP4<SCALED> {
+    const FORMAT: Format = if SCALED {
+        Format::NVFP4_SCALED
+    } else {
+        Format::NVFP4
+    };
+    const ODD_BYTES: Range<usize> = 0..0;
+    const MAX_CODE: u8 = 24;
+    const HALVES: bool = true;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
+        let (first, mut scales) = (usize::from(SCALED), [simd.splat(0.5); 2]);
+        for half in 0..2 {
+            let scale = small_float::<S, 4, 3>(simd, block.bits(first, 16 * run + 8 * half, 0x7f));
+            // The code of NaN comes out as 480 and counts as 0. The largest scale is 448.
+            let limit = simd.mul_add(scale, simd.splat(-14.0), simd.splat(14.0 * 480.0));
+            scales[half] = simd.mul(scales[half], simd.min(scale, limit));
+            if SCALED {
+                scales[half] = simd.mul(scales[half], simd.as_floats(block.word(0)));
+            }
+        }
+        let codes = codes!(simd, |i| {
+            let word = first + 1 + 4 * run + i / 4 * 2 + i % 2;
+            simd.look_up(FLOAT4, block.bits(word, i / 2 % 2 * 4, NIBBLES))
+        });
+        Run::halves(simd, codes, scales, 12.0)
+    }
+}
+
+/// An f16 scale, then two bits for each of 64 weights.
+struct Q2_0;
+
+impl Quantized for Q2_0 {
+    const FORMAT: Format = Format::Q2_0;
+    const ODD_BYTES: Range<usize> = 0..2;
+    const MAX_CODE: u8 = 3;
+
+    /// Four neighbours share a byte, and must each have their own.
+    fn arrange(words: &mut [Column]) {
+        for word in words.as_chunks_mut::<1>().0 {
+            move_bits(word, |bit| bit / 2 % 4 * 8 + bit / 8 * 2 + bit % 2);
+        }
+    }
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S> {
+        let codes = codes!(simd, |i| block.bits(
+            2 * run + i / 4,
+            i % 4 * 2,
+            0x0303_0303
+        ));
+        Run::centered(simd, codes, block.odd_half(0), 1.0)
     }
 }
 

@@ -37,6 +37,40 @@ pub(super) trait Quantized {
     fn unpack<S: Simd>(simd: S, block: Lanes<'_, S>, run: usize) -> Run<S>;
 }
 
+/// The eight words of a run's codes, from an expression in the word's index.
+macro_rules! codes {
+    ($simd:ident, |$word:ident| $code:expr) => {{
+        let mut codes = [$simd.splat_word(0); 8];
+        for ($word, code) in codes.iter_mut().enumerate() {
+            *code = $code;
+        }
+        codes
+    }};
+}
+pub(super) use codes;
+
+/// The value of a float without a sign, whose exponent has `EXPONENT` bits and whose mantissa has
+/// `MANTISSA`. No step meets a subnormal f32, which would stall some processors.
+#[inline(always)]
+pub(super) fn small_float<S: Simd, const EXPONENT: u32, const MANTISSA: usize>(
+    simd: S,
+    bits: S::Words,
+) -> S::Floats {
+    let (bias, raised) = ((1 << (EXPONENT - 1)) - 1, 128 - (1 << EXPONENT));
+    let power = |exponent: u32| f32::from_bits(exponent << 23);
+    let moved = simd.or(
+        simd.shift_left(bits, 23 - MANTISSA),
+        simd.splat_word(raised << 23),
+    );
+    let normal = simd.mul(
+        simd.as_floats(moved),
+        simd.splat(power(254 - raised - bias)),
+    );
+    // This is the smaller exactly if the exponent is 0.
+    let subnormal = simd.mul_add(normal, simd.splat(2.0), simd.splat(-power(128 - bias)));
+    simd.min(normal, subnormal)
+}
+
 /// 32 consecutive weights in each lane.
 #[derive(Clone, Copy)]
 pub(super) struct Run<S: Simd> {

@@ -11,6 +11,8 @@ mod bf16_pairs;
 mod float;
 mod float_formats;
 mod formats;
+mod fp8;
+mod grid_formats;
 mod integer;
 mod operand;
 mod pack;

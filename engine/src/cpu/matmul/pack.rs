@@ -195,3 +195,18 @@ pub(super) fn interleave_blocks<Q: Quantized>(rows: &[u8], row_bytes: usize, str
         Q::arrange(all_words);
     }
 }
+
+/// Moves each bit of `N` words of every row to the place that `destination` gives.
+#[inline(always)]
+pub(super) fn move_bits<const N: usize>(
+    words: &mut [Column; N],
+    destination: impl Fn(usize) -> usize,
+) {
+    let stored = std::mem::replace(words, [[0; LINE]; N]);
+    for bit in 0..32 * N {
+        let place = destination(bit);
+        for (to, from) in words[place / 32].iter_mut().zip(&stored[bit / 32]) {
+            *to |= (from >> (bit % 32) & 1) << (place % 32);
+        }
+    }
+}

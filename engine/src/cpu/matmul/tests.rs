@@ -92,6 +92,10 @@ fn the_largest_codes_do_not_overflow() {
         (Format::IQ4_NL, [&one[..], &[0; 16]].concat()),
         (Format::Q3_K, [&[0xff; 108][..], &one].concat()),
         (Format::MXFP4, [&[127][..], &[0x77; 16]].concat()),
+        (
+            Format::NVFP4,
+            [&[0x7e, 0x7f, 0x01, 0][..], &[0x77; 32]].concat(),
+        ),
         (Format::Q4_K, [&one[..], &one, &[0xff; 140]].concat()),
         (Format::Q5_K, [&one[..], &one, &[0xff; 172]].concat()),
         (Format::Q6_K, [&[0xff; 192][..], &[0x80; 16], &one].concat()),

@@ -120,6 +120,29 @@ unsafe impl<L: Level> Simd for L {
             sums
         }
     }
+
+    /// Each permute looks through 64 entries, and the indices' higher bits then choose among the
+    /// results. For the grids' sizes that takes far fewer cycles than gathers.
+    #[inline(always)]
+    fn look_up_pairs<const N: usize>(self, table: &[u16; N], pairs: __m512i) -> __m512i {
+        let parts = table.as_chunks::<64>().0;
+        // SAFETY: the token proves that the instructions exist, and each load is half of a part.
+        unsafe {
+            let mut found = [pairs; 32];
+            for part in 0..N / 64 {
+                let low = _mm512_loadu_si512(parts[part].as_ptr().cast());
+                let high = _mm512_loadu_si512(parts[part][32..].as_ptr().cast());
+                found[part] = _mm512_permutex2var_epi16(low, pairs, high);
+            }
+            for bit in 6..N.ilog2() {
+                let is_set = _mm512_test_epi16_mask(pairs, _mm512_set1_epi16(1 << bit));
+                for i in 0..N >> (bit + 1) {
+                    found[i] = _mm512_mask_blend_epi16(is_set, found[2 * i], found[2 * i + 1]);
+                }
+            }
+            found[0]
+        }
+    }
 }
 
 impl Bf16Pairs for Avx512Bf16 {

@@ -83,6 +83,18 @@ pub(super) unsafe trait Simd: Token {
     /// of each.
     fn dot(self, codes: &[Self::Words], x: &[[i8; 4]], max: u8) -> Self::Words;
 
+    /// Replaces each half of each word by its entry in `table`. `N` is a power of two from 64 to
+    /// 2,048, and higher bits of an index are ignored.
+    #[inline(always)]
+    fn look_up_pairs<const N: usize>(self, table: &[u16; N], pairs: Self::Words) -> Self::Words {
+        let mut lanes = [0.0; LINE];
+        self.store(self.as_floats(pairs), &mut lanes);
+        for half in bytemuck::cast_slice_mut::<f32, u16>(&mut lanes[..Self::LANES]) {
+            *half = table[usize::from(*half) % N];
+        }
+        self.as_words(self.load(&lanes))
+    }
+
     /// The first `LANES` values.
     #[inline(always)]
     fn load(self, values: &[f32]) -> Self::Floats {

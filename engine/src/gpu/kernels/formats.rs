@@ -5,30 +5,35 @@ use std::{fmt, ops::Range};
 use super::shaders;
 use crate::{gpu::work::CHUNK, weights::Format};
 
-/// The end of a block at which lie the bytes that fill no plane of 16.
-#[derive(Clone, Copy)]
-enum Rest {
-    First,
-    Last,
-}
-
-const FORMATS: &[(Format, &str, Rest)] = &[
-    (Format::F32, shaders!("formats/f32"), Rest::Last),
-    (Format::F16, shaders!("formats/f16"), Rest::Last),
-    (Format::BF16, shaders!("formats/bf16"), Rest::Last),
-    (Format::Q8_0, shaders!("formats/q8_0"), Rest::First),
-    (Format::Q4_0, shaders!("formats/q4_0"), Rest::First),
-    (Format::Q4_1, shaders!("formats/q4_1"), Rest::First),
-    (Format::Q5_0, shaders!("formats/q5_0"), Rest::First),
-    (Format::Q5_1, shaders!("formats/q5_1"), Rest::First),
-    (Format::Q2_K, shaders!("formats/q2_k"), Rest::Last),
-    (Format::Q3_K, shaders!("formats/q3_k"), Rest::Last),
-    (Format::Q4_K, shaders!("formats/q4_k"), Rest::Last),
-    (Format::Q5_K, shaders!("formats/q5_k"), Rest::Last),
-    (Format::Q6_K, shaders!("formats/q6_k"), Rest::Last),
-    (Format::IQ4_NL, shaders!("formats/iq4_nl"), Rest::First),
-    (Format::IQ4_XS, shaders!("formats/iq4_xs"), Rest::First),
-    (Format::MXFP4, shaders!("formats/mxfp4"), Rest::First),
+/// Each with its shader, and the byte of a block at which its planes of 16 bytes begin.
+const FORMATS: &[(Format, &str, usize)] = &[
+    (Format::F32, shaders!("formats/f32"), 0),
+    (Format::F16, shaders!("formats/f16"), 0),
+    (Format::BF16, shaders!("formats/bf16"), 0),
+    (Format::Q8_0, shaders!("formats/q8_0"), 2),
+    (Format::Q4_0, shaders!("formats/q4_0"), 2),
+    (Format::Q4_1, shaders!("formats/q4_1"), 4),
+    (Format::Q5_0, shaders!("formats/q5_0"), 6),
+    (Format::Q5_1, shaders!("formats/q5_1"), 8),
+    (Format::Q2_K, shaders!("formats/q2_k"), 0),
+    (Format::Q3_K, shaders!("formats/q3_k"), 0),
+    (Format::Q4_K, shaders!("formats/q4_k"), 0),
+    (Format::Q5_K, shaders!("formats/q5_k"), 0),
+    (Format::Q6_K, shaders!("formats/q6_k"), 0),
+    (Format::IQ4_NL, shaders!("formats/iq4_nl"), 2),
+    (Format::IQ4_XS, shaders!("formats/iq4_xs"), 8),
+    (Format::MXFP4, shaders!("formats/mxfp4"), 1),
+    (Format::IQ3_S, shaders!("formats/iq3_s"), 2),
+    (Format::IQ3_XXS, shaders!("formats/iq3_xxs"), 2),
+    (Format::IQ2_S, shaders!("formats/iq2_s"), 2),
+    (Format::IQ2_XS, shaders!("formats/iq2_xs"), 2),
+    (Format::IQ2_XXS, shaders!("formats/iq2_xxs"), 2),
+    (Format::IQ1_S, shaders!("formats/iq1_s"), 2),
+    (Format::IQ1_M, shaders!("formats/iq1_m"), 0),
+    (Format::Q2_0, shaders!("formats/q2_0"), 2),
+    (Format::NVFP4, shaders!("formats/nvfp4"), 4),
+    (Format::NVFP4_SCALED, shaders!("formats/nvfp4_scaled"), 8),
+    (Format::FP8, shaders!("formats/fp8"), 4),
 ];
 
 /// How a format's block is taken apart on the GPU. Floats count as blocks of one chunk.
@@ -39,8 +44,8 @@ pub(in crate::gpu) struct Layout {
     pub values: usize,
     /// The bytes that are read 16 at a time.
     pub planes: Range<usize>,
-    /// The others.
-    pub rest: Range<usize>,
+    /// How many others there are, before and after them.
+    pub rest: usize,
 }
 
 impl Layout {
@@ -50,11 +55,8 @@ impl Layout {
             .position(|entry| entry.0 == format)
             .expect("every format is listed");
         let values = format.block_values().max(CHUNK);
-        let (bytes, spare) = (format.bytes(values), format.bytes(values) % 16);
-        let (planes, rest) = match FORMATS[id].2 {
-            Rest::First => (spare..bytes, 0..spare),
-            Rest::Last => (0..bytes - spare, bytes - spare..bytes),
-        };
+        let (bytes, first) = (format.bytes(values), FORMATS[id].2);
+        let (planes, rest) = (first..first + bytes / 16 * 16, bytes % 16);
         Self {
             id: id as u32,
             values,
@@ -84,6 +86,11 @@ impl Formats {
         self.members().any(|(format, _)| format == Format::F32)
     }
 
+    /// Whether any of them reads the buffer of grids.
+    pub(super) fn need_grids(self) -> bool {
+        self.members().any(|(_, source)| source.contains("_GRID"))
+    }
+
     fn members(self) -> impl Iterator<Item = (Format, &'static str)> {
         let members = FORMATS
             .iter()
@@ -104,7 +111,7 @@ impl Formats {
                 planes,
                 rest,
             } = Layout::of(format);
-            let (parts, planes, rest) = (values / CHUNK, planes.len() / 16, rest.len());
+            let (parts, planes) = (values / CHUNK, planes.len() / 16);
             let name = format!("{format:?}").to_lowercase();
             let guard = members
                 .peek()

@@ -1,10 +1,12 @@
 //! The kernels: which WGSL files each is made of, and their compiled variants.
 
 mod formats;
+mod grids;
 mod pipeline;
 mod unroll;
 
 pub(super) use formats::{Formats, Layout};
+pub(super) use grids::GRIDS;
 pub(super) use pipeline::{Pipeline, Pipelines};
 
 use super::adapter::Abilities;
@@ -130,6 +132,11 @@ impl Variant {
         Self { formats, ..self }
     }
 
+    /// Whether the kernel has [`GRIDS`] bound after its own buffers.
+    pub(super) fn needs_grids(&self) -> bool {
+        self.formats.need_grids()
+    }
+
     fn label(&self) -> String {
         let constants = self.constants.iter().filter(|(_, value)| *value > 0);
         let constants = constants.map(|(name, value)| format!(" {}={value}", name.to_lowercase()));
@@ -148,6 +155,9 @@ impl Variant {
         let mut source = [shaders!("library/numbers"), own].concat();
         if self.formats != Formats::default() {
             source += &self.formats.source();
+        }
+        if self.needs_grids() {
+            source += &GRIDS.source(source.matches("@binding(").count());
         }
         if own.contains("reduce(") {
             source += match abilities.least_subgroup {

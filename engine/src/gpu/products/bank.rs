@@ -50,7 +50,7 @@ pub(super) fn band_bytes(shape: Shape) -> usize {
         ..
     } = Layout::of(shape.format);
     let blocks = shape.columns.div_ceil(values) * BAND;
-    blocks * planes.len() + (blocks * rest.len()).next_multiple_of(VECTOR)
+    blocks * planes.len() + (blocks * rest).next_multiple_of(VECTOR)
 }
 
 /// The size of a matrix in a bank.
@@ -224,7 +224,7 @@ pub(super) fn arrange(matrix: &Matrix, arranged: &mut Vec<u8>) -> Result<()> {
         rest,
         ..
     } = Layout::of(matrix.format());
-    let (block_bytes, blocks) = (planes.len() + rest.len(), matrix.columns().div_ceil(values));
+    let (block_bytes, blocks) = (planes.len() + rest, matrix.columns().div_ceil(values));
     let stored = matrix.read()?;
     arranged.clear();
     arranged.resize(banked_bytes(matrix.shape()), 0);
@@ -248,9 +248,10 @@ pub(super) fn arrange(matrix: &Matrix, arranged: &mut Vec<u8>) -> Result<()> {
                 for (line, plane) in lines.iter_mut().zip(block[planes.clone()].as_chunks().0) {
                     line[index] = *plane;
                 }
-                if !rest.is_empty() {
-                    let at = (number * BAND + index) * rest.len();
-                    rests[at..at + rest.len()].copy_from_slice(&block[rest.clone()]);
+                if rest > 0 {
+                    let own = &mut rests[(number * BAND + index) * rest..][..rest];
+                    own[..planes.start].copy_from_slice(&block[..planes.start]);
+                    own[planes.start..].copy_from_slice(&block[planes.end..]);
                 }
             }
         }

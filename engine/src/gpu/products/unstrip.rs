@@ -121,7 +121,7 @@ impl Moves {
         } = &self.layout;
         let variant = (Kernel::Unstrip.of(THREADS).with("FORMAT", *id as usize))
             .with("PLANES", BAND * planes.len() / WORD)
-            .with("REST", BAND * rest.len() / WORD);
+            .with("REST", BAND * rest / WORD);
         let tiles = jobs
             .iter()
             .filter(|job| job.format == *id)

@@ -113,8 +113,14 @@ fn recognize(settings: &mut Settings) -> Result<&'static Family> {
     settings.expect_neutral(["", "general.type"], "model")?;
     settings.expect_neutral(["", "prism.hadamard.version"], ())?;
     let quantization = settings.section(["quantization_config"; 2])?;
-    if !quantization.is_empty() && family.name != "gpt_oss" {
-        let supported = "safetensors of floats; use the model's original or a GGUF file";
+    let says = |key, value| Ok(quantization.get::<String>([key, ""])?.as_deref() == Some(value));
+    let is_fp8: Result<bool> = says("quant_method", "fp8");
+    if !(quantization.is_empty()
+        || is_fp8?
+        || says("format", "float-quantized")?
+        || family.name == "gpt_oss")
+    {
+        let supported = "safetensors of floats or FP8; use the model's original or a GGUF file";
         return Err(quantization.unsupported(["quant_method"; 2], supported));
     }
     ALIASES

@@ -1,4 +1,4 @@
-//! Blocks of 32 integers with one f16 scale, and in the `_1` formats an f16 offset.
+//! Blocks of 32 integers with one f16 scale, and in the `_1` formats an f16 offset. Q2_0 has 64.
 
 use super::{field, fill, half};
 
@@ -29,6 +29,13 @@ pub(crate) fn q5_0(block: &[u8; 22], values: &mut [f32; 32]) {
 pub(crate) fn q5_1(block: &[u8; 24], values: &mut [f32; 32]) {
     let (scale, offset) = (half(block, 0), half(block, 2));
     fill(values, |i| scale * five_bits(&block[4..], i) + offset);
+}
+
+pub(crate) fn q2_0(block: &[u8; 18], values: &mut [f32; 64]) {
+    let scale = half(block, 0);
+    fill(values, |i| {
+        scale * (f32::from(field::<2, 1>(&block[2..], i)) - 1.0)
+    });
 }
 
 /// Four bytes of top bits come before the nibbles.

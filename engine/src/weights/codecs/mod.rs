@@ -2,6 +2,8 @@
 
 pub(super) mod blocks256;
 pub(super) mod blocks32;
+pub(crate) mod float8;
+pub(crate) mod grids;
 pub(super) mod quantizers;
 pub(super) mod tables;
 

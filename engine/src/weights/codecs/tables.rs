@@ -6,7 +6,7 @@ const NON_LINEAR: [i8; 16] = [
     -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
 ];
 /// The values of a 4-bit float, doubled.
-const FLOAT4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+pub(super) const FLOAT4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 pub(crate) fn iq4_nl(block: &[u8; 18], values: &mut [f32; 32]) {
     look_up(&NON_LINEAR, half(block, 0), &block[2..], values);

@@ -63,6 +63,11 @@ fn plane_word(block: Block, index: u32, word: u32) -> u32 {
     return weights[block.planes + index * BAND][word];
 }
 
+// Counts through all the planes.
+fn block_word(block: Block, word: u32) -> u32 {
+    return plane_word(block, word / 4u, word % 4u);
+}
+
 // The byte or aligned pair at `offset` among those that fill no plane, in the low bits.
 fn rest(block: Block, offset: u32) -> u32 {
     let at = block.rest + offset;
@@ -120,4 +125,29 @@ fn nonlinear_levels(nibbles: vec4u) -> vec4u {
         levels |= ((four >> ((code & vec4u(3u)) * 8u)) & vec4u(255u)) << vec4u(i * 8u);
     }
     return levels;
+}
+
+// Twice the float in each byte's low nibble, plus 15. Magnitudes are 0, 1, 2, 3, 4, 6, 8 and 12.
+fn float4_doubled(codes: vec4u) -> vec4u {
+    let above_four = codes & (((codes >> vec4u(2u)) & LOW_BITS) * 3u);
+    let seven = above_four & (above_four >> vec4u(1u)) & LOW_BITS;
+    let magnitude = (codes & (LOW_BITS * 7u)) + above_four + seven * 2u;
+    let negative = ((codes >> vec4u(3u)) & LOW_BITS) * 15u;
+    return (magnitude ^ negative) + (negative ^ NIBBLES);
+}
+
+// Four 8-bit floats. An f16 with the same bits of exponent is 256 times smaller.
+fn e4m3(word: u32) -> vec4f {
+    let tops = vec2u(word << 8u, word);
+    let halves = ((tops >> vec2u(1u)) & vec2u(0x3f803f80u)) | (tops & vec2u(0x80008000u));
+    return from_halves(halves).xzyw * 256.0;
+}
+
+// A chunk of NVFP4, whose two scales are the low bytes of `codes`. Their NaN counts as 0.
+fn nvfp4_values(nibbles: vec4u, codes: u32, factor: f32) -> Chunk {
+    let stored = e4m3(codes & 0x7f7fu).xy;
+    let scales = select(stored, vec2f(), stored > vec2f(448.0)) * (0.5 * factor);
+    let low = float4_doubled(nibbles);
+    let high = float4_doubled(nibbles >> vec4u(4u));
+    return centred(vec4u(low.xy, high.xy), vec4u(low.zw, high.zw), scales, 15.0);
 }
