@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::weights::Shape;
+use crate::weights::{Format, Shape};
 
 /// Rows and columns are padded to multiples of this.
 const PADDING: usize = 32;
@@ -74,12 +74,21 @@ impl Streaming {
             staging = strips.fold(staging, u64::max);
             formats.extend(shapes.iter().map(|shape| shape.format));
         }
-        let tiles = formats
-            .into_iter()
-            .map(|format| match format.block_values() {
-                256 => 12 * format.bytes(256 * PADDING),
-                _ => 6 * format.bytes(PADDING * PADDING),
-            });
+        // A word takes two entries for each place that its bits come from.
+        let tiles = formats.into_iter().map(|format| {
+            let tile = format.bytes(format.block_values().max(PADDING) * PADDING);
+            match format {
+                Format::IQ2_XS
+                | Format::IQ2_XXS
+                | Format::IQ2_S
+                | Format::IQ3_S
+                | Format::IQ3_XXS
+                | Format::IQ1_M
+                | Format::Q2_0 => 32 * tile,
+                _ if format.block_values() == 256 => 12 * tile,
+                _ => 6 * tile,
+            }
+        });
         let moves = tiles.sum::<usize>() as u64;
         let sizes = Self {
             bank: bank + table,

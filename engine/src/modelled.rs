@@ -161,6 +161,14 @@ impl Activations for ModelledActivations {
         Ok(Rows::zeros(self.residual.count(), self.residual.width()))
     }
 
+    fn divert(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn normalize_output(&mut self, _: usize) -> Result<()> {
+        Ok(())
+    }
+
     fn keep(&mut self, rows: &[usize]) -> Result<()> {
         self.residual = self.residual.select(rows);
         self.seeds = rows.iter().map(|&row| self.seeds[row]).collect();

@@ -56,5 +56,9 @@ pub(super) fn generation_config(folder: &Path) -> Result<Settings> {
 
 /// The end tokens that either file names.
 pub(super) fn stop_tokens(generation: &Settings, config: &Settings) -> Result<Vec<u32>> {
-    Ok([generation.one_or_many(END_TOKENS)?, config.one_or_many(END_TOKENS)?].concat())
+    Ok([
+        generation.one_or_many(END_TOKENS)?,
+        config.one_or_many(END_TOKENS)?,
+    ]
+    .concat())
 }

@@ -110,6 +110,11 @@ impl<'a> Loader<'a> {
         self.matrix(shape, self.checkpoint.quantize.or(imitated), None)
     }
 
+    /// A matrix that was made from [`Loader::plain`] ones, in the format that was asked for.
+    pub(crate) fn repacked(&self, matrix: Matrix) -> Matrix {
+        self.pack(matrix, self.checkpoint.quantize)
+    }
+
     /// The table of token embeddings, which is never worth quantising: it is not kept in memory.
     pub(crate) fn embedding(&self, shape: &[usize]) -> Result<Matrix> {
         self.matrix(shape, None, Some(1.0))

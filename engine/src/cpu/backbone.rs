@@ -16,13 +16,14 @@ use crate::{
     device::{Activations, Backend, ResidentBackbone},
     error::Result,
     grouped::{Route, Routes, Rows},
-    model::{Backbone, Batch, Norm, Routing},
+    model::{Backbone, Batch, Branch, Norm, OutputNorm, Routing},
 };
 
 pub(super) struct CpuBackbone {
     cpu: Cpu,
     mixers: Vec<LoadedMixer>,
     routings: Vec<LoadedRouting>,
+    output_norms: Vec<OutputNorm>,
     residual_scale: f32,
     final_norm: Option<Norm>,
 }
@@ -48,6 +49,7 @@ impl CpuBackbone {
             cpu: cpu.clone(),
             mixers: Vec::new(),
             routings: Vec::new(),
+            output_norms: Vec::new(),
             residual_scale: 1.0,
             final_norm: None,
         }
@@ -75,6 +77,7 @@ impl ResidentBackbone for CpuBackbone {
                 matrices: take(routing.products().len()),
             });
         }
+        self.output_norms.extend(layer.output_norms().cloned());
         self.residual_scale = layer.0.residual_scale;
         self.final_norm.clone_from(&layer.0.final_norm);
         Ok(())
@@ -85,6 +88,8 @@ impl ResidentBackbone for CpuBackbone {
             backbone: self,
             batch: batch.clone(),
             residual,
+            diverted: None,
+            first_branch: None,
             scratch: Scratch::default(),
         }))
     }
@@ -94,6 +99,9 @@ struct CpuActivations {
     backbone: Arc<CpuBackbone>,
     batch: Batch,
     residual: Rows,
+    /// Takes the blocks' outputs in the residual's place.
+    diverted: Option<Rows>,
+    first_branch: Option<Rows>,
     scratch: Scratch,
 }
 
@@ -146,7 +154,10 @@ impl Activations for CpuActivations {
         self.run(&backbone.mixers[mixer], workspace);
         let (Workspace { team, product, .. }, hidden) = (workspace, self.residual.width());
         team.for_each_row(
-            self.residual.values_mut(),
+            self.diverted
+                .as_mut()
+                .unwrap_or(&mut self.residual)
+                .values_mut(),
             hidden,
             |row, residual, worker| {
                 let output = product.row(0, row);
@@ -177,19 +188,62 @@ impl Activations for CpuActivations {
         let block = &self.backbone.routings[block];
         let Workspace { team, product, .. } = &mut *self.backbone.cpu.workspace();
         let rows = self.normalized(team, &block.routing.norm);
-        let routes = block.route(team, product, &rows)?;
+        let own_norm = block
+            .routing
+            .router
+            .as_ref()
+            .and_then(|it| it.norm.as_ref());
+        let own_rows = own_norm.map(|norm| self.normalized(team, norm));
+        let routes = block.route(team, product, own_rows.as_ref().unwrap_or(&rows))?;
         Ok((rows, routes))
     }
 
     fn add(&mut self, output: &Rows) -> Result<()> {
         let (team, width) = (&mut self.backbone.cpu.workspace().team, output.width());
         let scale = self.backbone.residual_scale;
-        team.for_each_row(self.residual.values_mut(), width, |row, residual, _| {
+        let sums = self.diverted.as_mut().unwrap_or(&mut self.residual);
+        team.for_each_row(sums.values_mut(), width, |row, residual, _| {
             let output = &output.values()[row * width..];
             residual
                 .iter_mut()
                 .zip(output)
                 .for_each(|(sum, output)| *sum += scale * output);
+        });
+        Ok(())
+    }
+
+    fn divert(&mut self) -> Result<()> {
+        self.diverted = Some(Rows::zeros(self.residual.count(), self.residual.width()));
+        Ok(())
+    }
+
+    fn normalize_output(&mut self, norm: usize) -> Result<()> {
+        let OutputNorm {
+            norm,
+            branch,
+            rescale,
+        } = &self.backbone.output_norms[norm];
+        let (team, width) = (
+            &mut self.backbone.cpu.workspace().team,
+            self.residual.width(),
+        );
+        let mut output = self.diverted.take().expect("a block's output was diverted");
+        let first = self.first_branch.take();
+        team.for_each_row(output.values_mut(), width, |row, output, worker| {
+            normalize(worker.core.isa, output, &norm.gain, norm.epsilon);
+            if let (Branch::Second(joint), Some(first)) = (branch, &first) {
+                let pairs = output.iter_mut().zip(&first.values()[row * width..]);
+                pairs.for_each(|(sum, first)| *sum += first);
+                normalize(worker.core.isa, output, &joint.gain, joint.epsilon);
+            }
+        });
+        if matches!(branch, Branch::First) {
+            self.first_branch = Some(output);
+            return Ok(());
+        }
+        team.for_each_row(self.residual.values_mut(), width, |row, residual, _| {
+            let pairs = residual.iter_mut().zip(&output.values()[row * width..]);
+            pairs.for_each(|(sum, output)| *sum = (*sum + output) * rescale);
         });
         Ok(())
     }

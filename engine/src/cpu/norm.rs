@@ -14,6 +14,16 @@ pub(super) fn normalize(isa: Isa, x: &mut [f32], gain: &[f32], epsilon: f32) {
     });
 }
 
+/// The same without a gain.
+pub(super) fn normalize_plainly(isa: Isa, x: &mut [f32], epsilon: f32) {
+    vectorized!(isa, |simd| {
+        let factor = (sum_of_squares(simd, x) / x.len() as f32 + epsilon)
+            .sqrt()
+            .recip();
+        x.iter_mut().for_each(|x| *x *= factor);
+    });
+}
+
 #[inline(always)]
 fn sum_of_squares<S: Simd>(simd: S, x: &[f32]) -> f32 {
     let mut sums = [simd.splat(0.0); 2];

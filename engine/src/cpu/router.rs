@@ -3,14 +3,24 @@
 use super::simd::{Isa, LINE, Line, Simd, sigmoid, vectorized};
 use crate::{
     grouped::Route,
-    model::{Router, Scoring},
+    model::{ExpertGroups, Router, Scoring},
 };
 
 /// Fills `routes`, the best expert first and the shared ones last. Overwrites `logits`.
 pub(super) fn choose(isa: Isa, router: &Router, logits: &mut [Line], routes: &mut [Route]) {
-    let experts = router.scores.weight.rows();
-    bytemuck::cast_slice_mut::<_, f32>(logits)[experts..].fill(f32::NEG_INFINITY);
+    let experts = router.routed();
     let (chosen, shared) = routes.split_at_mut(router.top_k);
+    let beyond = &mut bytemuck::cast_slice_mut::<_, f32>(logits)[experts..];
+    for (index, route) in shared.iter_mut().enumerate() {
+        let gate = router
+            .gates_shared
+            .then(|| 1.0 / (1.0 + (-beyond[index]).exp()));
+        *route = Route {
+            expert: (experts + index) as u32,
+            weight: gate.unwrap_or(1.0),
+        };
+    }
+    beyond.fill(f32::NEG_INFINITY);
     let total = match &router.scoring {
         Scoring::Softmax => {
             // By logit, since the scores of unlikely experts may all round to zero.
@@ -19,11 +29,11 @@ pub(super) fn choose(isa: Isa, router: &Router, logits: &mut [Line], routes: &mu
         }
         Scoring::Sigmoid { selection_bias } => {
             vectorized!(isa, |simd| sigmoids(simd, logits));
-            pick(
-                &bytemuck::cast_slice(logits)[..experts],
-                |e| selection_bias[e],
-                chosen,
-            );
+            let scores = &bytemuck::cast_slice(logits)[..experts];
+            match router.groups {
+                Some(groups) => pick_in_groups(scores, selection_bias, groups, chosen),
+                None => pick(scores, |expert| selection_bias[expert], chosen),
+            }
             1.0
         }
     };
@@ -34,14 +44,40 @@ pub(super) fn choose(isa: Isa, router: &Router, logits: &mut [Line], routes: &mu
         total
     };
     for route in chosen {
-        route.weight = score(route) / total.max(f32::MIN_POSITIVE) * router.scale;
+        let own = router
+            .expert_scales
+            .as_ref()
+            .map_or(1.0, |all| all[route.expert as usize]);
+        route.weight = score(route) / total.max(f32::MIN_POSITIVE) * router.scale * own;
     }
-    for (expert, route) in (experts as u32..).zip(shared) {
-        *route = Route {
-            expert,
-            weight: 1.0,
-        };
+}
+
+fn pick_in_groups(scores: &[f32], bias: &[f32], groups: ExpertGroups, best: &mut [Route]) {
+    let size = scores.len() / groups.count;
+    let mut worth = [0.0; ExpertGroups::MAX_COUNT];
+    for (group, scores) in scores.chunks(size).enumerate() {
+        let mut two: [Route; 2] = bytemuck::Zeroable::zeroed();
+        pick(scores, |expert| bias[group * size + expert], &mut two);
+        worth[group] = two[0].weight + two[1].weight;
     }
+    let mut used: [Route; ExpertGroups::MAX_COUNT] = bytemuck::Zeroable::zeroed();
+    let used = &mut used[..groups.used];
+    pick(&worth[..groups.count], |_| 0.0, used);
+    let open = used
+        .iter()
+        .fold(0u32, |open, group| open | 1 << group.expert);
+    let is_open = |expert: usize| open >> (expert / size) & 1 == 1;
+    pick(
+        scores,
+        |expert| {
+            if is_open(expert) {
+                bias[expert]
+            } else {
+                f32::NEG_INFINITY
+            }
+        },
+        best,
+    );
 }
 
 /// An insertion sort that keeps only the best. Of equals the first wins.

@@ -55,6 +55,7 @@ fn check(mixer: Mixer, tolerance: f64, naive: impl Fn(&[Vec<f64>]) -> Vec<Vec<f6
     let model = Arc::new(Model {
         family: "test",
         files: Default::default(),
+        logit_cap: None,
         context: TOKENS,
         stop_tokens: Vec::new(),
         sampling: Default::default(),

@@ -16,6 +16,9 @@ pub(super) enum Instruction {
         output_bias: Option<Vec<f32>>,
     },
     FeedForward(usize),
+    /// Keeps the next block's output from the residual.
+    Divert,
+    NormalizeOutput(usize),
 }
 
 #[derive(Default)]
@@ -31,21 +34,39 @@ impl Program {
     pub(super) fn compile(layer: &Backbone, outline: &Outline) -> Vec<Instruction> {
         let take = |next: &mut usize| std::mem::replace(next, *next + 1);
         let (mut mixers, mut routings) = (outline.mixers.len(), outline.routings.len());
-        let instruction = |block: &BackboneBlock| match block {
+        let mut norms = outline.output_norms;
+        let mut instruction = |block: &BackboneBlock| match block {
             BackboneBlock::Mixer(_) => Instruction::Mix(take(&mut mixers)),
             BackboneBlock::DividedMixer { heads, output_bias } => Instruction::MixDivided {
                 mixer: heads.as_ref().map(|_| take(&mut mixers)),
                 output_bias: output_bias.clone(),
             },
             BackboneBlock::FeedForward(_) => Instruction::FeedForward(take(&mut routings)),
+            BackboneBlock::OutputNorm(_) => Instruction::NormalizeOutput(take(&mut norms)),
         };
-        layer.0.blocks.iter().map(instruction).collect()
+        let mut instructions = Vec::new();
+        for block in &layer.0.blocks {
+            if matches!(block, BackboneBlock::OutputNorm(_)) {
+                instructions.insert(instructions.len() - 1, Instruction::Divert);
+            }
+            instructions.push(instruction(block));
+        }
+        instructions
     }
 
     /// The instruction from which on no row affects another, here or in a later stage.
     pub(super) fn end_of_mixing(&self) -> Option<usize> {
-        let mixes = |it: &Instruction| !matches!(it, Instruction::FeedForward(_));
-        let last = self.instructions.iter().rposition(mixes);
-        self.ends_model.then(|| last.map_or(0, |last| last + 1))
+        let mixes =
+            |it: &Instruction| matches!(it, Instruction::Mix(_) | Instruction::MixDivided { .. });
+        let end = self
+            .instructions
+            .iter()
+            .rposition(mixes)
+            .map_or(0, |last| last + 1);
+        let has_norm = matches!(
+            self.instructions.get(end),
+            Some(Instruction::NormalizeOutput(_))
+        );
+        self.ends_model.then_some(end + usize::from(has_norm))
     }
 }

@@ -64,6 +64,7 @@ impl Standalone {
         for group in &self.stages {
             rows = self.run_stage(group, batch, &rows)?;
         }
+        self.model.finish_logits(&mut rows);
         Ok(rows)
     }
 

@@ -70,6 +70,16 @@ impl Step {
                     self.next += 1;
                     continue;
                 }
+                Some(Instruction::Divert) => {
+                    self.activations.divert()?;
+                    self.next += 1;
+                    continue;
+                }
+                Some(&Instruction::NormalizeOutput(norm)) => {
+                    self.activations.normalize_output(norm)?;
+                    self.next += 1;
+                    continue;
+                }
                 Some(Instruction::MixDivided { .. }) => Stop::Mixer,
                 Some(Instruction::FeedForward(block)) => {
                     Stop::FeedForward(self.backbone.outline.feed_forwards.start + block)

@@ -106,6 +106,12 @@ pub(crate) trait Activations: Send {
     /// Adds a block's output, scaled, to the residual.
     fn add(&mut self, output: &Rows) -> Result<()>;
 
+    /// Lets all that would be added to the residual gather beside it, until `normalize_output`.
+    fn divert(&mut self) -> Result<()>;
+
+    /// Passes what has gathered through one of the backbone's [`Backbone::output_norms`].
+    fn normalize_output(&mut self, norm: usize) -> Result<()>;
+
     /// The residual after the final norm, or as it is if the backbone does not end the model.
     fn finish(&mut self) -> Result<Rows>;
 

@@ -93,6 +93,10 @@ pub(super) enum Scratch {
     Projected,
     /// The input of a block's last product.
     Mixed,
+    /// Latent attention's heads: as queries and values, in the latent's space, and with the key.
+    Heads,
+    LatentHeads,
+    HeadsAndKey,
     /// What is still to be summed.
     Partials,
     /// The routes of all rows, when kernels take them a slab at a time.

@@ -5,7 +5,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{feed_forward::Routing, mixers::Mixer, norm::Norm};
+use super::{
+    feed_forward::Routing,
+    mixers::Mixer,
+    norm::Norm,
+    output_norm::{Branch, OutputNorm},
+};
 use crate::{
     cost::{BatchShape, Demand},
     error::{Error, Result, ensure, expect_size},
@@ -13,8 +18,8 @@ use crate::{
     weights::{Linear, Matrix},
 };
 
-/// Blocks in one layer. Published models have one or two.
-const MAX_BLOCKS: usize = 4;
+/// Blocks in one layer. Published models have up to three, each with a norm after it.
+const MAX_BLOCKS: usize = 6;
 
 /// One layer's mixers, norms, router and down biases, as one member of a group holds them.
 ///
@@ -48,6 +53,7 @@ pub(crate) enum BackboneBlock {
         output_bias: Option<Vec<f32>>,
     },
     FeedForward(Routing),
+    OutputNorm(OutputNorm),
 }
 
 impl Backbone {
@@ -100,7 +106,7 @@ impl Backbone {
 
     /// How many mixers the layer has. Each costs a reduce when it is divided by heads.
     pub fn mixers(&self) -> usize {
-        self.0.blocks.len() - self.routings().count()
+        self.0.blocks.len() - self.routings().count() - self.output_norms().count()
     }
 
     /// What one step asks of the device that holds it.
@@ -124,7 +130,14 @@ impl Backbone {
         self.0.blocks.iter().filter_map(|block| match block {
             BackboneBlock::Mixer(mixer) => Some(mixer),
             BackboneBlock::DividedMixer { heads, .. } => heads.as_ref(),
-            BackboneBlock::FeedForward(_) => None,
+            _ => None,
+        })
+    }
+
+    pub(crate) fn output_norms(&self) -> impl Iterator<Item = &OutputNorm> {
+        self.0.blocks.iter().filter_map(|block| match block {
+            BackboneBlock::OutputNorm(norm) => Some(norm),
+            _ => None,
         })
     }
 
@@ -144,7 +157,9 @@ impl Description {
             | BackboneBlock::DividedMixer {
                 heads: Some(mixer), ..
             } => mixer.linears_mut(),
-            BackboneBlock::DividedMixer { heads: None, .. } => Vec::new(),
+            BackboneBlock::DividedMixer { heads: None, .. } | BackboneBlock::OutputNorm(_) => {
+                Vec::new()
+            }
             BackboneBlock::FeedForward(routing) => routing.linears_mut(),
         })
     }
@@ -168,7 +183,36 @@ impl Description {
             "the residual's scale must be finite",
         )?;
         self.blocks.iter().try_for_each(|it| it.check(hidden))?;
+        ensure(
+            norms_are_in_place(&self.blocks),
+            "a norm on an output must follow its block, and branches must come in pairs",
+        )?;
         self.final_norm.iter().try_for_each(|it| it.check(hidden))
+    }
+}
+
+fn norms_are_in_place(blocks: &[BackboneBlock]) -> bool {
+    use BackboneBlock::{FeedForward, OutputNorm};
+    match blocks {
+        [] => true,
+        [OutputNorm(_), ..] => false,
+        [
+            FeedForward(_),
+            OutputNorm(first),
+            FeedForward(_),
+            OutputNorm(second),
+            rest @ ..,
+        ] if matches!(
+            (&first.branch, &second.branch),
+            (Branch::First, Branch::Second(_))
+        ) =>
+        {
+            norms_are_in_place(rest)
+        }
+        [_, OutputNorm(norm), rest @ ..] => {
+            matches!(norm.branch, Branch::Only) && norms_are_in_place(rest)
+        }
+        [_, rest @ ..] => norms_are_in_place(rest),
     }
 }
 
@@ -177,6 +221,7 @@ impl BackboneBlock {
         match self {
             Self::Mixer(mixer) => mixer.check(hidden),
             Self::FeedForward(routing) => routing.check(hidden),
+            Self::OutputNorm(norm) => norm.check(hidden),
             Self::DividedMixer { heads, output_bias } => {
                 if let Some(mixer) = heads {
                     mixer.check(hidden)?;

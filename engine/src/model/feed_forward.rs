@@ -80,27 +80,87 @@ impl Routing {
 /// Picks each row's experts. Of equal scores, the lower index wins.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Router {
-    /// One logit per routed expert.
+    /// The norm of its input, if that is not the experts' own.
+    pub norm: Option<Norm>,
+    /// One logit per routed expert, and then per shared one if those are gated.
     #[serde(with = "shape_only")]
     pub scores: Linear,
     pub scoring: Scoring,
+    pub groups: Option<ExpertGroups>,
     pub top_k: usize,
     /// Whether the chosen scores are divided by their sum.
     pub normalize: bool,
     /// Multiplies the chosen scores last.
     pub scale: f32,
-    /// How many experts follow the routed ones in the layer. Every row takes them with weight 1.
+    /// The same, with a factor for each routed expert.
+    pub expert_scales: Option<Vec<f32>>,
+    /// How many experts follow the routed ones in the layer. Every row takes them.
     pub shared: usize,
+    /// Whether a shared expert's weight is the sigmoid of its logit. Otherwise it is 1.
+    pub gates_shared: bool,
+}
+
+/// The routed experts in equal runs, of which a row can reach only the best. A group is as good as
+/// the sum of its two best experts.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct ExpertGroups {
+    pub count: usize,
+    pub used: usize,
+}
+
+impl ExpertGroups {
+    /// Kernels keep the chosen groups in the bits of a word. Published models have 8.
+    pub(crate) const MAX_COUNT: usize = 32;
+
+    /// Whether `top_k` of `experts` experts can be chosen through them.
+    pub(super) fn suit(self, experts: usize, top_k: usize) -> bool {
+        let Self { count, used } = self;
+        (1..=Self::MAX_COUNT.min(experts / 2)).contains(&count)
+            && experts.is_multiple_of(count)
+            && used <= count
+            && top_k <= used * (experts / count)
+    }
 }
 
 impl Router {
+    /// One that takes the `top_k` best of a softmax, and has nothing else.
+    pub(crate) fn new(scores: Linear, top_k: usize) -> Self {
+        Self {
+            norm: None,
+            scores,
+            scoring: Scoring::Softmax,
+            groups: None,
+            top_k,
+            normalize: true,
+            scale: 1.0,
+            expert_scales: None,
+            shared: 0,
+            gates_shared: false,
+        }
+    }
+
+    /// How many experts it chooses from.
+    pub(crate) fn routed(&self) -> usize {
+        self.scores.weight.rows() - if self.gates_shared { self.shared } else { 0 }
+    }
+
     pub(crate) fn routes_per_row(&self) -> usize {
         self.top_k + self.shared
     }
 
     fn check(&self, hidden: usize, experts: usize) -> Result<()> {
         let routed = experts.saturating_sub(self.shared);
-        self.scores.check("a router's matrix", routed, hidden)?;
+        let logits = if self.gates_shared { experts } else { routed };
+        self.scores.check("a router's matrix", logits, hidden)?;
+        self.norm.iter().try_for_each(|norm| norm.check(hidden))?;
+        let scales = self.expert_scales.as_ref().map_or(routed, Vec::len);
+        expect_size("the number of the experts' scales", scales, routed)?;
+        let is_sigmoid = matches!(self.scoring, Scoring::Sigmoid { .. });
+        ensure(
+            self.groups
+                .is_none_or(|groups| is_sigmoid && groups.suit(routed, self.top_k)),
+            format_args!("a router cannot have the groups {:?}", self.groups),
+        )?;
         ensure(
             (1..=routed).contains(&self.top_k),
             format_args!("a router cannot pick {} of {routed} experts", self.top_k),

@@ -8,6 +8,7 @@ mod feed_forward;
 mod heads;
 mod mixers;
 mod norm;
+mod output_norm;
 mod parts;
 #[cfg(test)]
 mod tests;
@@ -19,10 +20,13 @@ pub use backbone::Backbone;
 pub(crate) use backbone::BackboneBlock;
 use backbone::Description;
 pub use batch::{Batch, Span};
-pub(crate) use feed_forward::{FeedForward, Router, Routing, Scoring};
+pub(crate) use feed_forward::{ExpertGroups, FeedForward, Router, Routing, Scoring};
 use heads::HeadShare;
-pub(crate) use mixers::{Attention, Mamba, Mixer, MixerKind, Rope};
+pub(crate) use mixers::{
+    Attention, AttentionShape, LatentAttention, Mamba, Mixer, MixerKind, QueryUp, Rope,
+};
 pub(crate) use norm::Norm;
+pub(crate) use output_norm::{Branch, OutputNorm};
 
 use crate::{
     checkpoint::{OpenOptions, RemoteFiles, WeightFiles},
@@ -51,6 +55,8 @@ pub struct Model {
     pub(crate) final_norm: Norm,
     /// `[vocabulary, hidden]`.
     pub(crate) head: Matrix,
+    /// Logits are `cap * tanh(head(x) / cap)`.
+    pub(crate) logit_cap: Option<f32>,
     pub(crate) files: WeightFiles,
 }
 
@@ -59,20 +65,21 @@ pub struct Model {
 pub(crate) enum Block {
     Mixer(Mixer),
     FeedForward(FeedForward),
+    OutputNorm(OutputNorm),
 }
 
 impl Block {
     fn mixer(&self) -> Option<&Mixer> {
         match self {
             Self::Mixer(mixer) => Some(mixer),
-            Self::FeedForward(_) => None,
+            _ => None,
         }
     }
 
     fn feed_forward(&self) -> Option<&FeedForward> {
         match self {
-            Self::Mixer(_) => None,
             Self::FeedForward(block) => Some(block),
+            _ => None,
         }
     }
 
@@ -81,6 +88,7 @@ impl Block {
         match self {
             Self::Mixer(mixer) => mixer.products(),
             Self::FeedForward(block) => block.router.iter().map(|it| &it.scores).collect(),
+            Self::OutputNorm(_) => Vec::new(),
         }
     }
 }
@@ -179,6 +187,13 @@ impl Model {
         Ok(rows)
     }
 
+    /// Turns what the output head gave into the model's logits. Most families change nothing.
+    pub fn finish_logits(&self, logits: &mut Rows) {
+        if let Some(cap) = self.logit_cap {
+            crate::sampling::soft_cap(logits.values_mut(), cap);
+        }
+    }
+
     /// One layer without its experts' matrices, as `member` of a group holds it. The members divide
     /// each mixer's heads by `head_shares`, so `&[1.0], 0` gives the whole layer. Nothing is read.
     pub fn backbone(&self, layer: usize, head_shares: &[f64], member: usize) -> Result<Backbone> {
@@ -186,6 +201,7 @@ impl Model {
         let missing = || Error::Input(format!("there is no layer {layer}: there are {layers}"));
         let blocks = self.blocks.get(layer).ok_or_else(missing)?;
         let held = |block: &Block| match block {
+            Block::OutputNorm(norm) => BackboneBlock::OutputNorm(norm.clone()),
             Block::FeedForward(block) => BackboneBlock::FeedForward(block.routing()),
             Block::Mixer(mixer) if head_shares.len() == 1 => BackboneBlock::Mixer(mixer.clone()),
             Block::Mixer(mixer) => {
@@ -220,7 +236,7 @@ impl Model {
     pub fn formats(&self) -> Vec<Format> {
         let experts = self.layers().flat_map(|(layer, _)| layer.experts());
         let linears = self
-            .backbone_products()
+            .backbone_linears()
             .chain(experts.flat_map(Expert::linears));
         let matrices = linears.map(|it| &it.weight).chain([&self.head]);
         Vec::from_iter(BTreeSet::from_iter(matrices.map(Matrix::format)))
@@ -228,7 +244,7 @@ impl Model {
 
     /// The size of the matrices that stay with the decoder: all but experts, head and embedding.
     pub fn backbone_bytes(&self) -> usize {
-        self.backbone_products().map(|it| it.weight.bytes()).sum()
+        self.backbone_linears().map(|it| it.weight.bytes()).sum()
     }
 
     /// The decoder's multiplications and additions for the first `tokens` of a sequence.
@@ -258,6 +274,17 @@ impl Model {
     /// The output head's rows for some of the vocabulary. Panics if they are out of range.
     pub(crate) fn head(&self, tokens: Range<usize>) -> Matrix {
         self.head.slice_rows(tokens)
+    }
+
+    /// The backbone's products, and those inside its mixers.
+    pub(crate) fn backbone_linears(&self) -> impl Iterator<Item = &Linear> {
+        let inner = self.mixer_blocks().flat_map(|it| it.inner_products());
+        self.backbone_products().chain(inner)
+    }
+
+    pub(crate) fn has_output_norms(&self) -> bool {
+        let mut blocks = self.blocks.iter().flatten();
+        blocks.any(|block| matches!(block, Block::OutputNorm(_)))
     }
 
     pub(crate) fn mixer_blocks(&self) -> impl Iterator<Item = &Mixer> {

@@ -67,6 +67,77 @@ fn older_spellings_and_absent_keys_mean_the_same() {
 }
 
 #[test]
+fn published_spellings_mean_the_same() {
+    let yarn = json!({"type": "yarn", "factor": 8, "original_max_position_embeddings": 64, "mscale": 1, "mscale_all_dim": 1});
+    let mut gemma = crate::checkpoint::tests::config("gemma4_moe")["text_config"].take();
+    for (key, value) in [
+        ("per_layer_config", Value::Null),
+        ("global_head_dim", json!(32)),
+        ("num_global_key_value_heads", json!(1)),
+    ] {
+        gemma[key] = value;
+    }
+    for (case, changes) in [
+        (
+            "deepseek_v3",
+            json!({"model_type": "kimi_k2", "rope_parameters": "absent", "rope_theta": 500, "rope_scaling": yarn, "rope_interleave": "absent"}),
+        ),
+        (
+            "glm4_moe",
+            json!({"rope_parameters": "absent", "rope_theta": 500, "partial_rotary_factor": 0.5}),
+        ),
+        (
+            "glm4_moe_lite",
+            json!({"mlp_layer_types": "absent", "partial_rotary_factor": 1.0}),
+        ),
+        (
+            "minimax_m2",
+            json!({"rope_parameters": "absent", "rope_theta": 500}),
+        ),
+        ("gemma4_moe", json!({"text_config": gemma})),
+    ] {
+        assert_same(edited(case, changes).path(), &tiny(case));
+    }
+}
+
+#[test]
+fn layers_that_only_draft_are_left_out() {
+    let changes = json!({"num_hidden_layers": 2, "num_nextn_predict_layers": 1});
+    assert_eq!(
+        open(edited("glm4_moe", changes).path())
+            .unwrap()
+            .layer_count(),
+        2
+    );
+}
+
+#[test]
+fn the_benchmarks_shapes_have_their_published_sizes() {
+    let options = OpenOptions {
+        random_weights: true,
+        quantize: None,
+    };
+    // Billions of weights, without layers that draft and without encoders.
+    for (name, expected) in [
+        ("glm-4.7-flash", 29.9),
+        ("gemma-4-26b-a4b", 25.2),
+        ("deepseek-v3", 671.0),
+    ] {
+        let folder = crate::checkpoint::tests::fixtures()
+            .join("../../benches/configs")
+            .join(name);
+        let model = Model::open(&folder, &options).unwrap();
+        let all: usize = linears(&model)
+            .iter()
+            .map(|it| it.weight.shape().values())
+            .sum();
+        let tied = usize::from(model.family() == "gemma4") * model.head.shape().values();
+        let found = (all - tied) as f64 / 1e9;
+        assert!((found / expected - 1.0).abs() < 0.005, "{name}: {found}");
+    }
+}
+
+#[test]
 fn windows_follow_the_settings() {
     let windows = |case, changes| {
         attention(case, changes)
@@ -184,6 +255,22 @@ fn settings_that_are_wrong_or_not_implemented_are_named() {
             "lm_head.weight is missing",
         ),
         ("mixtral", json!({"num_experts_per_tok": 5}), "from 1 to 4"),
+        ("deepseek_v3", json!({"n_group": 3}), "groups must be equal"),
+        (
+            "deepseek_v3",
+            json!({"scoring_func": "softmax"}),
+            "scoring_func is \"softmax\"",
+        ),
+        (
+            "glm4_moe",
+            json!({"rope_parameters": {"partial_rotary_factor": 0.1}}),
+            "rope needs an even part",
+        ),
+        (
+            "gemma4",
+            json!({"text_config": {"model_type": "gemma4_text", "num_kv_shared_layers": 1}}),
+            "text_config.num_kv_shared_layers is 1",
+        ),
         ("olmoe", json!({"clip_qkv": 8}), "clip_qkv is 8"),
         ("olmoe", json!({"num_experts": 0}), "num_experts is 0"),
         (
@@ -261,9 +348,12 @@ fn random_weights_have_the_shapes_and_formats_of_real_ones() {
             let made_up = random(&case, json!({}), quantize).unwrap();
             assert_eq!(shapes(&made_up), shapes(&real.unwrap()), "{case}");
             let all = values(&made_up);
-            assert!(
-                (1..all.len()).all(|i| !all[..i].contains(&all[i])),
-                "{case} repeats a matrix"
+            // Gemma's last layer takes its keys as values.
+            let repeats = (1..all.len()).filter(|&i| all[..i].contains(&all[i]));
+            assert_eq!(
+                repeats.count(),
+                usize::from(case.starts_with("gemma4")),
+                "{case}"
             );
         }
     }

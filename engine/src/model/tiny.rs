@@ -1,6 +1,6 @@
 //! A model that needs no file, for tests of all that lies around the arithmetic.
 
-use super::{Attention, Block, FeedForward, Mixer, Model, Norm, Rope, Router, Scoring};
+use super::{Attention, Block, FeedForward, Mixer, Model, Norm, Rope, Router};
 use crate::{
     error::Result,
     grouped::{Activation, Expert, ExpertLayer},
@@ -41,6 +41,7 @@ impl Model {
             final_norm: norm(),
             head: weights.matrix(vocabulary, HIDDEN)?,
             files: Default::default(),
+            logit_cap: None,
         })
     }
 }
@@ -102,14 +103,7 @@ impl Weights {
     }
 
     fn feed_forward(&mut self) -> Result<FeedForward> {
-        let router = Router {
-            scores: self.matrix(EXPERTS, HIDDEN)?.into(),
-            scoring: Scoring::Softmax,
-            top_k: 2,
-            normalize: true,
-            scale: 1.0,
-            shared: 0,
-        };
+        let router = Router::new(self.matrix(EXPERTS, HIDDEN)?.into(), 2);
         let experts = (0..EXPERTS).map(|_| self.expert()).collect::<Result<_>>()?;
         let experts = ExpertLayer::new(Activation::swiglu(), experts)?;
         Ok(FeedForward {

@@ -15,6 +15,21 @@ pub fn argmax(logits: &[f32]) -> u32 {
     Peak::of(logits).token
 }
 
+/// Replaces each logit by `cap * tanh(logit / cap)`.
+pub(crate) fn soft_cap(logits: &mut [f32], cap: f32) {
+    let rate = -2.0 * LOG2_E / cap;
+    widest(
+        #[inline(always)]
+        || {
+            for logit in logits {
+                let decay = exp2(rate * logit.abs());
+                // The last term keeps a NaN.
+                *logit = (cap * (1.0 - decay) / (1.0 + decay)).copysign(*logit) + 0.0 * *logit;
+            }
+        },
+    );
+}
+
 /// `ln(sum(exp(logit)))`. A logit minus this is its token's log-probability.
 pub fn log_sum_exp(logits: &[f32]) -> f32 {
     let Peak {

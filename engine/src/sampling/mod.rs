@@ -8,6 +8,7 @@ mod sampler;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use logits::soft_cap;
 pub use logits::{argmax, log_sum_exp, top_tokens};
 pub use options::Sampling;
 pub use sampler::Sampler;

@@ -7,10 +7,20 @@ use super::{Linear, Matrix};
 impl Matrix {
     /// A view of the rows in `runs`, one run after another. It reads no other rows.
     fn gather_rows(&self, runs: &[Range<usize>]) -> Self {
-        let parts: Vec<_> = runs
-            .iter()
-            .map(|run| self.slice_rows(run.clone()))
-            .collect();
+        Self::stacked(
+            runs.iter()
+                .map(|run| self.slice_rows(run.clone()))
+                .collect(),
+        )
+    }
+
+    /// A view of `parts` one below another. There is at least one, and all are equally wide. If
+    /// their formats differ, it is in F32.
+    pub(crate) fn stacked(parts: Vec<Self>) -> Self {
+        let (format, width) = (parts[0].format(), parts[0].columns());
+        if parts.iter().any(|part| part.format() != format) {
+            return Self::stacked(parts.into_iter().map(Self::decoded).collect());
+        }
         let count = parts.iter().map(Self::rows).sum();
         let read = move |rows: Range<usize>, columns: Range<usize>| {
             let (mut bytes, mut first) = (Vec::new(), 0);
@@ -22,7 +32,7 @@ impl Matrix {
             }
             Ok(bytes.into())
         };
-        Self::from_source(self.format(), count, self.columns(), read)
+        Self::from_source(format, count, width, read)
     }
 }
 

@@ -46,6 +46,29 @@ pub(crate) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Linear, 
     Ok(Linear { weight, bias })
 }
 
+/// The same for a linear that may be absent.
+pub(crate) mod optional {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::Linear;
+
+    #[derive(Serialize, Deserialize)]
+    struct Present(#[serde(with = "super")] Linear);
+
+    pub(crate) fn serialize<S: Serializer>(
+        linear: &Option<Linear>,
+        to: S,
+    ) -> Result<S::Ok, S::Error> {
+        linear.clone().map(Present).serialize(to)
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(
+        from: D,
+    ) -> Result<Option<Linear>, D::Error> {
+        Ok(Option::deserialize(from)?.map(|Present(linear)| linear))
+    }
+}
+
 fn unreadable(format: Format, rows: usize, columns: usize) -> Matrix {
     let refuse = |_: Range<usize>, _: Range<usize>| {
         Err(Error::Input(

@@ -187,7 +187,7 @@ impl Installed {
             .receive(last.plan.members[0].rank, Tag::Output(number), count, open)
             .await?;
         let mut log = WorkLog(work);
-        let logits = match outputs {
+        let mut logits = match outputs {
             0 => Rows::zeros(0, model.vocabulary()),
             _ if are_logits => rows,
             _ => {
@@ -196,6 +196,7 @@ impl Installed {
                     .await?
             }
         };
+        model.finish_logits(&mut logits);
         self.home.monitor.worked(&log.0);
         Ok(logits)
     }

@@ -48,6 +48,12 @@ pub(crate) fn open(path: &Path) -> Result<Model> {
     Model::open(path, &OpenOptions::default())
 }
 
+pub(crate) fn config(case: &str) -> Value {
+    super::json::read(&tiny(case).join("config.json"))
+        .unwrap()
+        .into()
+}
+
 /// A copy of a tiny checkpoint whose `config.json` has the members of `changes`, and not those
 /// that are `"absent"` there.
 pub(crate) fn edited(case: &str, changes: Value) -> TempDir {
@@ -67,7 +73,7 @@ pub(crate) fn edited(case: &str, changes: Value) -> TempDir {
 
 /// Every matrix of a model, with its bias.
 pub(crate) fn linears(model: &Model) -> Vec<Linear> {
-    let backbone = model.backbone_products();
+    let backbone = model.backbone_linears();
     let experts = model
         .layers()
         .flat_map(|(layer, _)| layer.experts())

@@ -18,12 +18,27 @@ pub(in crate::cpu) struct Product {
 
 impl Product {
     pub(in crate::cpu) fn compute(&mut self, team: &mut Team, matrices: &[Packed], x: Input<'_>) {
+        self.run(team, matrices, x, 1);
+    }
+
+    /// The same where each matrix has rows of its own: `x` has one for every matrix in turn.
+    pub(in crate::cpu) fn compute_each(
+        &mut self,
+        team: &mut Team,
+        matrices: &[Packed],
+        x: Input<'_>,
+    ) {
+        self.run(team, matrices, x, matrices.len());
+    }
+
+    /// Matrix `m` takes every `step`th row of `x`, from row `m % step` on.
+    fn run(&mut self, team: &mut Team, matrices: &[Packed], x: Input<'_>, step: usize) {
         self.starts.clear();
         self.starts.push(0);
         for (index, matrix) in matrices.iter().enumerate() {
             self.starts.push(self.starts[index] + matrix.strips());
         }
-        let (rows, slabs) = (x.rows(), x.rows().div_ceil(SLAB_ROWS));
+        let (rows, slabs) = (x.rows() / step, (x.rows() / step).div_ceil(SLAB_ROWS));
         let slab_rows = rows.div_ceil(slabs);
         (self.rows, self.slab_rows) = (rows, slab_rows);
 
@@ -33,6 +48,7 @@ impl Product {
             let first = job / matrices.len() * slab_rows;
             let rows = first..rows.min(first + slab_rows);
             let out = take(&mut lines, strips.len() * rows.len());
+            let rows = rows.map(move |row| row * step + job % step);
             (&matrices[job % matrices.len()], rows, strips, out)
         });
         team.for_each(tasks, |(matrix, rows, strips, out), worker| {

@@ -8,15 +8,16 @@ pub(super) use pass::{CpuMixer, MixerPass, Scratch};
 
 use crate::{
     error::Result,
-    model::{Attention, Mamba, Mixer},
+    model::{Attention, LatentAttention, Mamba, Mixer},
 };
 
-pub(super) const KINDS: &[&str] = &[Attention::NAME, Mamba::NAME];
+pub(super) const KINDS: &[&str] = &[Attention::NAME, LatentAttention::NAME, Mamba::NAME];
 
 /// Reads what `mixer` needs beside its projections and its output matrix.
 pub(super) fn load(mixer: &Mixer) -> Result<Box<dyn CpuMixer>> {
     Ok(match mixer {
         Mixer::Attention(block) => Box::new(attention::CpuAttention::new(block)),
+        Mixer::Latent(block) => Box::new(attention::CpuLatentAttention::load(block)?),
         Mixer::Mamba(block) => Box::new(mamba::CpuMamba::load(block)?),
     })
 }

@@ -39,19 +39,33 @@ impl ResidentBackbone for GpuBackbone {
         self.make_room(&mut work, &slots)?;
 
         let (rows, width, words) = (input.count(), input.width(), BatchTable::words(batch));
-        let idle = lock(&self.idle).pop();
+        let mut idle = lock(&self.idle).pop();
+        let outputs = idle.as_mut().and_then(|idle| idle.outputs.take());
         let (residual, table) = idle.map(|idle| (idle.residual, idle.table)).unzip();
         let residual = View {
             buffer: reuse(&work, residual, rows * padded(width) * size_of::<f32>())?,
             rows: 0..rows,
             width,
         };
+        let outputs = match self.output_norms.is_empty() {
+            true => None,
+            false => Some(View {
+                buffer: reuse(&work, outputs, 2 * residual.span().len())?,
+                rows: 0..2 * rows,
+                width,
+            }),
+        };
+        outputs
+            .iter()
+            .for_each(|it| work.clear(&it.buffer, residual.span()));
         let table = reuse(&work, table, size_of_val(&*words))?;
         work.write_rows(&residual, input.values())?;
         work.write(&table, &words)?;
         Ok(Box::new(GpuActivations {
             backbone: self,
             residual,
+            outputs,
+            diverted: None,
             table: BatchTable::new(batch, slots, table),
         }))
     }
@@ -77,13 +91,20 @@ fn read(work: Work, view: &View, others: &[(&Buffer, Range<usize>)]) -> Result<(
 struct GpuActivations {
     backbone: Arc<GpuBackbone>,
     residual: View,
+    /// Room for the blocks' outputs, if they pass norms.
+    outputs: Option<View>,
+    /// The part of it that takes the residual's place.
+    diverted: Option<View>,
     table: BatchTable,
 }
 
 impl GpuActivations {
-    /// The residual, as the place that a block adds its output to.
+    /// The place that a block adds its output to.
     fn sum(&self) -> Output<'_> {
-        self.residual.increased(self.backbone.residual_scale)
+        self.diverted
+            .as_ref()
+            .unwrap_or(&self.residual)
+            .increased(self.backbone.residual_scale)
     }
 
     /// A feed-forward block's routes, and its input or else no rows.
@@ -149,6 +170,27 @@ impl Activations for GpuActivations {
         add(&mut work, &rows.buffer, None, self.sum())
     }
 
+    fn divert(&mut self) -> Result<()> {
+        self.diverted = self
+            .outputs
+            .as_ref()
+            .map(|it| it.slice(0..self.residual.count()));
+        Ok(())
+    }
+
+    fn normalize_output(&mut self, norm: usize) -> Result<()> {
+        self.diverted = None;
+        let outputs = self
+            .outputs
+            .as_ref()
+            .expect("the backbone has output norms");
+        self.backbone.output_norms[norm].apply(
+            &mut self.backbone.gpu.work()?,
+            outputs,
+            &self.residual,
+        )
+    }
+
     fn finish(&mut self) -> Result<Rows> {
         let mut work = self.backbone.gpu.work()?;
         let rows = match &self.backbone.final_norm {
@@ -168,8 +210,11 @@ impl AcceleratorActivations for GpuActivations {
         let (block, experts) = (&self.backbone.routings[block], own::<Experts>(whole));
         let mut work = self.backbone.gpu.work()?;
         for rows in slabs(self.residual.count(), experts.slab(block.per_row)?) {
-            let view = &self.residual.slice(rows);
-            block.apply(&mut work, experts, Output { view, ..self.sum() })?;
+            let (input, view) = (
+                &self.residual.slice(rows.clone()),
+                &self.sum().view.slice(rows),
+            );
+            block.apply(&mut work, experts, input, Output { view, ..self.sum() })?;
         }
         Ok(())
     }
@@ -203,6 +248,11 @@ impl Drop for GpuActivations {
         // A step without logits has never been waited for. A failure is kept for the next call.
         _ = self.backbone.gpu.work().and_then(Work::finish);
         let (residual, table) = (self.residual.buffer.clone(), self.table.buffer.clone());
-        lock(&self.backbone.idle).push(StepBuffers { residual, table });
+        let outputs = self.outputs.take().map(|it| it.buffer);
+        lock(&self.backbone.idle).push(StepBuffers {
+            residual,
+            table,
+            outputs,
+        });
     }
 }

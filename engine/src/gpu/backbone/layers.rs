@@ -4,6 +4,7 @@ use std::sync::Mutex;
 
 use super::{
     mixers::LoadedMixer,
+    output_norm::LoadedOutputNorm,
     pool::{Growth, Pool},
     routing::LoadedRouting,
     table::Slots,
@@ -21,6 +22,7 @@ pub(in crate::gpu) struct GpuBackbone {
     pub(super) gpu: Gpu,
     pub(super) mixers: Vec<LoadedMixer>,
     pub(super) routings: Vec<LoadedRouting>,
+    pub(super) output_norms: Vec<LoadedOutputNorm>,
     pub(super) residual_scale: f32,
     pub(super) final_norm: Option<Gain>,
     /// The buffers of finished steps. Reusing them keeps their bind groups.
@@ -30,6 +32,7 @@ pub(in crate::gpu) struct GpuBackbone {
 pub(super) struct StepBuffers {
     pub residual: Buffer,
     pub table: Buffer,
+    pub outputs: Option<Buffer>,
 }
 
 impl GpuBackbone {
@@ -38,6 +41,7 @@ impl GpuBackbone {
             gpu: gpu.clone(),
             mixers: Vec::new(),
             routings: Vec::new(),
+            output_norms: Vec::new(),
             residual_scale: 1.0,
             final_norm: None,
             idle: Mutex::default(),
@@ -50,11 +54,16 @@ impl GpuBackbone {
         let mixers = mixers.collect::<Result<Vec<_>>>()?;
         let routings = layer.routings().map(|it| LoadedRouting::load(gpu, it));
         let routings = routings.collect::<Result<Vec<_>>>()?;
+        let norms = layer
+            .output_norms()
+            .map(|it| LoadedOutputNorm::load(gpu, it));
+        let norms = norms.collect::<Result<Vec<_>>>()?;
         let final_norm = layer.0.final_norm.as_ref().map(|it| Gain::load(gpu, it));
         self.final_norm = final_norm.transpose()?;
         self.residual_scale = layer.0.residual_scale;
         self.mixers.extend(mixers);
         self.routings.extend(routings);
+        self.output_norms.extend(norms);
         Ok(())
     }
 

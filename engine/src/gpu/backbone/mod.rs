@@ -3,6 +3,7 @@
 mod activations;
 mod layers;
 mod mixers;
+mod output_norm;
 mod pool;
 mod routing;
 mod table;

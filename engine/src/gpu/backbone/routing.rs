@@ -62,19 +62,20 @@ impl LoadedRouting {
     }
 
     /// Runs the whole block on one slab of the residual.
-    pub(super) fn apply(&self, work: &mut Work, experts: &Experts, residual: Output) -> Result<()> {
-        let mut routed = self.route(work, residual.view)?;
-        experts.apply(
-            work,
-            residual.view.normed(&self.norm),
-            &mut routed,
-            residual,
-        )?;
+    pub(super) fn apply(
+        &self,
+        work: &mut Work,
+        experts: &Experts,
+        residual: &View,
+        output: Output,
+    ) -> Result<()> {
+        let mut routed = self.route(work, residual)?;
+        experts.apply(work, residual.normed(&self.norm), &mut routed, output)?;
         let Some(biases) = &self.down_biases else {
             return Ok(());
         };
-        routed.choose(work, residual.view.count())?;
-        add(work, biases, Some(&routed), residual)
+        routed.choose(work, residual.count())?;
+        add(work, biases, Some(&routed), output)
     }
 
     /// Adds the post-reduce term of routes that the host has.

@@ -12,7 +12,7 @@ use crate::{
     gpu::{
         context::Gpu,
         kernels::{Formats, Kernel},
-        work::{CHUNK, Scratch, Work, padded, slabs},
+        work::{CHUNK, Scratch, View, Work, padded, slabs},
     },
     grouped::Rows,
     limits::MAX_STEP_ROWS,
@@ -28,6 +28,8 @@ pub(in crate::gpu) struct Dense {
     pub input_width: usize,
     /// Of the output, without the last padding.
     pub width: usize,
+    /// If not 1, the rows are so many equal runs, each with an input of its own.
+    heads: usize,
     banks: Vec<(Bank, Formats)>,
 }
 
@@ -69,8 +71,39 @@ impl Dense {
             width: linears
                 .iter()
                 .fold(0, |width, linear| padded(width) + linear.weight.rows()),
+            heads: 1,
             banks: stacks.iter().map(load).collect::<Result<_>>()?,
         })
+    }
+
+    /// A matrix for each of `heads` heads, one below another and each of whole chunks of rows.
+    pub(in crate::gpu) fn load_heads(gpu: &Gpu, linear: &Linear, heads: usize) -> Result<Self> {
+        Ok(Self {
+            heads,
+            ..Self::load(gpu, &[linear])?
+        })
+    }
+
+    /// Multiplies each head's matrix by the start of that head in `input`, where every head is
+    /// whole chunks.
+    pub(in crate::gpu) fn apply_to_heads(
+        &self,
+        work: &mut Work,
+        input: &View,
+        output: &View,
+    ) -> Result<()> {
+        let heads = self.heads;
+        // A grid's side must stay under 65,536.
+        for rows in slabs(input.count(), usize::from(u16::MAX) / heads) {
+            let (some, output) = (input.slice(rows.clone()), output.slice(rows));
+            let by_head = View {
+                rows: some.rows.start * heads..some.rows.end * heads,
+                width: some.width / heads,
+                buffer: some.buffer,
+            };
+            self.apply(work, by_head.plain(), output.overwritten())?;
+        }
+        Ok(())
     }
 
     pub(in crate::gpu) fn apply(
@@ -79,19 +112,29 @@ impl Dense {
         input: Input,
         output: Output,
     ) -> Result<()> {
-        let (abilities, tokens) = (&self.gpu.abilities, input.view.count());
+        let (abilities, tokens) = (&self.gpu.abilities, input.view.count() / self.heads);
+        let head_rows = self.width / self.heads;
+        // All lines of a tile take the same input.
+        let is_whole = |rows: usize| rows.is_multiple_of(Tile::columns(false));
+        let tiles_fit = self.heads == 1
+            || is_whole(head_rows) && self.banks.iter().all(|(it, _)| is_whole(it.rows));
         let exact = self
             .banks
             .iter()
             .any(|(_, formats)| formats.need_full_precision());
         let halves = match dense_dataflow(tokens, self.width) {
-            DataflowPolicy::WeightStationary if !exact => {
+            DataflowPolicy::WeightStationary if tiles_fit && !exact => {
                 Some(input.to_halves(work, [Scratch::Halves, Scratch::HalfScales], None)?)
             }
             _ => None,
         };
         let gain = input.gain(work)?;
-        let mut product = Product::default().between(input, output);
+        let mut product = Product {
+            tokens: tokens as u32,
+            heads: self.heads as u32,
+            head_rows: head_rows as u32,
+            ..Product::default().between(input, output)
+        };
         for (bank, formats) in &self.banks {
             product.matrices =
                 std::array::from_fn(|i| bank.table.get(i).copied().unwrap_or([0; 4]));
@@ -121,6 +164,7 @@ impl Dense {
             let buffers = bank.bindings(&output.view.buffer, &operands);
             work.dispatch(variant.reading(*formats), &buffers, &product, grid)?;
             product.output_start += bank.rows as u32;
+            product.earlier_rows += bank.rows as u32;
         }
         Ok(())
     }

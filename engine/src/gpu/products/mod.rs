@@ -177,6 +177,10 @@ struct Product {
     offset: f32,
     biased: u32,
     expert_stride: u32,
+    heads: u32,
+    head_rows: u32,
+    earlier_rows: u32,
+    padding: u32,
 }
 
 impl Product {

@@ -1,6 +1,6 @@
 //! Routes on the GPU: given by the host, or chosen there from a router's logits.
 
-use super::{Dense, Input};
+use super::{Dense, Gain, Input};
 use crate::{
     error::Result,
     gpu::{
@@ -17,12 +17,16 @@ use crate::{
 const QUICK_TEAM: usize = 8;
 
 pub(in crate::gpu) struct GpuRouter {
+    norm: Option<Gain>,
     scores: Dense,
-    selection_bias: Buffer,
+    /// Each expert's selection bias, then each one's scale.
+    expert_terms: Buffer,
     per_row: usize,
     team: usize,
     /// The constants of `router.wgsl`.
-    settings: [(&'static str, usize); 6],
+    settings: [(&'static str, usize); 9],
+    /// Whether it chooses quickly enough for every workgroup to do so for itself.
+    is_quick: bool,
 }
 
 /// The routes of some rows.
@@ -39,13 +43,25 @@ impl GpuRouter {
             Scoring::Softmax => None,
             Scoring::Sigmoid { selection_bias } => Some(&**selection_bias),
         };
+        let (experts, team) = (
+            router.routed(),
+            gpu.abilities.least_subgroup.unwrap_or(1) as usize,
+        );
+        let mut terms = bias.map_or(vec![0.0; experts], Vec::from);
+        terms.extend(router.expert_scales.as_ref().unwrap_or(&vec![1.0; experts]));
+        let norm = router.norm.as_ref().map(|norm| Gain::load(gpu, norm));
         Ok(Self {
+            norm: norm.transpose()?,
             scores: Dense::load(gpu, &[&router.scores])?,
-            selection_bias: gpu.constant(bias.unwrap_or(&[0.0]), "weights")?,
+            expert_terms: gpu.constant(&terms, "weights")?,
             per_row: router.top_k + router.shared,
-            team: gpu.abilities.least_subgroup.unwrap_or(1) as usize,
+            team,
+            is_quick: team >= QUICK_TEAM && router.groups.is_none(),
             settings: [
-                ("EXPERTS", router.scores.weight.rows()),
+                ("EXPERTS", experts),
+                ("GROUPS", router.groups.map_or(1, |groups| groups.count)),
+                ("USED_GROUPS", router.groups.map_or(1, |groups| groups.used)),
+                ("GATES_SHARED", router.gates_shared.into()),
                 ("TOP_K", router.top_k),
                 ("SHARED", router.shared),
                 ("SIGMOID", bias.is_some().into()),
@@ -55,11 +71,13 @@ impl GpuRouter {
         })
     }
 
-    /// Computes the logits of `input`.
+    /// Computes the logits of `input`, under the router's own norm if it has one.
     pub(in crate::gpu) fn score(&self, work: &mut Work, input: Input) -> Result<Routed<'_>> {
         let (rows, per_row) = (input.view.count(), self.per_row);
         let logits = work.rows(Scratch::Projected, rows, self.scores.width)?;
-        self.scores.apply(work, input, logits.overwritten())?;
+        let norm = self.norm.as_ref().or(input.norm);
+        self.scores
+            .apply(work, Input { norm, ..input }, logits.overwritten())?;
         let routes = work.scratch(Scratch::Routes, rows * per_row * size_of::<Route>())?;
         Ok(Routed {
             routes,
@@ -93,7 +111,7 @@ impl Routed<'_> {
         let variant = router.configure(Kernel::Route.of(router.team));
         work.dispatch(
             variant,
-            &[&self.routes, &logits, &router.selection_bias],
+            &[&self.routes, &logits, &router.expert_terms],
             &(),
             [rows, 1, 1],
         )
@@ -107,11 +125,8 @@ impl Routed<'_> {
         rows: usize,
         shape: impl Fn(Kernel) -> Variant,
     ) -> Result<(Variant, Vec<Buffer>)> {
-        if let Some((router, logits)) = self
-            .pending
-            .take_if(|(router, _)| router.team >= QUICK_TEAM)
-        {
-            let buffers = vec![self.routes.clone(), logits, router.selection_bias.clone()];
+        if let Some((router, logits)) = self.pending.take_if(|(router, _)| router.is_quick) {
+            let buffers = vec![self.routes.clone(), logits, router.expert_terms.clone()];
             return Ok((router.configure(shape(Kernel::StreamUpRouting)), buffers));
         }
         self.choose(work, rows)?;

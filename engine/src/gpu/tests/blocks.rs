@@ -3,7 +3,10 @@
 use std::ops::Range;
 
 use super::*;
-use crate::model::{Attention, Block, FeedForward, Mixer, Norm, Rope, Router, Scoring};
+use crate::model::{
+    Attention, Block, ExpertGroups, FeedForward, LatentAttention, Mixer, Norm, QueryUp, Rope,
+    Router, Scoring,
+};
 
 const HIDDEN: usize = 72;
 const TOKENS: usize = 200;
@@ -36,11 +39,33 @@ pub(super) fn attention(heads: usize, kv_heads: usize, head_size: usize) -> Atte
     }
 }
 
+fn latent(query_rank: Option<usize>, [rank, plain, rope, value]: [usize; 4]) -> LatentAttention {
+    let (heads, format) = (4, Format::F16);
+    let queries = heads * (plain + rope);
+    LatentAttention {
+        norm: norm(1, HIDDEN),
+        query: linear(format, 2, query_rank.unwrap_or(queries), HIDDEN),
+        query_up: query_rank.map(|size| QueryUp {
+            norm: norm(3, size),
+            linear: linear(format, 4, queries, size),
+        }),
+        latent: linear(format, 5, rank + rope, HIDDEN),
+        latent_norm: norm(9, rank),
+        key_up: linear(format, 10, heads * rank, plain),
+        value_up: linear(format, 11, heads * value, rank),
+        output: linear(format, 12, HIDDEN, heads * value),
+        heads,
+        rope: attention(1, 1, rope).rope.unwrap(),
+        scale: (rank as f32).sqrt().recip(),
+    }
+}
+
 /// The embedding is small, so that the block's output is all that is compared.
 fn model(block: Block) -> Arc<Model> {
     Arc::new(Model {
         family: "test",
         files: Default::default(),
+        logit_cap: None,
         context: 4096,
         stop_tokens: Vec::new(),
         sampling: Default::default(),
@@ -96,7 +121,22 @@ fn long_attention_agrees_with_the_cpu() {
             window: Some(40),
             ..attention(1, 1, 256)
         },
+        Attention {
+            gate: Some(linear(Format::F32, 16, 2 * 512, HIDDEN)),
+            value_norm: Some(1e-6),
+            rope: attention(1, 1, 20).rope,
+            ..attention(2, 1, 512)
+        },
     ];
+    // Sizes that tiles fit, and sizes that nothing fits.
+    let latents = [
+        latent(Some(40), [128, 64, 32, 128]),
+        latent(None, [50, 12, 6, 22]),
+    ];
+    let mixers = blocks
+        .map(Mixer::Attention)
+        .into_iter()
+        .chain(latents.map(Mixer::Latent));
     // A long context is made of the first prompt's pages, over and over.
     let late = |positions: Range<usize>| {
         let mut span = span(0, positions);
@@ -111,8 +151,8 @@ fn long_attention_agrees_with_the_cpu() {
         vec![late(660..661), span(1, 5..6)],
         vec![late(661..664)],
     ];
-    for block in blocks {
-        let (size, model) = (block.head_size, model_of(block));
+    for (index, mixer) in mixers.enumerate() {
+        let model = model(Block::Mixer(mixer));
         let run = |device: &Device| {
             let model = Standalone::load(device, &model).unwrap();
             steps
@@ -122,7 +162,7 @@ fn long_attention_agrees_with_the_cpu() {
         let expected = run(&cpu());
         for device in test_devices() {
             for (step, (found, expected)) in run(&device).iter().zip(&expected).enumerate() {
-                assert_close(found, expected, &format!("heads of {size}, step {step}"));
+                assert_close(found, expected, &format!("mixer {index}, step {step}"));
             }
         }
     }
@@ -216,26 +256,30 @@ fn routes_of_many_experts_agree_with_the_cpu() {
     for (scoring, normalize) in [
         (Scoring::Softmax, false),
         (Scoring::Softmax, true),
-        (sigmoid, true),
+        (sigmoid.clone(), true),
+        (sigmoid, false),
     ] {
+        let has_all = !normalize && matches!(scoring, Scoring::Sigmoid { .. });
         // Each score comes twice, so that there are ties to break.
         let scores = linear(Format::F32, 13, 150, HIDDEN)
             .weight
             .to_values()
             .unwrap()
             .repeat(2);
-        let scores = Matrix::from_values(Format::F32, 300, HIDDEN, &scores)
-            .unwrap()
-            .into();
+        let scores = [scores, values(16, usize::from(has_all) * 2 * HIDDEN, 0.1)].concat();
+        let scores = Matrix::from_values(Format::F32, scores.len() / HIDDEN, HIDDEN, &scores);
         let model = model(Block::FeedForward(FeedForward {
             norm: norm(14, HIDDEN),
             router: Some(Router {
-                scores,
+                norm: has_all.then(|| norm(17, HIDDEN)),
                 scoring,
-                top_k: 7,
+                groups: has_all.then_some(ExpertGroups { count: 6, used: 2 }),
                 normalize,
                 scale: 2.5,
+                expert_scales: has_all.then(|| values(18, 300, 1.0)),
                 shared: 2,
+                gates_shared: has_all,
+                ..Router::new(scores.unwrap().into(), 7)
             }),
             experts: layer(Format::F32, 302, HIDDEN, 1),
         }));

@@ -28,7 +28,7 @@ pub(super) const FAMILY: Family = Family {
 fn build(parts: &Parts) -> Result<Model> {
     let settings = parts.settings;
     let attention = AttentionParts::new(parts)?;
-    let windows = attention.windows(|index| index.is_multiple_of(2))?;
+    let windows = parts.windows(|index| index.is_multiple_of(2))?;
     let activation = Activation::GatedProduct(GatedProduct {
         gate: Gate::Swish {
             alpha: settings.positive_or(["swiglu_alpha", ""], 1.702)? as f32,

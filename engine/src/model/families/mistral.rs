@@ -22,7 +22,7 @@ pub(super) const FAMILY: Family = Family {
 fn build(parts: &Parts) -> Result<Model> {
     let attention = AttentionParts::new(parts)?;
     let feed_forward = FeedForwardParts::gated(parts)?;
-    let windows = attention.windows(|_| true)?;
+    let windows = parts.windows(|_| true)?;
     parts.transformer(|index, layer| {
         let attention = Attention {
             window: windows[index],

@@ -25,7 +25,7 @@ const MATRICES: [Name; 3] = [["w1", ""], ["w3", ""], ["w2", ""]];
 fn build(parts: &Parts) -> Result<Model> {
     let attention = AttentionParts::paired_in_gguf(parts)?;
     let feed_forward = FeedForwardParts::gated(parts)?;
-    let (width, window) = (parts.settings.size(WIDTH)?, attention.window()?);
+    let (width, window) = (parts.settings.size(WIDTH)?, parts.window()?);
     parts.transformer(|_, layer| {
         let is_renamed = layer.at(["mlp.gate", ""]).weight().exists();
         let place = layer.at([

@@ -1,9 +1,14 @@
 //! One file for each family of models. docs/adding-a-model.md says how to write the next.
 
 mod arcee;
+mod deepseek_v3;
+mod gemma4;
+mod glm4_moe;
+mod glm4_moe_lite;
 mod gpt_oss;
 mod granitemoe;
 mod llama;
+mod minimax_m2;
 mod mistral;
 mod mixtral;
 mod nemotron_h;
@@ -25,9 +30,14 @@ use crate::{
 
 const FAMILIES: &[Family] = &[
     arcee::FAMILY,
+    deepseek_v3::FAMILY,
+    gemma4::FAMILY,
+    glm4_moe::FAMILY,
+    glm4_moe_lite::FAMILY,
     gpt_oss::FAMILY,
     granitemoe::FAMILY,
     llama::FAMILY,
+    minimax_m2::FAMILY,
     mistral::FAMILY,
     mixtral::FAMILY,
     nemotron_h::FAMILY,
@@ -47,6 +57,8 @@ const ALIASES: &[[&str; 2]] = &[
         "attention.layer_norm_epsilon",
         "attention.layer_norm_rms_epsilon",
     ],
+    ["top_k_experts", "num_experts_per_tok"],
+    ["hidden_activation", "hidden_act"],
     ["mlp_hidden_act", "hidden_act"],
     ["layers_block_type", "layer_types"],
     ["mamba_n_groups", "n_groups"],
@@ -98,7 +110,11 @@ fn recognize(settings: &mut Settings) -> Result<&'static Family> {
             .pick([std::slice::from_ref(&family.name), family.gguf])
     };
     let name: String = settings.require(ARCHITECTURE)?;
-    let name = name.strip_suffix("_text").unwrap_or(&name);
+    let name = match name.strip_suffix("_text").unwrap_or(&name) {
+        "kimi_k2" => "deepseek_v3",
+        "gemma4_unified" => "gemma4",
+        name => name,
+    };
     let family = match FAMILIES.iter().find(|family| names(family).contains(&name)) {
         // GGUF has no name of its own for Mixtral.
         Some(_) if name == "llama" && settings.get(["", "expert_count"])? > Some(0) => {

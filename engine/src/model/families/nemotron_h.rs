@@ -2,11 +2,11 @@
 
 use super::Family;
 use crate::{
-    checkpoint::{Loader, Name, Settings},
+    checkpoint::{Loader, Settings},
     error::Result,
     grouped::Expert,
     limits::MAX_LAYERS,
-    model::{Block, Mixer, Model, Router, Scoring, parts::*},
+    model::{Block, Mixer, Model, Router, parts::*},
 };
 
 pub(super) const FAMILY: Family = Family {
@@ -24,12 +24,6 @@ pub(super) const FAMILY: Family = Family {
     ],
     build,
 };
-
-const SHARED: [Name; 3] = [
-    ["", ""],
-    ["up_proj", "ffn_up_shexp"],
-    ["down_proj", "ffn_down_shexp"],
-];
 
 enum Layer {
     Mamba,
@@ -93,22 +87,19 @@ fn routed(
     biased: bool,
 ) -> Result<(Option<Router>, Vec<Expert>)> {
     settings.expect_neutral(["moe_latent_size", "moe_latent_size"], ())?;
-    let bias = mixer.at(["gate.e_score_correction_bias", "exp_probs_b.bias"]);
-    let scoring = Scoring::Sigmoid {
-        selection_bias: bias.values(&[relu2.count()?], 0.0)?,
-    };
+    let scoring = relu2.sigmoid(mixer, "gate.e_score_correction_bias")?;
     let router = Router {
         shared: 1,
         ..relu2.router(mixer, "gate", false, scoring)?
     };
-    let width = settings.size(["moe_intermediate_size", "expert_feed_forward_length"])?;
+    let width = settings.size(EXPERT_WIDTH)?;
     let mut experts = relu2.experts(mixer, PROJECTIONS, width)?;
     let width = [
         "moe_shared_expert_intermediate_size",
         "expert_shared_feed_forward_length",
     ];
     let shared = mixer.at(["shared_experts", ""]);
-    experts.push(relu2.expert(&shared, SHARED, settings.size(width)?, biased)?);
+    experts.push(relu2.expert(&shared, SHARED_PROJECTIONS, settings.size(width)?, biased)?);
     Ok((Some(router), experts))
 }
 
@@ -141,7 +132,7 @@ fn listed_layers(settings: &Settings) -> Result<Vec<Layer>> {
 
 /// GGUF gives each layer KV heads and a width, which are zero where it has none.
 fn gguf_layers(parts: &Parts) -> Result<Vec<Layer>> {
-    let (settings, count) = (parts.settings, parts.layers()?);
+    let (settings, count) = (parts.settings, parts.stored_layers()?);
     let each = |name| match settings.one_or_many::<u32>(name)? {
         sizes if sizes.len() == count => Ok(sizes.into_iter().map(|size| size as usize)),
         _ => Err(settings.invalid(name, format!("there are {count} layers"))),
@@ -153,12 +144,6 @@ fn gguf_layers(parts: &Parts) -> Result<Vec<Layer>> {
         _ if is_routed => Layer::Routed,
         (_, width) => Layer::Dense(width),
     };
-    // The last layers may only draft further tokens.
-    let drafting = settings
-        .get(["", "nextn_predict_layers"])?
-        .unwrap_or(0)
-        .min(count - 1);
-    (count - drafting..count).for_each(|index| parts.root.at(["", "blk"]).index(index).skip());
     let sizes = each(["", "attention.head_count_kv"])?.zip(each(WIDTH)?);
-    Ok(sizes.take(count - drafting).map(layer).collect())
+    Ok(sizes.take(parts.layers()?).map(layer).collect())
 }

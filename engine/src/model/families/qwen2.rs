@@ -22,7 +22,7 @@ pub(super) const FAMILY: Family = Family {
 fn build(parts: &Parts) -> Result<Model> {
     let attention = AttentionParts::new(parts)?.with_input_biases(true);
     let feed_forward = FeedForwardParts::gated(parts)?;
-    let windows = attention.late_windows()?;
+    let windows = parts.late_windows()?;
     parts.transformer(|index, layer| {
         let attention = Attention {
             window: windows[index],

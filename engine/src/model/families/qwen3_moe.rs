@@ -25,11 +25,11 @@ fn build(parts: &Parts) -> Result<Model> {
     let attention = AttentionParts::new(parts)?;
     let feed_forward = FeedForwardParts::gated(parts)?;
     let window = if settings.flag(["use_sliding_window", ""])? {
-        attention.window()?
+        parts.window()?
     } else {
         None
     };
-    let width = settings.size(["moe_intermediate_size", "expert_feed_forward_length"])?;
+    let width = settings.size(EXPERT_WIDTH)?;
 
     let dense_layers: Vec<usize> = settings.one_or_many(["mlp_only_layers", ""])?;
     let sparse_step = settings.size_or(["decoder_sparse_step", ""], 1)?;

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// A GPU's workgroup holds a few heads in its own memory.
-pub(crate) const MAX_HEAD_SIZE: usize = 256;
+pub(crate) const MAX_HEAD_SIZE: usize = 512;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Attention {
@@ -27,6 +27,9 @@ pub(crate) struct Attention {
     pub value: Linear,
     #[serde(with = "shape_only")]
     pub output: Linear,
+    /// The sigmoid of its outputs multiplies those of the heads.
+    #[serde(with = "shape_only::optional")]
+    pub gate: Option<Linear>,
     pub heads: usize,
     pub kv_heads: usize,
     /// How many query heads share a KV head in the whole model.
@@ -40,6 +43,8 @@ pub(crate) struct Attention {
     /// For the queries and the keys, before rope. Each normalises runs as long as its gain: one
     /// head (Qwen3) or all heads together (OLMoE).
     pub query_key_norms: Option<[Norm; 2]>,
+    /// The epsilon of a norm without a gain on each head's value.
+    pub value_norm: Option<f32>,
     pub rope: Option<Rope>,
     /// A query sees only this many positions, its own included.
     pub window: Option<usize>,
@@ -47,12 +52,66 @@ pub(crate) struct Attention {
     pub sinks: Option<Vec<f32>>,
 }
 
-/// Rotates values `i` and `i + head_size / 2` of a head by `position * frequencies[i]`.
+/// Rotates values `i` and `i + frequencies.len()` of a head by `position * frequencies[i]`. Any
+/// values after those stay as they are.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Rope {
     pub frequencies: Vec<f32>,
     /// Multiplies the sine and cosine; YaRN's attention factor.
     pub magnitude: f32,
+}
+
+impl Rope {
+    /// Fails unless it fits `size` values.
+    pub(super) fn check(&self, size: usize) -> Result<()> {
+        let pairs = self.frequencies.len();
+        ensure(
+            (1..=size / 2).contains(&pairs),
+            format_args!("rope cannot rotate {pairs} pairs of {size} values"),
+        )?;
+        let mut numbers = self.frequencies.iter().chain([&self.magnitude]);
+        ensure(numbers.all(|it| it.is_finite()), "rope must be finite")
+    }
+}
+
+/// What the kernels that attend over a paged cache need to know. See [`Attention`] for the fields.
+#[derive(Clone, Copy)]
+pub(crate) struct AttentionShape {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub group: usize,
+    pub skipped: usize,
+    pub head_size: usize,
+    pub window: Option<usize>,
+    /// If the cache has only keys: how many values at the start of each also serve as its value.
+    pub latent: Option<usize>,
+}
+
+impl AttentionShape {
+    /// The KV head that a query head reads.
+    pub(crate) fn kv_head_of(self, head: usize) -> usize {
+        (self.skipped + head) / self.group
+    }
+
+    /// The query heads that read a KV head.
+    pub(crate) fn heads_of(self, kv_head: usize) -> Range<usize> {
+        let start = |kv_head: usize| (kv_head * self.group).saturating_sub(self.skipped);
+        start(kv_head)..start(kv_head + 1).min(self.heads)
+    }
+
+    /// The unfinished softmaxes. A context is split only until 2,048 workgroups have some of it,
+    /// but a cache of several buffers needs one for each query.
+    pub(super) fn gpu_softmax_bytes(self, rows: u64, context: usize) -> u64 {
+        let queries = rows * self.heads as u64;
+        let parts = queries
+            .saturating_mul(context.div_ceil(128) as u64)
+            .min(2048);
+        parts.max(queries) * ((self.head_size.next_multiple_of(16) + 2) * size_of::<f32>()) as u64
+    }
+
+    pub(crate) fn value_size(self) -> usize {
+        self.latent.unwrap_or(self.head_size)
+    }
 }
 
 impl Attention {
@@ -68,6 +127,7 @@ impl Attention {
             key,
             value,
             output,
+            gate: None,
             heads,
             kv_heads,
             group: heads / kv_heads,
@@ -75,21 +135,23 @@ impl Attention {
             head_size,
             scale: (head_size as f32).sqrt().recip(),
             query_key_norms: None,
+            value_norm: None,
             rope: None,
             window: None,
             sinks: None,
         }
     }
 
-    /// The KV head that a query head reads.
-    pub(crate) fn kv_head_of(&self, head: usize) -> usize {
-        (self.skipped + head) / self.group
-    }
-
-    /// The query heads that read a KV head.
-    pub(crate) fn heads_of(&self, kv_head: usize) -> Range<usize> {
-        let start = |kv_head: usize| (kv_head * self.group).saturating_sub(self.skipped);
-        start(kv_head)..start(kv_head + 1).min(self.heads)
+    pub(crate) fn shape(&self) -> AttentionShape {
+        AttentionShape {
+            heads: self.heads,
+            kv_heads: self.kv_heads,
+            group: self.group,
+            skipped: self.skipped,
+            head_size: self.head_size,
+            window: self.window,
+            latent: None,
+        }
     }
 
     /// A head's size on a GPU, whose kernels take 16 values at a time.
@@ -112,7 +174,7 @@ impl Attention {
             (2..=MAX_HEAD_SIZE).contains(&size) && size.is_multiple_of(2),
             format_args!("a head's size must be even and at most {MAX_HEAD_SIZE}, not {size}"),
         )?;
-        let kv_heads = self.kv_head_of(heads - 1) + 1;
+        let kv_heads = self.shape().kv_head_of(heads - 1) + 1;
         expect_size("the number of KV heads", self.kv_heads, kv_heads)
     }
 }
@@ -127,7 +189,10 @@ impl MixerKind for Attention {
     }
 
     fn projections(&self) -> Vec<&Linear> {
-        vec![&self.query, &self.key, &self.value]
+        [&self.query, &self.key, &self.value]
+            .into_iter()
+            .chain(&self.gate)
+            .collect()
     }
 
     fn output(&self) -> &Linear {
@@ -135,12 +200,13 @@ impl MixerKind for Attention {
     }
 
     fn linears_mut(&mut self) -> Vec<&mut Linear> {
-        vec![
+        let always = [
             &mut self.query,
             &mut self.key,
             &mut self.value,
             &mut self.output,
-        ]
+        ];
+        always.into_iter().chain(&mut self.gate).collect()
     }
 
     fn check(&self, hidden: usize) -> Result<()> {
@@ -155,15 +221,15 @@ impl MixerKind for Attention {
         for (norm, all) in self.query_key_norms.iter().flatten().zip([queries, keys]) {
             norm.check(if norm.gain.len() == all { all } else { size })?;
         }
-        if let Some(rope) = &self.rope {
-            expect_size(
-                "the number of rope's frequencies",
-                rope.frequencies.len(),
-                size / 2,
-            )?;
-            let mut numbers = rope.frequencies.iter().chain([&rope.magnitude]);
-            ensure(numbers.all(|it| it.is_finite()), "rope must be finite")?;
+        if let Some(gate) = &self.gate {
+            gate.check("the gate matrix", queries, hidden)?;
         }
+        let epsilon = self.value_norm.unwrap_or(0.0);
+        ensure(
+            epsilon.is_finite() && epsilon >= 0.0,
+            "the values' epsilon must be finite and not negative",
+        )?;
+        self.rope.iter().try_for_each(|rope| rope.check(size))?;
         if let Some(sinks) = &self.sinks {
             expect_size("the number of sinks", sinks.len(), self.heads)?;
         }
@@ -196,14 +262,8 @@ impl MixerKind for Attention {
         3 * self.heads * self.padded_head_size() * size_of::<f32>()
     }
 
-    /// The unfinished softmaxes. A context is split only until 2,048 workgroups have some of it,
-    /// but a cache of several buffers needs one for each query.
     fn gpu_scratch_bytes(&self, rows: u64, context: usize) -> u64 {
-        let queries = rows * self.heads as u64;
-        let parts = queries
-            .saturating_mul(context.div_ceil(128) as u64)
-            .min(2048);
-        parts.max(queries) * ((self.padded_head_size() + 2) * size_of::<f32>()) as u64
+        self.shape().gpu_softmax_bytes(rows, context)
     }
 }
 
@@ -219,13 +279,15 @@ impl Divisible for Attention {
 
     fn cut(&self, units: Range<usize>) -> Self {
         let heads = scaled(&units, self.heads / self.units());
-        let kv_heads = self.kv_head_of(heads.start)..self.kv_head_of(heads.end - 1) + 1;
+        let kv_heads =
+            self.shape().kv_head_of(heads.start)..self.shape().kv_head_of(heads.end - 1) + 1;
         let (queries, keys) = (
             scaled(&heads, self.head_size),
             scaled(&kv_heads, self.head_size),
         );
         Self {
             query: self.query.slice_rows(queries.clone()),
+            gate: self.gate.as_ref().map(|it| it.slice_rows(queries.clone())),
             key: self.key.slice_rows(keys.clone()),
             value: self.value.slice_rows(keys),
             output: self.output.weight.slice_columns(queries).into(),

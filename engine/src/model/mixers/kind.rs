@@ -20,6 +20,11 @@ pub(crate) trait MixerKind {
     /// The matrices that take the normalised row.
     fn projections(&self) -> Vec<&Linear>;
 
+    /// The matrices that `mix` multiplies every row by. Its [`MixerKind::demand`] counts them.
+    fn inner_products(&self) -> Vec<&Linear> {
+        Vec::new()
+    }
+
     fn output(&self) -> &Linear;
 
     /// Every matrix that it has, always in the same order.

@@ -5,13 +5,15 @@
 
 mod attention;
 mod kind;
+mod latent;
 mod mamba;
 
 use std::ops::{Deref, DerefMut, Range};
 
-pub(crate) use attention::{Attention, MAX_HEAD_SIZE, Rope};
+pub(crate) use attention::{Attention, AttentionShape, MAX_HEAD_SIZE, Rope};
 use kind::Divisible;
 pub(crate) use kind::MixerKind;
+pub(crate) use latent::{LatentAttention, QueryUp};
 pub(crate) use mamba::{MAX_STATE_SIZE, MAX_TAPS, Mamba};
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +22,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) enum Mixer {
     Attention(Attention),
     Mamba(Mamba),
+    Latent(LatentAttention),
 }
 
 /// Evaluates `$body` with `$kind` bound to the description inside `$mixer`.
@@ -28,6 +31,7 @@ macro_rules! with_kind {
         match $mixer {
             Mixer::Attention($kind) => $body,
             Mixer::Mamba($kind) => $body,
+            Mixer::Latent($kind) => $body,
         }
     };
 }

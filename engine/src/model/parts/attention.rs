@@ -1,6 +1,9 @@
 //! Attention blocks.
 
-use super::{Parts, rope::rope};
+use super::{
+    Parts,
+    rope::{partial_rope, rope},
+};
 use crate::{
     checkpoint::{Loader, Name},
     error::Result,
@@ -10,7 +13,8 @@ use crate::{
 };
 
 const WINDOW: Name = ["sliding_window", "attention.sliding_window"];
-const KV_HEADS: Name = ["num_key_value_heads", "attention.head_count_kv"];
+pub(super) const HEADS: Name = ["num_attention_heads", "attention.head_count"];
+pub(crate) const KV_HEADS: Name = ["num_key_value_heads", "attention.head_count_kv"];
 const HEAD_SIZE: Name = ["head_dim", "attention.key_length"];
 
 /// What the attention blocks of a model share.
@@ -25,6 +29,10 @@ pub(crate) struct AttentionParts<'a> {
     rope: Option<Rope>,
     /// Whether the rows that rope rotates together are stored as neighbours.
     paired: bool,
+    /// Whether each head's rows of the query matrix are followed by those of its gate.
+    gated: bool,
+    /// Whether there is no value matrix, and the key matrix stands for it.
+    pub keys_as_values: bool,
 }
 
 impl<'a> AttentionParts<'a> {
@@ -36,7 +44,17 @@ impl<'a> AttentionParts<'a> {
         })
     }
 
-    /// The same for the families whose queries and keys llama.cpp's converter reorders.
+    /// The same where the settings may give rope only the start of each head.
+    pub(crate) fn with_partial_rope(parts: &'a Parts) -> Result<Self> {
+        let plain = Self::without_rope(parts, None)?;
+        Ok(Self {
+            rope: Some(partial_rope(parts, plain.head_size)?),
+            paired: false,
+            ..plain
+        })
+    }
+
+    /// Attention with rope, for the families whose queries and keys llama.cpp's converter reorders.
     pub(crate) fn paired_in_gguf(parts: &'a Parts) -> Result<Self> {
         let plain = Self::without_rope(parts, None)?;
         Ok(Self {
@@ -48,24 +66,32 @@ impl<'a> AttentionParts<'a> {
     /// Attention that knows no positions. `kv_heads` overrides the settings.
     pub(crate) fn without_rope(parts: &'a Parts, kv_heads: Option<usize>) -> Result<Self> {
         let settings = parts.settings;
-        let heads = settings.within(
-            ["num_attention_heads", "attention.head_count"],
-            1..=MAX_HEADS,
-        )?;
+        let heads = settings.within(HEADS, 1..=MAX_HEADS)?;
         let kv_heads = kv_heads.map_or_else(|| settings.size_or(KV_HEADS, heads), Ok)?;
+        let head_size = settings.size_or(HEAD_SIZE, parts.hidden / heads)?;
+        let sized = Self::sized(parts, kv_heads, head_size)?;
+        settings.expect_neutral(["", "attention.value_length"], head_size)?;
+        settings.expect_neutral(["", "attention.sliding_window_pattern"], 2)?;
+        Ok(Self {
+            paired: settings.is_gguf(),
+            ..sized
+        })
+    }
+
+    /// Attention without rope, for the families whose layers differ in their heads.
+    pub(crate) fn sized(parts: &'a Parts, kv_heads: usize, head_size: usize) -> Result<Self> {
+        let settings = parts.settings;
+        let heads = settings.within(HEADS, 1..=MAX_HEADS)?;
         if !heads.is_multiple_of(kv_heads) {
             return Err(settings.invalid(KV_HEADS, format!("it must divide the {heads} heads")));
         }
-        let head_size = settings.size_or(HEAD_SIZE, parts.hidden / heads)?;
         if !(2..=MAX_HEAD_SIZE).contains(&head_size) || !head_size.is_multiple_of(2) {
             let supported = format!("even head sizes up to {MAX_HEAD_SIZE}, not {head_size}");
             return Err(settings.unsupported(HEAD_SIZE, supported));
         }
-        settings.expect_neutral(["", "attention.value_length"], head_size)?;
         settings.expect_neutral(["", "attention.causal"], true)?;
         settings.expect_neutral(["", "attention.max_alibi_bias"], 0)?;
         settings.expect_neutral(["clip_qkv", "attention.clamp_kqv"], ())?;
-        settings.expect_neutral(["", "attention.sliding_window_pattern"], 2)?;
         let biased = settings.flag(["attention_bias", ""])?;
         Ok(Self {
             parts,
@@ -75,7 +101,9 @@ impl<'a> AttentionParts<'a> {
             biased,
             biased_output: biased,
             rope: None,
-            paired: settings.is_gguf(),
+            paired: false,
+            gated: false,
+            keys_as_values: false,
         })
     }
 
@@ -84,6 +112,15 @@ impl<'a> AttentionParts<'a> {
         Self {
             biased,
             biased_output: false,
+            ..self
+        }
+    }
+
+    /// For the families whose query matrix also gives a gate for each head's output.
+    #[allow(dead_code, reason = "for Qwen3.5 and Qwen3-Next")]
+    pub(crate) fn with_gate(self) -> Self {
+        Self {
+            gated: true,
             ..self
         }
     }
@@ -124,33 +161,62 @@ impl<'a> AttentionParts<'a> {
             ..
         } = *self;
         let (hidden, queries, keys) = (self.parts.hidden, heads * head_size, kv_heads * head_size);
+        let query_rows = if self.gated { 2 * queries } else { queries };
         let fused = place.at(["", "attn_qkv"]);
         let fused = fused
             .weight()
             .exists()
-            .then(|| fused.linear(queries + 2 * keys, hidden, biased))
+            .then(|| fused.linear(query_rows + 2 * keys, hidden, biased))
             .transpose()?;
         let input = |name, start: usize, rows| match &fused {
             Some(all) => Ok(all.slice_rows(start..start + rows)),
             None => place.at(name).linear(rows, hidden, biased),
         };
+        let (mut query, mut gate) = (input(["q_proj", "attn_q"], 0, query_rows)?, None);
+        if self.gated {
+            let part = |first| {
+                query.clone().pick_rows(queries, move |row| {
+                    first + row + row / head_size * head_size
+                })
+            };
+            (query, gate) = (part(0), Some(part(head_size)));
+        }
+        let key = input(["k_proj", "attn_k"], query_rows, keys)?;
+        let value = match self.keys_as_values {
+            true => key.clone(),
+            false => input(["v_proj", "attn_v"], query_rows + keys, keys)?,
+        };
         let linears = [
-            self.half_split(input(["q_proj", "attn_q"], 0, queries)?),
-            self.half_split(input(["k_proj", "attn_k"], queries, keys)?),
-            input(["v_proj", "attn_v"], queries + keys, keys)?,
+            self.half_split(query),
+            self.half_split(key),
+            value,
             place
                 .at(["o_proj", "attn_output"])
                 .linear(hidden, queries, self.biased_output)?,
         ];
         Ok(Attention {
+            gate,
             rope: self.rope.clone(),
             ..Attention::new(norm, linears, head_size)
         })
     }
 
+    /// Puts the first of each pair in the first half of its head, as [`Rope`] expects.
+    fn half_split(&self, linear: Linear) -> Linear {
+        if !self.paired {
+            return linear;
+        }
+        let (size, half, rows) = (self.head_size, self.head_size / 2, linear.weight.rows());
+        linear.pick_rows(rows, move |row| {
+            row - row % size + row % half * 2 + row % size / half
+        })
+    }
+}
+
+impl Parts<'_> {
     /// The sliding window, if the settings have one.
     pub(crate) fn window(&self) -> Result<Option<usize>> {
-        let settings = self.parts.settings;
+        let settings = self.settings;
         settings
             .has(WINDOW)
             .then(|| settings.within(WINDOW, 1..=u32::MAX as usize))
@@ -159,11 +225,7 @@ impl<'a> AttentionParts<'a> {
 
     /// Each layer's window, as `layer_types` lists them or else as `slides` says.
     pub(crate) fn windows(&self, slides: impl Fn(usize) -> bool) -> Result<Vec<Option<usize>>> {
-        let (settings, layers, name) = (
-            self.parts.settings,
-            self.parts.layers()?,
-            ["layer_types", ""],
-        );
+        let (settings, layers, name) = (self.settings, self.layers()?, ["layer_types", ""]);
         let listed: Option<Vec<String>> = settings.get(name)?;
         if listed.as_ref().is_some_and(|listed| listed.len() != layers) {
             return Err(settings.invalid(name, format!("there are {layers} layers")));
@@ -179,20 +241,9 @@ impl<'a> AttentionParts<'a> {
 
     /// Each layer's window in Qwen's dense models, whose later layers may slide.
     pub(crate) fn late_windows(&self) -> Result<Vec<Option<usize>>> {
-        let settings = self.parts.settings;
+        let settings = self.settings;
         let slides = settings.flag(["use_sliding_window", ""])?;
         let first_sliding = settings.get(["max_window_layers", ""])?.unwrap_or(0);
         self.windows(|index| slides && index >= first_sliding)
-    }
-
-    /// Puts the first of each pair in the first half of its head, as [`Rope`] expects.
-    fn half_split(&self, linear: Linear) -> Linear {
-        if !self.paired {
-            return linear;
-        }
-        let (size, half, rows) = (self.head_size, self.head_size / 2, linear.weight.rows());
-        linear.pick_rows(rows, move |row| {
-            row - row % size + row % half * 2 + row % size / half
-        })
     }
 }

@@ -6,11 +6,12 @@ use crate::{
     error::Result,
     grouped::{Activation, Expert, ExpertLayer, Gate, GatedProduct},
     limits::MAX_EXPERTS,
-    model::{FeedForward, Norm, Router, Scoring},
+    model::{ExpertGroups, FeedForward, Norm, Router, Scoring},
     weights::{Linear, Matrix},
 };
 
 pub(crate) const WIDTH: Name = ["intermediate_size", "feed_forward_length"];
+pub(crate) const EXPERT_WIDTH: Name = ["moe_intermediate_size", "expert_feed_forward_length"];
 pub(crate) const EXPERTS: Name = ["num_local_experts", "expert_count"];
 /// The usual names of the gate, up and down matrices.
 pub(crate) const PROJECTIONS: [Name; 3] = [
@@ -18,6 +19,13 @@ pub(crate) const PROJECTIONS: [Name; 3] = [
     ["up_proj", "ffn_up"],
     ["down_proj", "ffn_down"],
 ];
+/// The same for a shared expert.
+pub(crate) const SHARED_PROJECTIONS: [Name; 3] = [
+    ["gate_proj", "ffn_gate_shexp"],
+    ["up_proj", "ffn_up_shexp"],
+    ["down_proj", "ffn_down_shexp"],
+];
+const GROUPS: Name = ["n_group", "expert_group_count"];
 const ACTIVATION: Name = ["hidden_act", "hidden_activation"];
 const GATING: Name = ["", "expert_gating_func"];
 
@@ -25,11 +33,17 @@ const GATING: Name = ["", "expert_gating_func"];
 pub(crate) struct FeedForwardParts<'a> {
     parts: &'a Parts<'a>,
     pub activation: Activation,
+    /// The name of a block's norm in its layer.
+    pub norm: Name<'static>,
 }
 
 impl<'a> FeedForwardParts<'a> {
     pub(crate) fn new(parts: &'a Parts, activation: Activation) -> Self {
-        Self { parts, activation }
+        Self {
+            parts,
+            activation,
+            norm: ["post_attention_layernorm", "ffn_norm"],
+        }
     }
 
     /// Gated products, with the gate that the settings name.
@@ -65,14 +79,14 @@ impl<'a> FeedForwardParts<'a> {
         self.block(layer, None, vec![expert])
     }
 
-    /// A block with the norm that `layer` has under the usual name.
+    /// A block with the norm of `layer`.
     pub(crate) fn block(
         &self,
         layer: &Loader,
         router: Option<Router>,
         experts: Vec<Expert>,
     ) -> Result<FeedForward> {
-        let place = layer.at(["post_attention_layernorm", "ffn_norm"]);
+        let place = layer.at(self.norm);
         feed_forward(
             self.parts.norm(place, self.parts.hidden)?,
             router,
@@ -103,23 +117,87 @@ impl<'a> FeedForwardParts<'a> {
                 2
             },
         )?;
-        settings.expect_neutral(["n_group", "expert_group_count"], 1)?;
+        let top_k = settings.within(["num_experts_per_tok", "expert_used_count"], 1..=count)?;
+        let groups = self.groups(&scoring, top_k)?;
         let place = layer.at([name, "ffn_gate_inp"]);
         let weight = place.weight().plain(&[count, self.parts.hidden])?;
+        let bias = place.bias(&[count], biased)?;
         Ok(Router {
-            scores: Linear {
-                weight,
-                bias: place.bias(&[count], biased)?,
-            },
             scoring,
-            top_k: settings.within(["num_experts_per_tok", "expert_used_count"], 1..=count)?,
+            groups,
             normalize: settings
                 .get(["norm_topk_prob", "expert_weights_norm"])?
                 .unwrap_or(true),
             scale: settings.positive_or(["routed_scaling_factor", "expert_weights_scale"], 1.0)?
                 as f32,
-            shared: 0,
+            ..Router::new(Linear { weight, bias }, top_k)
         })
+    }
+
+    fn groups(&self, scoring: &Scoring, top_k: usize) -> Result<Option<ExpertGroups>> {
+        let settings = self.parts.settings;
+        if matches!(scoring, Scoring::Softmax) || settings.get(GROUPS)? <= Some(1) {
+            return settings.expect_neutral(GROUPS, 1).map(|()| None);
+        }
+        let count = settings.within(GROUPS, 1..=ExpertGroups::MAX_COUNT)?;
+        let used = settings.within(["topk_group", "expert_group_used_count"], 1..=count)?;
+        let groups = ExpertGroups { count, used };
+        if !groups.suit(self.count()?, top_k) {
+            let needs =
+                "groups must be equal, of two or more experts, and those used must have enough";
+            return Err(settings.invalid(GROUPS, needs));
+        }
+        Ok(Some(groups))
+    }
+
+    /// Sigmoids, with the selection bias that transformers calls `name`.
+    pub(crate) fn sigmoid(&self, place: &Loader, name: &str) -> Result<Scoring> {
+        self.parts
+            .settings
+            .expect_neutral(["scoring_func", ""], "sigmoid")?;
+        let bias = place.at([name, "exp_probs_b.bias"]);
+        Ok(Scoring::Sigmoid {
+            selection_bias: bias.values(&[self.count()?], 0.0)?,
+        })
+    }
+
+    /// `router` with one shared expert, whose weight comes from the row at `gate`.
+    #[allow(dead_code, reason = "for Qwen3.5 and Qwen3-Next")]
+    pub(crate) fn with_gated_shared(&self, router: Router, gate: &Loader) -> Result<Router> {
+        let gate = gate.weight().plain(&[1, self.parts.hidden])?;
+        let bias = router.scores.bias.map(|bias| [bias, vec![0.0]].concat());
+        let weight = Matrix::stacked(vec![router.scores.weight, gate]);
+        Ok(Router {
+            scores: Linear { weight, bias },
+            shared: 1,
+            gates_shared: true,
+            ..router
+        })
+    }
+
+    /// The block of layer `index` as DeepSeek-V3 and GLM have it: dense in the first layers, and
+    /// then experts that sigmoids choose, beside a shared one.
+    pub(crate) fn dense_then_shared(&self, index: usize, layer: &Loader) -> Result<FeedForward> {
+        let settings = self.parts.settings;
+        let kinds: Vec<String> = settings.one_or_many(["mlp_layer_types", ""])?;
+        let dense_layers = settings.get(["first_k_dense_replace", "leading_dense_block_count"])?;
+        if kinds
+            .get(index)
+            .map_or(Some(index) < dense_layers, |kind| kind == "dense")
+        {
+            return self.dense(layer);
+        }
+        let (place, width) = (layer.at(["mlp", ""]), settings.size(EXPERT_WIDTH)?);
+        let scoring = self.sigmoid(&place, "gate.e_score_correction_bias")?;
+        let mut router = self.router(&place, "gate", false, scoring)?;
+        let mut experts = self.experts(&place, PROJECTIONS, width)?;
+        // Several shared experts are stored as one wider one.
+        if let count @ 1.. = settings.within(["n_shared_experts", "expert_shared_count"], 0..=64)? {
+            let shared = place.at(["shared_experts", ""]);
+            experts.push(self.expert(&shared, SHARED_PROJECTIONS, count * width, false)?);
+            router.shared = 1;
+        }
+        self.block(layer, Some(router), experts)
     }
 
     /// One expert, whose gate, up and down matrices are at `names`.

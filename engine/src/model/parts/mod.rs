@@ -2,12 +2,17 @@
 
 mod attention;
 mod feed_forward;
+mod latent;
 mod mamba;
 mod rope;
 
-pub(super) use attention::AttentionParts;
-pub(super) use feed_forward::{EXPERTS, FeedForwardParts, PROJECTIONS, WIDTH, feed_forward};
+pub(super) use attention::{AttentionParts, KV_HEADS};
+pub(super) use feed_forward::{
+    EXPERT_WIDTH, EXPERTS, FeedForwardParts, PROJECTIONS, SHARED_PROJECTIONS, WIDTH, feed_forward,
+};
+pub(super) use latent::LatentParts;
 pub(super) use mamba::mamba;
+pub(super) use rope::rope_of_layer;
 
 use super::{Attention, Block, FeedForward, Mixer, Model, Norm};
 use crate::{
@@ -19,6 +24,7 @@ use crate::{
 /// Experts in all layers together. The largest published models have 25,000.
 const MAX_MODEL_EXPERTS: usize = 1 << 17;
 const LAYERS: Name = ["num_hidden_layers", "block_count"];
+const DRAFTING: Name = ["num_nextn_predict_layers", "nextn_predict_layers"];
 const CONTEXT: Name = ["max_position_embeddings", "context_length"];
 pub(super) const TEXT_CONFIG: Name = ["text_config", ""];
 pub(super) const TIED: Name = ["tie_word_embeddings", ""];
@@ -29,6 +35,14 @@ pub(super) struct Names {
     pub body: &'static str,
     pub embedding: &'static str,
     pub final_norm: &'static str,
+}
+
+impl Names {
+    pub(super) const USUAL: Self = Self {
+        body: "model",
+        embedding: "embed_tokens",
+        final_norm: "norm",
+    };
 }
 
 /// A checkpoint, and the settings that every block needs.
@@ -57,14 +71,28 @@ impl<'a> Parts<'a> {
 
     /// The norm at `place`, over `size` values.
     pub(super) fn norm(&self, place: Loader, size: usize) -> Result<Norm> {
-        Ok(Norm {
-            gain: place.weight().values(&[size], 1.0)?,
+        Ok(self.norm_with(place.weight().values(&[size], 1.0)?))
+    }
+
+    pub(super) fn norm_with(&self, gain: Vec<f32>) -> Norm {
+        Norm {
+            gain,
             epsilon: self.epsilon,
-        })
+        }
+    }
+
+    /// In GGUF this counts the last layers too, which only draft further tokens.
+    pub(super) fn stored_layers(&self) -> Result<usize> {
+        self.settings.within(LAYERS, 1..=MAX_LAYERS)
     }
 
     pub(super) fn layers(&self) -> Result<usize> {
-        self.settings.within(LAYERS, 1..=MAX_LAYERS)
+        let (stored, drafting) = (self.stored_layers()?, self.drafting_layers()?);
+        Ok(stored - self.settings.container.pick([0, drafting.min(stored - 1)]))
+    }
+
+    fn drafting_layers(&self) -> Result<usize> {
+        Ok(self.settings.get(DRAFTING)?.unwrap_or(0).min(MAX_LAYERS))
     }
 
     /// A model of the usual kind. `layer` gives each layer's attention and feed-forward block.
@@ -72,12 +100,7 @@ impl<'a> Parts<'a> {
         &self,
         mut layer: impl FnMut(usize, &Loader) -> Result<(Attention, FeedForward)>,
     ) -> Result<Model> {
-        let names = Names {
-            body: "model",
-            embedding: "embed_tokens",
-            final_norm: "norm",
-        };
-        self.model(&names, self.layers()?, |index, place| {
+        self.model(&Names::USUAL, self.layers()?, |index, place| {
             let (attention, feed_forward) = layer(index, place)?;
             Ok(vec![
                 Block::Mixer(Mixer::Attention(attention)),
@@ -123,6 +146,9 @@ impl<'a> Parts<'a> {
                 return Err(settings.invalid(EXPERTS, limit));
             }
         }
+        for index in layers..layers + self.drafting_layers()? {
+            body.at(["layers", "blk"]).index(index).skip();
+        }
         let mut stop_tokens = Vec::new();
         for token in &self.checkpoint.stop_tokens {
             if (*token as usize) < vocabulary && !stop_tokens.contains(token) {
@@ -141,6 +167,7 @@ impl<'a> Parts<'a> {
             final_norm: self.norm(body.at([names.final_norm, "output_norm"]), *hidden)?,
             head: head.packed(&[vocabulary, *hidden])?,
             files: self.checkpoint.files.clone(),
+            logit_cap: None,
         })
     }
 

@@ -15,38 +15,139 @@ const ORIGINAL_CONTEXT: Name = [
     "original_context_length",
 ];
 
+const SHARE: Name = ["partial_rotary_factor", ""];
+pub(super) const ROTATED: Name = ["rotary_dim", "rope.dimension_count"];
+/// DeepSeek's files have a tenth of `mscale_all_dim` here.
+const LOG_MULTIPLIER: Name = ["", "yarn_log_multiplier"];
+
+fn scaling_of(settings: &Settings) -> Result<Settings> {
+    match settings.section(["rope_scaling", "rope.scaling"])? {
+        scaling if scaling.is_empty() => settings.section(["rope_parameters", "rope.scaling"]),
+        scaling => Ok(scaling),
+    }
+}
+
+fn kind_key(scaling: &Settings) -> Name<'static> {
+    if scaling.has(["rope_type", ""]) {
+        ["rope_type", ""]
+    } else {
+        ["type"; 2]
+    }
+}
+
+/// Rope over whole heads.
 pub(super) fn rope(parts: &Parts, head_size: usize) -> Result<Rope> {
     let settings = parts.settings;
-    let mut scaling = settings.section(["rope_scaling", "rope.scaling"])?;
-    if scaling.is_empty() {
-        scaling = settings.section(["rope_parameters", "rope.scaling"])?;
+    for section in [settings, &scaling_of(settings)?] {
+        section.expect_neutral(SHARE, 1)?;
     }
+    settings.expect_neutral(["", ROTATED[1]], head_size)?;
+    partial_rope(parts, head_size)
+}
 
-    for section in [settings, &scaling] {
-        section.expect_neutral(["partial_rotary_factor", ""], 1)?;
+/// Rope over as much of each head as the settings say.
+pub(super) fn partial_rope(parts: &Parts, head_size: usize) -> Result<Rope> {
+    let (settings, scaling) = (parts.settings, scaling_of(parts.settings)?);
+    scaling.expect_neutral(LOG_MULTIPLIER, 0)?;
+    let (size, section, name) = match [&scaling, settings].into_iter().find(|it| it.has(SHARE)) {
+        Some(section) => (
+            (section.positive(SHARE)? * head_size as f64) as usize,
+            section,
+            SHARE,
+        ),
+        None => (settings.size_or(ROTATED, head_size)?, settings, ROTATED),
+    };
+    if !(2..=head_size).contains(&size) || !size.is_multiple_of(2) {
+        return Err(section.invalid(
+            name,
+            format!("rope needs an even part of the heads of {head_size}"),
+        ));
     }
-    settings.expect_neutral(["", "rope.dimension_count"], head_size)?;
-    for name in [["full_attention", "alpha"], ["mrope_section", ""]] {
-        scaling.expect_neutral(name, ())?;
+    rope_over(parts, size)
+}
+
+/// What YaRN multiplies all of latent attention's scores by.
+pub(super) fn score_growth(settings: &Settings) -> Result<f64> {
+    let scaling = scaling_of(settings)?;
+    if scaling.get::<String>(kind_key(&scaling))?.as_deref() != Some("yarn") {
+        return Ok(1.0);
     }
-    for name in ["rope.dimension_sections", "attention.rope_pattern"] {
-        settings.expect_neutral(["", name], ())?;
+    let weight = scaling
+        .get::<f64>(["mscale_all_dim", LOG_MULTIPLIER[1]])?
+        .unwrap_or(0.0);
+    let rate = settings.container.pick([0.1 * weight, weight]);
+    Ok((1.0 + rate * scaling.positive(FACTOR)?.max(1.0).ln()).powi(2))
+}
+
+/// Gemma's rope, which differs between sliding layers and the others. In those, only the fastest
+/// pairs of a head turn.
+pub(crate) fn rope_of_layer(parts: &Parts, slides: bool, head_size: usize) -> Result<Rope> {
+    let (kind, suffix) = if slides {
+        ("sliding_attention", "_swa")
+    } else {
+        ("full_attention", "")
+    };
+    let own = parts.settings.section(["rope_parameters", "rope"])?;
+    let own = if own.is_gguf() {
+        own
+    } else {
+        own.section([kind, ""])?
+    };
+    own.expect_neutral(["", &format!("dimension_count{suffix}")], head_size)?;
+    own.expect_neutral(["", "scaling.type"], "none")?;
+    let base = own.positive(["rope_theta", &format!("freq_base{suffix}")])?;
+    let mut frequencies = geometric(base, head_size);
+    match own.get::<String>(["rope_type", ""])?.as_deref() {
+        None | Some("default") => {}
+        Some("proportional") => {
+            stretch(&mut frequencies, own.positive_or(FACTOR, 1.0)?, |_, _| 1.0);
+            let turning = (own.positive_or(SHARE, 1.0)? * head_size as f64 / 2.0) as usize;
+            frequencies
+                .iter_mut()
+                .skip(turning)
+                .for_each(|it| *it = 0.0);
+        }
+        Some(_) => return Err(own.unsupported(["rope_type", ""], "default and proportional")),
     }
+    if !slides {
+        divide_as_stored(parts, &mut frequencies)?;
+    }
+    Ok(Rope {
+        frequencies: frequencies.into_iter().map(|it| it as f32).collect(),
+        magnitude: 1.0,
+    })
+}
+
+fn geometric(base: f64, size: usize) -> Vec<f64> {
+    let frequency = |pair: usize| base.powf(-2.0 * pair as f64 / size as f64);
+    (0..size / 2).map(frequency).collect()
+}
+
+/// GGUF has Llama 3's scaling, and Gemma's, as a tensor of divisors.
+fn divide_as_stored(parts: &Parts, frequencies: &mut [f64]) -> Result<()> {
+    let divisors = parts.root.at(["", "rope_freqs"]).weight();
+    if parts.settings.is_gguf() && divisors.exists() {
+        let divisors = divisors.values(&[frequencies.len()], 1.0)?;
+        let pairs = frequencies.iter_mut().zip(divisors);
+        pairs.for_each(|(frequency, divisor)| *frequency /= f64::from(divisor));
+    }
+    Ok(())
+}
+
+/// Rope over `size` values. Sections for images change nothing, since text has one position.
+pub(super) fn rope_over(parts: &Parts, size: usize) -> Result<Rope> {
+    let (settings, scaling) = (parts.settings, scaling_of(parts.settings)?);
+    scaling.expect_neutral(["full_attention", "alpha"], ())?;
+    settings.expect_neutral(["", "attention.rope_pattern"], ())?;
     let base = settings.positive_or(["rope_theta", "rope.freq_base"], 10_000.0)?;
     let base = scaling.positive_or(["rope_theta", ""], base)?;
     settings.expect_neutral(["", "rope.freq_base_swa"], base)?;
-    let mut frequencies: Vec<f64> = (0..head_size / 2)
-        .map(|i| base.powf(-2.0 * i as f64 / head_size as f64))
-        .collect();
+    let mut frequencies = geometric(base, size);
 
     let context = settings.positive(CONTEXT)?;
     let original = scaling.positive_or(ORIGINAL_CONTEXT, context)?;
     let original = settings.positive_or([ORIGINAL_CONTEXT[0], ""], original)?;
-    let kind = if scaling.has(["rope_type", ""]) {
-        ["rope_type", ""]
-    } else {
-        ["type"; 2]
-    };
+    let kind = kind_key(&scaling);
     let mut magnitude = scaling.positive_or(["", "attn_factor"], 1.0)?;
     match scaling.get::<String>(kind)?.as_deref() {
         // Old GGUF files give only a factor, which is linear.
@@ -69,15 +170,7 @@ pub(super) fn rope(parts: &Parts, head_size: usize) -> Result<Rope> {
         Some(_) => return Err(scaling.unsupported(kind, "default, linear, llama3 and yarn")),
     }
 
-    // GGUF has Llama 3's scaling as a tensor of divisors.
-    let divisors = parts.root.at(["", "rope_freqs"]).weight();
-    if settings.is_gguf() && divisors.exists() {
-        let divisors = divisors.values(&[head_size / 2], 1.0)?;
-        frequencies
-            .iter_mut()
-            .zip(divisors)
-            .for_each(|(f, divisor)| *f /= f64::from(divisor));
-    }
+    divide_as_stored(parts, &mut frequencies)?;
     let frequencies: Vec<f32> = frequencies.into_iter().map(|f| f as f32).collect();
     if !frequencies
         .iter()
@@ -118,7 +211,6 @@ fn yarn(
     original: f64,
 ) -> Result<()> {
     scaling.expect_neutral(["", "yarn_ext_factor"], 1)?;
-    scaling.expect_neutral(["", "yarn_log_multiplier"], 0)?;
     let count = frequencies.len() as f64;
     let index_with = |turns: f64| count * (original / (turns * TAU)).ln() / base.ln();
     let mut low = index_with(scaling.positive_or(["beta_fast", "yarn_beta_fast"], 32.0)?);
@@ -139,6 +231,13 @@ fn yarn_magnitude(scaling: &Settings, factor: f64) -> Result<f64> {
     let weight = |key| Ok::<_, crate::Error>(scaling.get([key, ""])?.filter(|x: &f64| *x != 0.0));
     let usual = match weight("mscale")?.zip(weight("mscale_all_dim")?) {
         Some((own, all)) => growth(own) / growth(all),
+        // GGUF leaves out `mscale`, which every published model sets to `mscale_all_dim`.
+        None if scaling
+            .get(LOG_MULTIPLIER)?
+            .is_some_and(|it: f64| it != 0.0) =>
+        {
+            1.0
+        }
         None => growth(1.0),
     };
     // GGUF has one key for `attention_factor`, the whole magnitude, and for `attn_factor`, which

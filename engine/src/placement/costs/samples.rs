@@ -4,9 +4,7 @@ use crate::{
     error::Result,
     grouped::{Activation, Expert, ExpertLayer, Route, Routes, Rows},
     limits::PAGE_TOKENS,
-    model::{
-        Attention, Backbone, Batch, Block, FeedForward, Mixer, Model, Norm, Router, Scoring, Span,
-    },
+    model::{Attention, Backbone, Batch, Block, FeedForward, Mixer, Model, Norm, Router, Span},
     weights::{Format, Linear, Matrix},
 };
 
@@ -65,14 +63,7 @@ pub(super) fn layer() -> Result<Backbone> {
         merge.clone(),
     ];
     let attention = Attention::new(norm(), linears, HEAD_SIZE);
-    let router = Router {
-        scores: linear(Format::BF16, 32, MODEL_HIDDEN)?,
-        scoring: Scoring::Softmax,
-        top_k: 4,
-        normalize: true,
-        scale: 1.0,
-        shared: 0,
-    };
+    let router = Router::new(linear(Format::BF16, 32, MODEL_HIDDEN)?, 4);
     let expert = Expert {
         gate: None,
         up: project.clone(),
@@ -86,6 +77,7 @@ pub(super) fn layer() -> Result<Backbone> {
     };
     let model = Model {
         files: Default::default(),
+        logit_cap: None,
         family: "sample",
         context: usize::MAX,
         stop_tokens: Vec::new(),

@@ -34,9 +34,9 @@ impl GpuBudget {
         };
         let routing = |routing: &Routing| {
             let down_bias = routing.down_biases.rows().map_or(0, |_| row);
-            let selection_bias = size_of::<f32>() as u64;
+            let bias_and_scale = 2 * size_of::<f32>() as u64;
             let dense_routes = usize::from(routing.router.is_none()) * MAX_STEP_ROWS;
-            routing.experts() as u64 * (down_bias + selection_bias)
+            routing.experts() as u64 * (down_bias + bias_and_scale)
                 + (dense_routes * size_of::<Route>()) as u64
         };
         // Each block's norm, the final one, and the padding of small buffers.
@@ -87,7 +87,8 @@ impl GpuBudget {
             input.max(mixed) / 2,
             between,
             between / 2,
-            in_slabs(routes * hidden).max(scratch),
+            in_slabs(routes * hidden),
+            scratch,
             input / hidden.max(1) * (routes * 40 + 32) + 16 * experts + 1024,
             projected,
             mixed,
@@ -95,6 +96,8 @@ impl GpuBudget {
             stream,
             stream,
             stream,
+            // Each of those steps' outputs on their way to a norm.
+            4 * stream * u64::from(workload.model().is_some_and(|it| it.has_output_norms())),
         ];
         let small = 8 * spare_bytes(rows * routes * 8, self.0);
         temporaries

@@ -79,6 +79,14 @@ impl PlacedActivations {
         self.meter.time(Activity::Add, || self.device.add(output))
     }
 
+    pub(crate) fn divert(&mut self) -> Result<()> {
+        self.device.divert()
+    }
+
+    pub(crate) fn normalize_output(&mut self, norm: usize) -> Result<()> {
+        self.device.normalize_output(norm)
+    }
+
     /// Runs a feed-forward block from a shard of its whole layer, if the GPU can compute some of it
     /// while the rows stay there. Otherwise it does nothing, and says `false`.
     pub(crate) fn try_feed_forward(&mut self, block: usize, whole: &LoadedShard) -> Result<bool> {

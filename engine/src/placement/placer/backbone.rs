@@ -36,6 +36,8 @@ pub(crate) struct Outline {
     pub feed_forwards: Range<usize>,
     pub mixers: Vec<Mixer>,
     pub routings: Vec<Routing>,
+    /// How many there are.
+    pub output_norms: usize,
 }
 
 /// A [`PlacedBackbone`] that is still being loaded.
@@ -78,6 +80,7 @@ impl BackboneLoader {
         let outline = &mut self.outline;
         let first = layer.0.earlier_feed_forwards - outline.routings.len();
         outline.hidden = layer.0.hidden;
+        outline.output_norms += layer.output_norms().count();
         outline
             .mixers
             .extend(layer.held_mixers().map(Mixer::without_weights));

@@ -1,7 +1,7 @@
 //! The keys and values of one KV head, in pages that are F16 strips as they lie.
 //!
 //! A page's keys are one strip with a token in each lane. Its values are one strip for every 32
-//! values of the head, with a token in each column.
+//! values of the head, with a token in each column. Latents are kept as keys alone.
 
 use std::ops::Range;
 
@@ -10,26 +10,37 @@ use half::{f16, slice::HalfFloatSliceExt};
 use crate::{
     cpu::simd::{HalfLine, LINE, Line},
     limits::PAGE_TOKENS,
+    model::AttentionShape,
 };
 
 const _: () = assert!(PAGE_TOKENS == LINE);
 
-#[derive(Default)]
 pub(super) struct HeadCache {
     /// Keys, then values. Empty until a sequence uses the page.
     pages: Vec<Box<[HalfLine]>>,
+    key_lines: usize,
+    value_lines: usize,
 }
 
 impl HeadCache {
+    pub(super) fn new(shape: AttentionShape) -> Self {
+        let key_lines = shape.head_size.next_multiple_of(LINE);
+        Self {
+            pages: Vec::new(),
+            key_lines,
+            value_lines: if shape.latent.is_some() { 0 } else { key_lines },
+        }
+    }
+
     /// Makes sure that the pages of `positions` exist.
-    pub(super) fn allocate(&mut self, table: &[u32], positions: Range<usize>, head_size: usize) {
+    pub(super) fn allocate(&mut self, table: &[u32], positions: Range<usize>) {
         for &page in &table[positions.start / LINE..positions.end.div_ceil(LINE)] {
             let page = page as usize;
             if self.pages.len() <= page {
                 self.pages.resize_with(page + 1, Box::default);
             }
             if self.pages[page].is_empty() {
-                let lines = 2 * head_size.next_multiple_of(LINE);
+                let lines = self.key_lines + self.value_lines;
                 self.pages[page] = vec![HalfLine::default(); lines].into();
             }
         }
@@ -40,10 +51,15 @@ impl HeadCache {
             &mut self.pages[table[position / LINE] as usize],
             position % LINE,
         );
-        let (keys, values) = page.split_at_mut(page.len() / 2);
+        let (keys, values) = page.split_at_mut(self.key_lines);
         if token == 0 {
             // Later tokens get weight 0, which would not hide a NaN that another sequence left.
-            values.fill(HalfLine::default());
+            let weighed = if values.is_empty() {
+                &mut *keys
+            } else {
+                &mut *values
+            };
+            weighed.fill(HalfLine::default());
         }
         for (key, columns) in key.chunks(LINE).zip(keys.chunks_mut(LINE)) {
             columns
@@ -59,7 +75,7 @@ impl HeadCache {
     /// The keys and the values of a page.
     pub(super) fn page(&self, page: u32) -> (&[u8], &[u8]) {
         let bytes: &[u8] = bytemuck::cast_slice(&self.pages[page as usize]);
-        bytes.split_at(bytes.len() / 2)
+        bytes.split_at(self.key_lines * size_of::<HalfLine>())
     }
 }
 

@@ -6,13 +6,16 @@ use std::ops::Range;
 use super::cache::HeadCache;
 use crate::cpu::{
     matmul::{F16, Strip, multiply_floats},
-    simd::{HalfLine, LINE, Line, Simd, vectorized},
+    simd::{HalfLine, Isa, LINE, Line, Simd, vectorized},
     tasks::Core,
 };
 
 /// How far a score may exceed its query's reference before the sums are rescaled. Its exponential
 /// is far from overflow, and it makes rescaling rare.
 const HEADROOM: f32 = 2.0;
+
+/// 32 values of each token of a page.
+type Square = [HalfLine; LINE];
 
 /// One query's softmax so far.
 #[derive(Clone, Copy)]
@@ -59,11 +62,14 @@ impl Queries<'_> {
             let (keys, values) = self.cache.page(self.table[index]);
             let (next_keys, _) = self.cache.page(self.table[(pages.end - 1).min(index + 1)]);
             scores.fill(Line::ZERO);
-            let keys = Strip::followed_by(keys, values);
-            multiply_floats::<F16>(isa, keys, self.lines, scores);
+            let ahead = if values.is_empty() { next_keys } else { values };
+            multiply_floats::<F16>(isa, Strip::followed_by(keys, ahead), self.lines, scores);
             self.mask(index * LINE, scores);
             vectorized!(isa, |simd| update(simd, scores, out, softmax));
-            let strip_bytes = size_of::<[HalfLine; LINE]>();
+            if values.is_empty() {
+                weigh_keys(isa, keys, scores, out);
+            }
+            let strip_bytes = size_of::<Square>();
             let strips = values
                 .chunks(strip_bytes)
                 .zip(next_keys.chunks(strip_bytes));
@@ -88,6 +94,36 @@ impl Queries<'_> {
             }
         }
     }
+}
+
+/// Adds the first values of a page's keys to the slab `out`, by `weights`. Turning them into the
+/// layout of values costs less than keeping and reading them twice.
+fn weigh_keys(isa: Isa, keys: &[u8], weights: &[Line], out: &mut [Line]) {
+    let [mut turned, mut spare] = [Square::default(); 2];
+    for (square, out) in keys
+        .chunks(size_of::<Square>())
+        .zip(out.chunks_mut(weights.len()))
+    {
+        // Five riffles transpose a square of 32.
+        riffle(isa, bytemuck::cast_slice(square), &mut turned);
+        for _ in 0..2 {
+            riffle(isa, bytemuck::cast_slice(&turned), &mut spare);
+            riffle(isa, bytemuck::cast_slice(&spare), &mut turned);
+        }
+        let values = Strip::followed_by(bytemuck::cast_slice(&turned), &[]);
+        multiply_floats::<F16>(isa, values, weights, out);
+    }
+}
+
+/// Alternates the values of the two halves of `from`.
+fn riffle(isa: Isa, from: &[u16], to: &mut Square) {
+    let (first, second) = from.split_at(LINE * LINE / 2);
+    let pairs: &mut [u32] = bytemuck::cast_slice_mut(to);
+    vectorized!(isa, |_| for (pair, (&first, &second)) in
+        pairs.iter_mut().zip(first.iter().zip(second))
+    {
+        *pair = u32::from(first) | u32::from(second) << 16;
+    });
 }
 
 /// Turns `scores` into weights, and rescales `out` where a query has a new reference.

@@ -2,23 +2,25 @@
 
 mod cache;
 mod flash;
+mod latent;
 mod rope;
 
 use std::ops::Range;
 
 use cache::HeadCache;
 use flash::{Queries, Softmax};
+pub(super) use latent::CpuLatentAttention;
 use rope::Rotations;
 
 use super::pass::{CpuMixer, MixerPass};
 use crate::{
     cpu::{
         matmul::{Product, SLAB_ROWS},
-        norm::normalize,
-        simd::{LINE, Line},
+        norm::{normalize, normalize_plainly},
+        simd::{Isa, LINE, Line, Simd, sigmoid, vectorized},
         tasks::{Team, even_parts, reuse, take},
     },
-    model::{Attention, Batch, MixerKind, Span},
+    model::{Attention, AttentionShape, Batch, MixerKind, Span},
 };
 
 /// A query's pages are not cut into parts much shorter than this.
@@ -34,7 +36,9 @@ impl CpuAttention {
     pub(super) fn new(block: &Attention) -> Self {
         let mut block = block.clone();
         block.forget_weights();
-        let caches = (0..block.kv_heads).map(|_| HeadCache::default()).collect();
+        let caches = (0..block.kv_heads)
+            .map(|_| HeadCache::new(block.shape()))
+            .collect();
         Self { block, caches }
     }
 }
@@ -42,17 +46,43 @@ impl CpuAttention {
 impl CpuMixer for CpuAttention {
     fn mix(&mut self, step: MixerPass<'_>, out: &mut [f32]) {
         let mut pass = Pass {
-            block: &self.block,
+            shape: self.block.shape(),
             batch: step.batch,
             team: step.team,
             buffers: step.device_scratch.get(),
         };
-        pass.position(step.projected, step.step_scratch.get());
-        pass.store(&mut self.caches);
-        pass.plan();
-        pass.attend(&self.caches);
-        pass.merge(out);
+        pass.position(&self.block, step.projected, step.step_scratch.get());
+        pass.run(&mut self.caches, self.block.sinks.as_deref(), out);
+        if self.block.gate.is_some() {
+            let width = self.block.heads * self.block.head_size;
+            pass.team.for_each_row(out, width, |row, out, worker| {
+                gate(worker.core.isa, step.projected.row(3, row), out);
+            });
+        }
     }
+}
+
+/// Multiplies `values` by the sigmoids of `logits`.
+fn gate<'a>(isa: Isa, logits: impl Iterator<Item = &'a Line>, values: &mut [f32]) {
+    vectorized!(
+        isa,
+        |simd| for (values, logits) in values.chunks_mut(LINE).zip(logits) {
+            gate_line(simd, logits, values);
+        }
+    );
+}
+
+#[inline(always)]
+fn gate_line<S: Simd>(simd: S, logits: &Line, values: &mut [f32]) {
+    let mut line = Line::padded(values);
+    for v in 0..S::VECTORS {
+        line.set(
+            simd,
+            v,
+            simd.mul(line.get(simd, v), sigmoid(simd, logits.get(simd, v))),
+        );
+    }
+    line.copy_to(values);
 }
 
 /// Consecutive tokens of one span against some of its pages. It is one task for each KV head.
@@ -78,7 +108,7 @@ struct Buffers {
 
 /// One block's attention for one step.
 struct Pass<'a> {
-    block: &'a Attention,
+    shape: AttentionShape,
     batch: &'a Batch,
     team: &'a mut Team,
     buffers: &'a mut Buffers,
@@ -87,26 +117,27 @@ struct Pass<'a> {
 impl Pass<'_> {
     /// The widths of a row's queries, of its keys or values, and of all three.
     fn widths(&self) -> [usize; 3] {
-        let Attention {
-            heads,
-            kv_heads,
-            head_size,
-            ..
-        } = self.block;
-        [
-            heads * head_size,
-            kv_heads * head_size,
-            (heads + 2 * kv_heads) * head_size,
-        ]
+        let shape = self.shape;
+        let [queries, keys] = [shape.heads, shape.kv_heads].map(|it| it * shape.head_size);
+        let values = if shape.latent.is_some() { 0 } else { keys };
+        [queries, keys, queries + keys + values]
+    }
+
+    /// Stores the keys and values of [`Buffers::projected`], and attends with its queries.
+    fn run(&mut self, caches: &mut [HeadCache], sinks: Option<&[f32]>, out: &mut [f32]) {
+        self.store(caches);
+        self.plan();
+        self.attend(caches);
+        self.merge(sinks, out);
     }
 
     fn window(&self) -> usize {
-        self.block.window.unwrap_or(usize::MAX)
+        self.shape.window.unwrap_or(usize::MAX)
     }
 
     /// Normalises, rotates and scales.
-    fn position(&mut self, product: &Product, rotations: &mut Rotations) {
-        let (block, [query_width, key_width, width]) = (self.block, self.widths());
+    fn position(&mut self, block: &Attention, product: &Product, rotations: &mut Rotations) {
+        let [query_width, key_width, width] = self.widths();
         if let Some(rope) = &block.rope {
             rotations.prepare(rope, self.batch);
         }
@@ -116,6 +147,11 @@ impl Pass<'_> {
                 let (queries, rest) = projected.split_at_mut(query_width);
                 let (keys, values) = rest.split_at_mut(key_width);
                 product.copy_row(2, row, values);
+                if let Some(epsilon) = block.value_norm {
+                    for head in values.chunks_mut(block.head_size) {
+                        normalize_plainly(worker.core.isa, head, epsilon);
+                    }
+                }
                 for (matrix, heads) in [&mut *queries, keys].into_iter().enumerate() {
                     product.copy_row(matrix, row, heads);
                     if let Some(norm) = block.query_key_norms.as_ref().map(|norms| &norms[matrix]) {
@@ -133,7 +169,7 @@ impl Pass<'_> {
 
     fn store(&mut self, caches: &mut [HeadCache]) {
         let ([query_width, key_width, width], window) = (self.widths(), self.window());
-        let (size, batch, projected) = (self.block.head_size, self.batch, &self.buffers.projected);
+        let (size, batch, projected) = (self.shape.head_size, self.batch, &self.buffers.projected);
         self.team
             .for_each(caches.iter_mut().enumerate(), |(head, cache), _| {
                 let mut rows = projected
@@ -147,9 +183,10 @@ impl Pass<'_> {
                 } in &batch.spans
                 {
                     let end = start + tokens.len();
-                    cache.allocate(pages, (start + 1).saturating_sub(window)..end, size);
+                    cache.allocate(pages, (start + 1).saturating_sub(window)..end);
                     for (position, row) in (*start..end).zip(&mut rows) {
-                        cache.store(pages, position, &row[..size], &row[key_width..][..size]);
+                        let value = row[key_width..].get(..size).unwrap_or_default();
+                        cache.store(pages, position, &row[..size], value);
                     }
                 }
             });
@@ -157,12 +194,12 @@ impl Pass<'_> {
 
     /// Cuts spans into slabs of queries. If that leaves threads idle, it cuts their pages too.
     fn plan(&mut self) {
-        let Attention {
+        let AttentionShape {
             heads,
             kv_heads,
             group,
             ..
-        } = *self.block;
+        } = self.shape;
         let (window, most_tokens) = (self.window(), (SLAB_ROWS / group.min(heads)).max(1));
         let slabs = self
             .batch
@@ -195,8 +232,10 @@ impl Pass<'_> {
     }
 
     fn attend(&mut self, caches: &[HeadCache]) {
-        let (block, head_size) = (self.block, self.block.head_size);
-        let (heads, strips) = (block.heads, head_size.div_ceil(LINE));
+        let shape @ AttentionShape {
+            heads, head_size, ..
+        } = self.shape;
+        let [strips, value_strips] = [head_size, shape.value_size()].map(|it| it.div_ceil(LINE));
         let (window, width, batch) = (self.window(), self.widths()[2], self.batch);
         let Buffers {
             projected,
@@ -205,18 +244,23 @@ impl Pass<'_> {
             softmax,
         } = &mut *self.buffers;
         let queries = heads * tiles.iter().map(|tile| tile.rows.len()).sum::<usize>();
-        let (mut weighted, mut softmax) =
-            (reuse(weighted, queries * strips), reuse(softmax, queries));
+        let (mut weighted, mut softmax) = (
+            reuse(weighted, queries * value_strips),
+            reuse(softmax, queries),
+        );
         let tasks = tiles
             .iter()
-            .flat_map(|tile| (0..block.kv_heads).map(move |kv_head| (tile, kv_head)));
+            .flat_map(|tile| (0..shape.kv_heads).map(move |kv_head| (tile, kv_head)));
         let tasks = tasks.map(|(tile, kv_head)| {
-            let rows = tile.rows.len() * block.heads_of(kv_head).len();
-            let out = (take(&mut weighted, rows * strips), take(&mut softmax, rows));
+            let rows = tile.rows.len() * shape.heads_of(kv_head).len();
+            let out = (
+                take(&mut weighted, rows * value_strips),
+                take(&mut softmax, rows),
+            );
             (tile, kv_head, out)
         });
         self.team.for_each(tasks, |(tile, kv_head, out), worker| {
-            let heads = block.heads_of(kv_head);
+            let heads = shape.heads_of(kv_head);
             let (group, rows) = (heads.len(), tile.rows.len() * heads.len());
             let lines = reuse(&mut worker.lines, (strips + 1) * rows);
             let (lines, scores) = lines.split_at_mut(strips * rows);
@@ -242,13 +286,8 @@ impl Pass<'_> {
     }
 
     /// Joins each query's parts and its sink into one softmax.
-    fn merge(&mut self, out: &mut [f32]) {
-        let block @ &Attention {
-            heads,
-            head_size,
-            ref sinks,
-            ..
-        } = self.block;
+    fn merge(&mut self, sinks: Option<&[f32]>, out: &mut [f32]) {
+        let (shape, heads, head_size) = (self.shape, self.shape.heads, self.shape.value_size());
         let strips = head_size.div_ceil(LINE);
         let Buffers {
             tiles,
@@ -263,7 +302,7 @@ impl Pass<'_> {
                 let (tokens, token) = (tiles[0].rows.len(), row - tiles[0].rows.start);
                 out.fill(0.0);
                 for (head, out) in out.chunks_mut(head_size).enumerate() {
-                    let group = block.heads_of(block.kv_head_of(head));
+                    let group = shape.heads_of(shape.kv_head_of(head));
                     let (rows, place) = (
                         tokens * group.len(),
                         token * group.len() + head - group.start,
@@ -271,7 +310,7 @@ impl Pass<'_> {
                     let tasks = tiles
                         .iter()
                         .map(|tile| tile.earlier * heads + group.start * tokens);
-                    let sink = sinks.as_ref().map(|sinks| Softmax {
+                    let sink = sinks.map(|sinks| Softmax {
                         reference: sinks[head],
                         sum: 1.0,
                     });

@@ -33,11 +33,12 @@ impl Rotations {
         }
     }
 
-    /// Rotates each head of one row.
+    /// Rotates the start of each head of one row.
     pub(super) fn rotate(&self, row: usize, heads: &mut [f32], head_size: usize) {
-        let (cosines, sines) = self.table[row * head_size..][..head_size].split_at(head_size / 2);
+        let pairs = self.rope.as_ref().map_or(0, |rope| rope.frequencies.len());
+        let (cosines, sines) = self.table[row * 2 * pairs..][..2 * pairs].split_at(pairs);
         for head in heads.chunks_mut(head_size) {
-            let (low, high) = head.split_at_mut(head_size / 2);
+            let (low, high) = head.split_at_mut(pairs);
             for ((low, high), (cos, sin)) in low.iter_mut().zip(high).zip(cosines.iter().zip(sines))
             {
                 (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);

@@ -15,7 +15,7 @@ use crate::{
         work::{Scratch, Work, padded},
     },
     limits::PAGE_TOKENS,
-    model::Attention,
+    model::{Attention, AttentionShape, LatentAttention, Rope},
 };
 
 const _: () = assert!(PAGE_TOKENS == 32, "`PAGE` in heads.wgsl");
@@ -50,10 +50,11 @@ struct Settings {
     first_page: u32,
     pages: u32,
     resumes: u32,
+    value_epsilon: f32,
 }
 
 /// The sizes that kernels are compiled for, since dividing by a variable is slow.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Shape {
     heads: usize,
     kv_heads: usize,
@@ -62,6 +63,10 @@ struct Shape {
     head_size: usize,
     /// How many values the queries' norm and the keys' take together, or 0 if there are none.
     runs: [usize; 2],
+    normalizes_values: bool,
+    rope_pairs: usize,
+    /// See [`AttentionShape::latent`]. Rope starts after the latent.
+    latent: Option<usize>,
 }
 
 impl Shape {
@@ -81,6 +86,24 @@ impl Shape {
         .with("STRIPS", self.padded_head() / 16)
         .with("QUERY_RUN", self.runs[0])
         .with("KEY_RUN", self.runs[1])
+        .flag("VALUE_NORM", self.normalizes_values)
+        .with("PAIRS", self.rope_pairs)
+        .with("ROPE_START", self.latent.unwrap_or(0))
+        .flag("LATENT", self.latent.is_some())
+    }
+
+    /// `attend.wgsl`. Its loops over the largest heads are unrolled only in short runs, since
+    /// drivers would take minutes to compile them whole.
+    fn row_by_row(self) -> Variant {
+        let head = self.padded_head();
+        let (strips, turns) = (head / 16, THREADS.div_ceil(THREADS / (head / 8)));
+        let (strip_run, turn_run) = match head {
+            ..=256 => (strips, turns),
+            _ => (1 << strips.trailing_zeros().min(2), 8),
+        };
+        (self.of(Kernel::Attend).with("TURNS", turns))
+            .with("STRIP_RUN", strip_run)
+            .with("TURN_RUN", turn_run)
     }
 
     /// The tiled kernel for subgroups of at most `subgroup` threads, and the queries in its tile.
@@ -98,57 +121,98 @@ pub(super) struct GpuAttention {
     constants: Buffer,
     settings: Settings,
     shape: Shape,
+    /// Where the gate starts in a row of projections.
+    gate: Option<u32>,
+}
+
+/// A [`GpuAttention`] before its constants are on the GPU.
+struct Draft {
+    constants: Constants,
+    settings: Settings,
+    shape: Shape,
+}
+
+impl Draft {
+    fn new(
+        shape: AttentionShape,
+        rope: Option<&Rope>,
+        scale: f32,
+        sinks: Option<&Vec<f32>>,
+    ) -> Self {
+        let [queries, keys] = [shape.heads, shape.kv_heads].map(|it| padded(it * shape.head_size));
+        let values = if shape.latent.is_some() { 0 } else { keys };
+        let in_turns = |&frequency: &f32| {
+            f32::from_bits((f64::from(frequency) / TAU * 2f64.powi(32)).round() as i64 as u32)
+        };
+        let frequencies = rope.map_or(&[][..], |rope| &rope.frequencies);
+        let mut constants = Constants(frequencies.iter().map(in_turns).collect());
+        let window = shape.window.and_then(|window| window.try_into().ok());
+        let settings = Settings {
+            scale,
+            window: window.unwrap_or(u32::MAX),
+            stride: (queries + keys + values) as u32,
+            key_start: queries as u32,
+            value_start: (queries + keys) as u32,
+            magnitude: rope.map_or(1.0, |rope| rope.magnitude),
+            sinks: constants.push(sinks.unwrap_or(&vec![NO_SINK; shape.heads])),
+            output_stride: queries as u32,
+            ..Default::default()
+        };
+        let shape = Shape {
+            heads: shape.heads,
+            kv_heads: shape.kv_heads,
+            group: shape.group,
+            skipped: shape.skipped,
+            head_size: shape.head_size,
+            rope_pairs: frequencies.len(),
+            latent: shape.latent,
+            ..Default::default()
+        };
+        Self {
+            constants,
+            settings,
+            shape,
+        }
+    }
+
+    fn load(self, gpu: &Gpu, gate: Option<u32>) -> Result<GpuAttention> {
+        Ok(GpuAttention {
+            constants: gpu.constant(&self.constants.0, "weights")?,
+            settings: self.settings,
+            shape: self.shape,
+            gate,
+        })
+    }
 }
 
 impl GpuAttention {
     pub(super) fn load(gpu: &Gpu, block: &Attention) -> Result<Self> {
-        let &Attention {
-            heads,
-            kv_heads,
-            head_size,
-            ..
-        } = block;
-        let (queries, keys) = (padded(heads * head_size), padded(kv_heads * head_size));
-        let mut constants = Constants::default();
-        let in_turns = |&frequency: &f32| {
-            f32::from_bits((f64::from(frequency) / TAU * 2f64.powi(32)).round() as i64 as u32)
-        };
-        constants.push(&match &block.rope {
-            Some(rope) => rope.frequencies.iter().map(in_turns).collect(),
-            None => vec![0.0; head_size / 2],
-        });
-        let mut settings = Settings {
-            scale: block.scale,
-            window: block
-                .window
-                .and_then(|window| window.try_into().ok())
-                .unwrap_or(u32::MAX),
-            stride: (queries + 2 * keys) as u32,
-            key_start: queries as u32,
-            value_start: (queries + keys) as u32,
-            magnitude: block.rope.as_ref().map_or(1.0, |rope| rope.magnitude),
-            sinks: constants.push(block.sinks.as_ref().unwrap_or(&vec![NO_SINK; heads])),
-            output_stride: queries as u32,
-            ..Default::default()
-        };
-        let mut shape = Shape {
-            heads,
-            kv_heads,
-            group: block.group,
-            skipped: block.skipped,
-            head_size,
-            runs: [0; 2],
-        };
+        let mut draft = Draft::new(
+            block.shape(),
+            block.rope.as_ref(),
+            block.scale,
+            block.sinks.as_ref(),
+        );
+        let Draft {
+            constants,
+            settings,
+            shape,
+        } = &mut draft;
         for (index, norm) in block.query_key_norms.iter().flatten().enumerate() {
             shape.runs[index] = norm.gain.len();
             settings.epsilons[index] = norm.epsilon;
             settings.gains[index] = constants.push(&norm.gain);
         }
-        Ok(Self {
-            constants: gpu.constant(&constants.0, "weights")?,
-            settings,
-            shape,
-        })
+        shape.normalizes_values = block.value_norm.is_some();
+        settings.value_epsilon = block.value_norm.unwrap_or(0.0);
+        let gate = block.gate.as_ref().map(|_| settings.stride);
+        settings.stride += gate.map_or(0, |_| settings.output_stride);
+        draft.load(gpu, gate)
+    }
+
+    /// The attention inside `block`. Each head's output is as wide as a key.
+    pub(super) fn over_latents(gpu: &Gpu, block: &LatentAttention) -> Result<Self> {
+        Draft::new(block.shape(), Some(&block.rope), block.scale, None).load(gpu, None)
     }
 
     /// Runs a kernel that includes `heads.wgsl` on one buffer of the cache.
@@ -189,7 +253,7 @@ impl GpuAttention {
     }
 
     /// How to spread `rows` rows of up to `context` positions over workgroups.
-    fn spread(&self, rows: usize, context: usize) -> Spread {
+    fn spread(&self, rows: usize, context: usize, most_queries: usize) -> Spread {
         let Shape {
             heads,
             group,
@@ -202,7 +266,7 @@ impl GpuAttention {
             let share_a_kv_head = [heads, group, skipped].iter().all(|it| it % queries == 0);
             share_a_kv_head && rows * heads / queries * blocks >= FULL / 2
         };
-        let queries = (2..=4).rev().find(suits).unwrap_or(1);
+        let queries = (2..=most_queries).rev().find(suits).unwrap_or(1);
         // Merging costs as much as another block.
         let wanted = if blocks <= 2 {
             1
@@ -222,11 +286,13 @@ impl GpuAttention {
         let (rows, heads, head) = (pass.table.rows, self.shape.heads, self.shape.padded_head());
         let longest = pass.table.spans.iter().map(|span| span.end).max();
         let context = longest.unwrap_or(1).min(self.settings.window as usize);
+        // Only adapters with cooperative matrices are known to have over 16 KiB for a workgroup.
+        let is_roomy = head <= 256 || work.gpu.abilities.cooperative_subgroup.is_some();
         let Spread {
             queries,
             share,
             shares,
-        } = self.spread(rows, context);
+        } = self.spread(rows, context, if is_roomy { 4 } else { 2 });
         let segmented = pass.pages.len() > 1;
         let merges = segmented || shares > 1;
         let output = if merges {
@@ -237,8 +303,7 @@ impl GpuAttention {
         };
         for (index, cache) in pass.pages.iter().enumerate() {
             let call = Call {
-                variant: (self.shape.of(Kernel::Attend))
-                    .with("TURNS", THREADS.div_ceil(THREADS / (head / 8)))
+                variant: (self.shape.row_by_row())
                     .with("QUERIES", queries)
                     .flag("STORES", stores)
                     .flag("SEGMENTED", segmented),
@@ -288,6 +353,28 @@ struct Spread {
 
 impl GpuMixer for GpuAttention {
     fn mix(&self, work: &mut Work, pass: &MixerPass) -> Result<()> {
+        self.store_and_attend(work, pass)?;
+        let Some(start) = self.gate else {
+            return Ok(());
+        };
+        let Settings {
+            stride,
+            output_stride,
+            ..
+        } = self.settings;
+        let buffers = [&pass.projected.buffer, &pass.mixed.buffer];
+        let grid = [pass.mixed.width.div_ceil(THREADS), pass.table.rows, 1];
+        work.dispatch(
+            Kernel::Gate.of(THREADS),
+            &buffers,
+            &[start, stride, output_stride],
+            grid,
+        )
+    }
+}
+
+impl GpuAttention {
+    fn store_and_attend(&self, work: &mut Work, pass: &MixerPass) -> Result<()> {
         let (spans, one_buffer) = (&pass.table.spans, pass.pages.len() == 1);
         // In decoding no row reads another's key, so the attending kernel can store it.
         if one_buffer && spans.len() == pass.table.rows {
@@ -319,9 +406,9 @@ fn cooperative_attention_is_valid() {
             heads: 4,
             kv_heads: 2,
             group: 2,
-            skipped: 0,
             head_size,
-            runs: [0; 2],
+            rope_pairs: 4,
+            ..Default::default()
         };
         shape
             .tiled(subgroup)

@@ -1,6 +1,7 @@
 //! The kinds of mixer that the GPU has kernels for, and the norm and products around each.
 
 mod attention;
+mod latent;
 mod mamba;
 mod pass;
 
@@ -14,14 +15,15 @@ use crate::{
         products::{Dense, Gain, Output},
         work::{Scratch, View, Work, padded},
     },
-    model::{Attention, Mamba, Mixer},
+    model::{Attention, LatentAttention, Mamba, Mixer},
 };
 
-pub(in crate::gpu) const KINDS: &[&str] = &[Attention::NAME, Mamba::NAME];
+pub(in crate::gpu) const KINDS: &[&str] = &[Attention::NAME, LatentAttention::NAME, Mamba::NAME];
 
 fn load_core(gpu: &Gpu, mixer: &Mixer) -> Result<Box<dyn GpuMixer>> {
     Ok(match mixer {
         Mixer::Attention(block) => Box::new(attention::GpuAttention::load(gpu, block)?),
+        Mixer::Latent(block) => Box::new(latent::GpuLatentAttention::load(gpu, block)?),
         Mixer::Mamba(block) => Box::new(mamba::GpuMamba::load(gpu, block)?),
     })
 }

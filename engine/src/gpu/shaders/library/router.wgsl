@@ -1,8 +1,11 @@
 // Picks a token's TOP_K of EXPERTS from the router's logits, best first. A TEAM of threads, part of
-// one subgroup or a single thread, searches again for each place.
+// one subgroup or a single thread, searches again for each place. `expert_terms` has each expert's
+// selection bias, and then each one's scale.
 
 const ROUTES = TOP_K + SHARED;
 const NOBODY = 0xffffffffu;
+const LOGITS = EXPERTS + GATES_SHARED * SHARED;
+const GROUP_SIZE = EXPERTS / GROUPS;
 
 struct Choice {
     key: u32,
@@ -10,15 +13,20 @@ struct Choice {
 }
 
 fn logit(token: u32, expert: u32) -> f32 {
-    return logits[token * ((EXPERTS + 31u) / 32u * 32u) + expert];
+    return logits[token * ((LOGITS + 31u) / 32u * 32u) + expert];
+}
+
+// What experts are chosen by.
+fn merit(token: u32, expert: u32) -> f32 {
+    let value = logit(token, expert);
+    if SIGMOID == 1u {
+        return sigmoid(value) + expert_terms[expert];
+    }
+    return value;
 }
 
 // Orders all floats between 0 and NOBODY, so that even NaN leaves no place unfilled.
-fn key_of(token: u32, expert: u32) -> u32 {
-    var value = logit(token, expert);
-    if SIGMOID == 1u {
-        value = sigmoid(value) + selection_bias[expert];
-    }
+fn key_of(value: f32) -> u32 {
     let bits = bitcast<u32>(value);
     return clamp(select(bits | 0x80000000u, 0u - bits, bits >= 0x80000000u), 1u, NOBODY - 1u);
 }
@@ -28,12 +36,15 @@ fn beats(one: Choice, other: Choice) -> bool {
     return (one.key > other.key) | ((one.key == other.key) & (one.expert < other.expert));
 }
 
-// The best expert that `last` beats.
-fn next_choice(member: u32, token: u32, last: Choice) -> Choice {
+// The best expert that `last` beats, in the groups that have a bit in `open`.
+fn next_choice(member: u32, token: u32, last: Choice, open: u32) -> Choice {
     var best = Choice(0u, NOBODY);
     for (var first = 0u; first < EXPERTS; first += TEAM) {
         let expert = min(first + member, EXPERTS - 1u);
-        let own = Choice(key_of(token, expert), expert);
+        if GROUPS > 1u && ((open >> (expert / GROUP_SIZE)) & 1u) == 0u {
+            continue;
+        }
+        let own = Choice(key_of(merit(token, expert)), expert);
         if beats(last, own) & (own.key > best.key) {
             best = own;
         }
@@ -47,13 +58,36 @@ fn next_choice(member: u32, token: u32, last: Choice) -> Choice {
     return best;
 }
 
+// A bit for each of the USED_GROUPS groups whose two best experts have the largest sum.
+fn open_groups(member: u32, token: u32) -> u32 {
+    if GROUPS == 1u {
+        return 1u;
+    }
+    var keys: array<u32, GROUPS>;
+    for (var group = 0u; group < GROUPS; group++) {
+        let best = next_choice(member, token, Choice(NOBODY, 0u), 1u << group);
+        let second = next_choice(member, token, best, 1u << group);
+        keys[group] = key_of(merit(token, best.expert) + merit(token, second.expert));
+    }
+    var open = 0u;
+    for (var group = 0u; group < GROUPS; group++) {
+        var ahead = 0u;
+        for (var other = 0u; other < GROUPS; other++) {
+            ahead += u32(beats(Choice(keys[other], other), Choice(keys[group], group)));
+        }
+        open |= u32(ahead < USED_GROUPS) << group;
+    }
+    return open;
+}
+
 fn expert_at(member: u32, token: u32, place: u32) -> u32 {
     if place >= TOP_K {
         return EXPERTS + place - TOP_K;
     }
+    let open = open_groups(member, token);
     var choice = Choice(NOBODY, 0u);
     for (var passed = 0u; passed <= place; passed++) {
-        choice = next_choice(member, token, choice);
+        choice = next_choice(member, token, choice, open);
     }
     return choice.expert;
 }
@@ -66,10 +100,11 @@ fn score(token: u32, expert: u32, best: u32) -> f32 {
 
 fn write_routes(member: u32, token: u32) {
     var chosen: array<u32, TOP_K>;
+    let open = open_groups(member, token);
     var choice = Choice(NOBODY, 0u);
     var divisor = 1e-20;
     for (var place = 0u; place < TOP_K; place++) {
-        choice = next_choice(member, token, choice);
+        choice = next_choice(member, token, choice, open);
         chosen[place] = choice.expert;
         divisor += score(token, choice.expert, chosen[0]);
     }
@@ -88,7 +123,10 @@ fn write_routes(member: u32, token: u32) {
         var route = Route(EXPERTS + place - TOP_K, 1.0);
         if place < TOP_K {
             let weight = score(token, chosen[place], chosen[0]) / divisor;
-            route = Route(chosen[place], weight * bitcast<f32>(SCALE_BITS));
+            let scale = bitcast<f32>(SCALE_BITS) * expert_terms[EXPERTS + chosen[place]];
+            route = Route(chosen[place], weight * scale);
+        } else if GATES_SHARED == 1u {
+            route.weight = sigmoid(logit(token, route.expert));
         }
         routes[token * ROUTES + place] = route;
     }

@@ -43,13 +43,16 @@ fn four_queries(at: u32) -> vec4f {
 
 fn score(key: u32) -> vec4f {
     var scores = vec4f();
-    for (var strip = 0u; strip < STRIPS; strip++) { // unrolled
-        for (var h = 0u; h < 2u; h++) { // unrolled
-            let eight = cache[key + strip * STRIP + h];
-            for (var q = 0u; q < QUERIES; q++) { // unrolled
-                const at = q * HEAD + strip * 16u + h * 8u;
-                scores[q] += dot(from_halves(eight.xy), four_queries(at))
-                    + dot(from_halves(eight.zw), four_queries(at + 4u));
+    for (var done = 0u; done < STRIPS; done += STRIP_RUN) {
+        for (var step = 0u; step < STRIP_RUN; step++) { // unrolled
+            let strip = done + step;
+            for (var h = 0u; h < 2u; h++) { // unrolled
+                let eight = cache[key + strip * STRIP + h];
+                for (var q = 0u; q < QUERIES; q++) { // unrolled
+                    let at = q * HEAD + strip * 16u + h * 8u;
+                    scores[q] += dot(from_halves(eight.xy), four_queries(at))
+                        + dot(from_halves(eight.zw), four_queries(at + 4u));
+                }
             }
         }
     }
@@ -110,19 +113,22 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         largest = raised;
         total = total * shrink + weight;
         weights[thread] = weight;
-        places[thread] = key + SLAB;
+        places[thread] = key + TO_VALUE;
         workgroupBarrier();
         for (var q = 0u; q < QUERIES; q++) { // unrolled
             sums[q][0] *= shrink[q];
             sums[q][1] *= shrink[q];
         }
-        for (var turn = 0u; turn < TURNS; turn++) { // unrolled
-            let index = min(lane + turn * KEY_LANES, THREADS - 1u);
-            let share = select(vec4f(), weights[index], lane + turn * KEY_LANES < THREADS);
-            let eight = cache[places[index] + eighth(thread % EIGHTHS)];
-            for (var q = 0u; q < QUERIES; q++) { // unrolled
-                sums[q][0] += share[q] * from_halves(eight.xy);
-                sums[q][1] += share[q] * from_halves(eight.zw);
+        for (var done = 0u; done < TURNS; done += TURN_RUN) {
+            for (var step = 0u; step < TURN_RUN; step++) { // unrolled
+                let turn = done + step;
+                let index = min(lane + turn * KEY_LANES, THREADS - 1u);
+                let share = select(vec4f(), weights[index], lane + turn * KEY_LANES < THREADS);
+                let eight = cache[places[index] + eighth(thread % EIGHTHS)];
+                for (var q = 0u; q < QUERIES; q++) { // unrolled
+                    sums[q][0] += share[q] * from_halves(eight.xy);
+                    sums[q][1] += share[q] * from_halves(eight.zw);
+                }
             }
         }
     }

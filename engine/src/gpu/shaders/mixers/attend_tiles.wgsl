@@ -72,7 +72,7 @@ fn load_queries(queries: ptr<function, Queries>, first: u32) {
 fn fetch_page(thread: u32, start: u32) -> Fetched {
     var fetched: Fetched;
     for (var strip = 0u; strip < STRIPS; strip++) { // unrolled
-        fetched[strip] = cache[start + thread / STRIP * SLAB + strip * STRIP + thread % STRIP];
+        fetched[strip] = cache[start + thread / STRIP * TO_VALUE + strip * STRIP + thread % STRIP];
     }
     return fetched;
 }

@@ -1,9 +1,11 @@
 // What the attention kernels share: the KV cache, and the norm and rope of a head.
 //
-// The norms take QUERY_RUN and KEY_RUN values together, or 0 if there are none.
+// The norms take QUERY_RUN and KEY_RUN values together, or 0 if there are none. Rope
+// rotates PAIRS pairs from value ROPE_START of a head on.
 //
 // A head of HEAD_SIZE is padded to HEAD values. A page holds, for each KV head, its keys and then
-// its values as f16, each in strips of 16 values for all of the page's tokens.
+// its values as f16, each in strips of 16 values for all of the page's tokens. With LATENT it
+// has only keys, which serve as values too.
 
 // The output of the query, key and value matrices, side by side.
 @group(0) @binding(0) var<storage, read> projected: array<f32>;
@@ -37,6 +39,7 @@ struct Attention {
     pages: u32,
     // Whether an earlier run, on another buffer of the cache, has left sums to go on from.
     resumes: u32,
+    value_epsilon: f32,
 }
 
 var<immediate> attention: Attention;
@@ -45,6 +48,9 @@ const PAGE = 32u;
 // In vectors: a strip, and one head's keys or values in a page.
 const STRIP = PAGE * 2u;
 const SLAB = HEAD / 16u * STRIP;
+const SLABS = 2u - LATENT;
+// From a key to its value.
+const TO_VALUE = (SLABS - 1u) * SLAB;
 const LARGEST_HALF = 65504.0;
 
 fn position_of(row: u32) -> u32 {
@@ -69,10 +75,10 @@ fn is_held(row: u32, position: u32) -> bool {
     return page_of(row, position) < attention.pages;
 }
 
-// Where a key starts in the cache. Its value is a SLAB further on.
+// Where a key starts in the cache.
 fn key_at(row: u32, kv_head: u32, position: u32) -> u32 {
     let page = page_of(row, position);
-    return (page * KV_HEADS + kv_head) * 2u * SLAB + position % PAGE * 2u;
+    return (page * KV_HEADS + kv_head) * SLABS * SLAB + position % PAGE * 2u;
 }
 
 // How far into a key or value its `index`th eight values lie.
@@ -99,15 +105,19 @@ fn rotation(position: u32, pair: u32) -> vec2f {
 
 // Value `index` of the head at `column`, with its norm's gain and rotated; 0 in the padding.
 fn rotated(start: u32, column: u32, run: u32, gain: u32, position: u32, index: u32) -> f32 {
-    let pairs = HEAD_SIZE / 2u;
-    let pair = min(index, HEAD_SIZE - 1u) % pairs;
-    var x = vec2f(projected[start + column + pair], projected[start + column + pair + pairs]);
+    let own = min(index, HEAD_SIZE - 1u);
+    // Before the rotated values this wraps, and is large.
+    let place = own - ROPE_START;
+    let turns = place < 2u * PAIRS;
+    let is_second = turns && place >= PAIRS;
+    let partner = select(own, select(own + PAIRS, own - PAIRS, is_second), turns);
+    var x = vec2f(projected[start + column + own], projected[start + column + partner]);
     if run != 0u {
-        let at = gain + column % run + pair;
-        x *= vec2f(constants[at], constants[at + pairs]);
+        let at = gain + column % run;
+        x *= vec2f(constants[at + own], constants[at + partner]);
     }
-    let turn = rotation(position, pair);
-    let value = select(x.x * turn.x - x.y * turn.y, x.y * turn.x + x.x * turn.y, index >= pairs);
+    let turn = rotation(position, select(0u, place % max(PAIRS, 1u), turns));
+    let value = select(x.x, x.x * turn.x + select(-x.y, x.y, is_second) * turn.y, turns);
     return select(0.0, value, index < HEAD_SIZE);
 }
 
@@ -118,7 +128,7 @@ fn query_value(row: u32, head: u32, index: u32) -> f32 {
 }
 
 // A key and then a value, on their way to the cache.
-var<workgroup> fresh: array<f32, 2u * HEAD>;
+var<workgroup> fresh: array<f32, SLABS * HEAD>;
 
 // Writes a row's key and value for one KV head. Takes the whole workgroup.
 fn store(thread: u32, row: u32, kv_head: u32) {
@@ -128,24 +138,32 @@ fn store(thread: u32, row: u32, kv_head: u32) {
     let column = kv_head * HEAD_SIZE;
     let run = KEY_RUN;
     let cached = key_at(row, kv_head, position);
+    var value_squares = 0.0;
     for (var i = thread; i < HEAD; i += THREADS) {
         fresh[i] = rotated(keys, column, run, attention.key_gain, position, i);
-        let value = projected[values + column + min(i, HEAD_SIZE - 1u)];
-        fresh[HEAD + i] = select(0.0, value, i < HEAD_SIZE);
+        if LATENT == 0u {
+            let value = select(0.0, projected[values + column + min(i, HEAD_SIZE - 1u)], i < HEAD_SIZE);
+            fresh[HEAD + i] = value;
+            value_squares += value * value;
+        }
     }
-    var factor = 1.0;
+    var factors = vec2f(1.0);
     if run != 0u {
         let squares = reduce(thread, vec4f(run_squares(keys, column, run, thread, THREADS)), false);
-        factor = norm_factor(squares.x, run, attention.key_epsilon);
+        factors.x = norm_factor(squares.x, run, attention.key_epsilon);
+    }
+    if VALUE_NORM == 1u {
+        let squares = reduce(thread, vec4f(value_squares), false);
+        factors.y = norm_factor(squares.x, HEAD_SIZE, attention.value_epsilon);
     }
     workgroupBarrier();
-    if thread < HEAD / 4u && is_held(row, position) {
+    if thread < SLABS * HEAD / 8u && is_held(row, position) {
         let is_value = thread / (HEAD / 8u);
         var eight: array<vec4f, 2>;
         for (var h = 0u; h < 2u; h++) { // unrolled
             let at = thread * 8u + h * 4u;
             let four = vec4f(fresh[at], fresh[at + 1u], fresh[at + 2u], fresh[at + 3u])
-                * select(factor, 1.0, is_value == 1u);
+                * select(factors.x, factors.y, is_value == 1u);
             // The cache stays finite, so that what is masked later counts for nothing.
             let is_number = (bitcast<vec4u>(four) & vec4u(0x7fffffffu)) <= vec4u(0x7f800000u);
             let clamped = clamp(four, vec4f(-LARGEST_HALF), vec4f(LARGEST_HALF));

@@ -27,6 +27,11 @@ struct Product {
     biased: u32,
     // If not 0, all experts are like the first, whose matrices are above, and this far apart.
     expert_stride: u32,
+    // In a dense product of several heads, each takes an input row of its own. Earlier banks have
+    // computed some of their rows.
+    heads: u32,
+    head_rows: u32,
+    earlier_rows: u32,
 }
 
 var<immediate> product: Product;
@@ -48,6 +53,14 @@ fn expert_matrix(expert: u32, which: u32) -> Matrix {
 
 fn dense_rows() -> u32 {
     return product.first.y + product.second.y + product.third.y;
+}
+
+// The row of the input that a token's output `row` is made from.
+fn dense_source(token: u32, row: u32) -> u32 {
+    if product.heads == 1u {
+        return token;
+    }
+    return token * product.heads + (product.earlier_rows + row) / product.head_rows;
 }
 
 fn dense_line(row: u32) -> Line {

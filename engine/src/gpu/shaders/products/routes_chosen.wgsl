@@ -3,7 +3,7 @@
 
 @group(0) @binding(5) var<storage, read_write> routes: array<Route>;
 @group(0) @binding(6) var<storage, read> logits: array<f32>;
-@group(0) @binding(7) var<storage, read> selection_bias: array<f32>;
+@group(0) @binding(7) var<storage, read> expert_terms: array<f32>;
 
 var<workgroup> own_expert: u32;
 

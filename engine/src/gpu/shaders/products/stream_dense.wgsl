@@ -8,7 +8,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     for (var i = 0u; i < LINES; i++) { // unrolled
         lines[i] = Line(first.matrix, first.row + i * BAND);
     }
-    let values = finish(thread, lines, multiply(thread, lines, group.x, thread / BAND, LANES));
+    let source = dense_source(group.x, row);
+    let values = finish(thread, lines, multiply(thread, lines, source, thread / BAND, LANES));
     if thread < BAND {
         for (var i = 0u; i < LINES; i++) { // unrolled
             emit(group.x, row + i * BAND, values[i]);
