@@ -162,7 +162,12 @@ fn some_logits(model: &Standalone, ids: &[u32]) -> Vec<f32> {
 
 /// Fails unless each way of cutting `model`, into stages of so many layers whose heads are divided
 /// by such shares, gives the logits of the whole within `tolerance` of their spread.
-fn check_cuts(device: &Device, model: &Arc<Model>, cuts: &[(usize, &[f64])], tolerance: f32) {
+pub(super) fn check_cuts(
+    device: &Device,
+    model: &Arc<Model>,
+    cuts: &[(usize, &[f64])],
+    tolerance: f32,
+) {
     let ids: Vec<u32> = (0..37).map(|at| (at * at + 3) % 61).collect();
     let whole = some_logits(&Standalone::load(device, model).unwrap(), &ids);
     let size = |values: &mut dyn Iterator<Item = f32>| values.map(|it| it * it).sum::<f32>().sqrt();

@@ -210,6 +210,34 @@ fn attention_equals_the_naive_block() {
     }
 }
 
+fn silu(x: f64) -> f64 {
+    x / (1.0 + (-x).exp())
+}
+
+/// For the last of `rows`, whose channels start at the column `first`.
+fn naive_convolution(convolution: &Linear, rows: &[Vec<f64>], first: usize) -> Vec<f64> {
+    let taps = convolution.weight.to_values().unwrap();
+    let convolve = |(channel, taps): (usize, &[f32])| {
+        let inputs = rows.iter().rev().map(|row| row[first + channel]);
+        let sum: f64 = taps
+            .iter()
+            .rev()
+            .zip(inputs)
+            .map(|(&tap, x)| f64::from(tap) * x)
+            .sum();
+        silu(
+            sum + convolution
+                .bias
+                .as_ref()
+                .map_or(0.0, |bias| bias[channel].into()),
+        )
+    };
+    taps.chunks(convolution.weight.columns())
+        .enumerate()
+        .map(convolve)
+        .collect()
+}
+
 fn naive_mamba(block: &Mamba, x: &[Vec<f64>]) -> Vec<Vec<f64>> {
     let Mamba {
         heads,
@@ -218,28 +246,12 @@ fn naive_mamba(block: &Mamba, x: &[Vec<f64>]) -> Vec<Vec<f64>> {
         state_size,
         ..
     } = *block;
-    let silu = |x: f64| x / (1.0 + (-x).exp());
-    let (inner, weight) = (heads * head_size, &block.convolution.weight);
-    let (taps, bias) = (
-        weight.to_values().unwrap(),
-        block.convolution.bias.as_ref().unwrap(),
-    );
+    let inner = heads * head_size;
     let project = |x: &Vec<f64>| naive::linear(&block.input, &normalized(&block.norm, x, HIDDEN));
     let projected: Vec<_> = x.iter().map(project).collect();
     let mut state = vec![0.0; inner * state_size];
     let token = |time: usize| {
-        let convolve = |channel: usize| {
-            let taps = taps[channel * weight.columns()..][..weight.columns()]
-                .iter()
-                .rev();
-            let inputs = projected[..=time]
-                .iter()
-                .rev()
-                .map(|row| row[inner + channel]);
-            let sum: f64 = taps.zip(inputs).map(|(&tap, x)| f64::from(tap) * x).sum();
-            silu(sum + f64::from(bias[channel]))
-        };
-        let xbc: Vec<_> = (0..weight.rows()).map(convolve).collect();
+        let xbc = naive_convolution(&block.convolution, &projected[..=time], inner);
         let scan = |(i, state): (usize, &mut [f64])| {
             let head = i / head_size;
             let step = projected[time][inner + xbc.len() + head] + f64::from(block.step_bias[head]);
@@ -288,6 +300,72 @@ fn mamba_equals_the_naive_block() {
         };
         check(Mixer::Mamba(block.clone()), 1e-4, |x| {
             naive_mamba(&block, x)
+        });
+    }
+}
+
+fn naive_delta_rule(block: &DeltaRule, x: &[Vec<f64>]) -> Vec<Vec<f64>> {
+    let DeltaRule {
+        heads,
+        head_size,
+        key_size,
+        ..
+    } = *block;
+    let x: Vec<_> = x
+        .iter()
+        .map(|x| normalized(&block.norm, x, HIDDEN))
+        .collect();
+    let projected: Vec<_> = x.iter().map(|x| naive::linear(&block.input, x)).collect();
+    let unit = |x: &[f64]| -> Vec<f64> {
+        let length = (x.iter().map(|x| x * x).sum::<f64>() + 1e-6).sqrt();
+        x[..key_size].iter().map(|x| x / length).collect()
+    };
+    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+    let (mut state, decays) = (
+        vec![0.0; block.inner() * key_size],
+        block.decay.len() / heads,
+    );
+    let token = |time: usize| {
+        let qkv = naive_convolution(&block.convolution, &projected[..=time], 0);
+        let rates = naive::linear(&block.rates, &x[time]);
+        let scan = |(i, column): (usize, &mut [f64])| {
+            let head = i / head_size;
+            let keys = &qkv[head / block.run % block.key_heads * key_size..];
+            let (q, k) = (
+                unit(&keys[..key_size]),
+                unit(&keys[block.key_width()..][..key_size]),
+            );
+            for (n, value) in column.iter_mut().enumerate() {
+                let at = head * decays + n % decays;
+                let step = (rates[heads + at] + f64::from(block.step_bias[at]))
+                    .exp()
+                    .ln_1p();
+                *value *= (step * f64::from(block.decay[at])).exp();
+            }
+            let error = qkv[2 * block.key_width() + i] - dot(&k, column);
+            for (value, k) in column.iter_mut().zip(k) {
+                *value += k * error / (1.0 + (-rates[head]).exp());
+            }
+            dot(&q, column) / (key_size as f64).sqrt()
+        };
+        let y: Vec<_> = state.chunks_mut(key_size).enumerate().map(scan).collect();
+        let gates = naive::linear(&block.gate, &x[time]).into_iter().map(silu);
+        let y = normalized(&block.gated_norm, &y, head_size)
+            .into_iter()
+            .zip(gates);
+        naive::linear(
+            &block.output,
+            &y.map(|(y, gate)| y * gate).collect::<Vec<_>>(),
+        )
+    };
+    (0..x.len()).map(token).collect()
+}
+
+#[test]
+fn the_delta_rule_equals_the_naive_block() {
+    for block in crate::conformance::mixers::delta_rules(HIDDEN) {
+        check(Mixer::DeltaRule(block.clone()), 1e-4, |x| {
+            naive_delta_rule(&block, x)
         });
     }
 }

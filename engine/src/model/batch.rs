@@ -1,6 +1,6 @@
 //! The rows of one step: a ragged batch of runs of tokens.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, ops::Range};
 
 use serde::{Deserialize, Serialize};
 
@@ -63,14 +63,22 @@ impl Batch {
         })
     }
 
+    /// Each span's rows.
+    pub(crate) fn span_rows(&self) -> Vec<Range<usize>> {
+        let mut end = 0;
+        let rows = |span: &Span| {
+            end += span.tokens.len();
+            end - span.tokens.len()..end
+        };
+        self.spans.iter().map(rows).collect()
+    }
+
     /// The rows that need logits.
     pub(crate) fn output_rows(&self) -> Vec<usize> {
-        let mut end = 0;
-        let outputs = |span: &Span| {
-            end += span.tokens.len();
-            end - span.outputs..end
-        };
-        self.spans.iter().flat_map(outputs).collect()
+        let spans = self.spans.iter().zip(self.span_rows());
+        spans
+            .flat_map(|(span, rows)| rows.end - span.outputs..rows.end)
+            .collect()
     }
 
     /// Fails unless devices can run it. It may have come from a peer.

@@ -23,7 +23,8 @@ pub use batch::{Batch, Span};
 pub(crate) use feed_forward::{ExpertGroups, FeedForward, Router, Routing, Scoring};
 use heads::HeadShare;
 pub(crate) use mixers::{
-    Attention, AttentionShape, LatentAttention, Mamba, Mixer, MixerKind, QueryUp, Rope,
+    Attention, AttentionShape, DeltaRule, LatentAttention, MAX_KEY_SIZE, Mamba, Mixer, MixerKind,
+    QueryUp, Rope,
 };
 pub(crate) use norm::Norm;
 pub(crate) use output_norm::{Branch, OutputNorm};

@@ -1,4 +1,4 @@
-//! Views of several distant runs of a matrix's rows.
+//! Views of several distant runs of a matrix's rows or columns.
 
 use std::ops::Range;
 
@@ -33,6 +33,33 @@ impl Matrix {
             Ok(bytes.into())
         };
         Self::from_source(format, count, width, read)
+    }
+
+    /// A view of the columns in `runs`, side by side. Runs that do not touch must end between blocks.
+    pub(crate) fn gather_columns(&self, runs: &[Range<usize>]) -> Self {
+        let joined = runs.chunk_by(|run, next| run.end == next.start);
+        let parts: Vec<_> = joined
+            .map(|runs| self.slice_columns(runs[0].start..runs[runs.len() - 1].end))
+            .collect();
+        let (format, width) = (self.format(), parts.iter().map(Self::columns).sum());
+        let read = move |rows: Range<usize>, columns: Range<usize>| {
+            let length = format.bytes(columns.len());
+            let (mut bytes, mut first, mut at) = (vec![0; rows.len() * length], 0, 0);
+            for part in &parts {
+                let within = |column: usize| column.saturating_sub(first).min(part.columns());
+                let wanted = within(columns.start)..within(columns.end);
+                let size = format.bytes(wanted.len());
+                if size > 0 {
+                    let read = part.slice_rows(rows.clone()).slice_columns(wanted).read()?;
+                    for (to, from) in bytes.chunks_mut(length).zip(read.chunks(size)) {
+                        to[at..at + size].copy_from_slice(from);
+                    }
+                }
+                (first, at) = (first + part.columns(), at + size);
+            }
+            Ok(bytes.into())
+        };
+        Self::from_source(format, self.rows(), width, read)
     }
 }
 

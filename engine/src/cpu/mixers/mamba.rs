@@ -1,32 +1,24 @@
 //! The Mamba-2 mixer, between its projections. [`Mamba`] has the equations.
 
-use std::collections::HashMap;
-
-use super::pass::{CpuMixer, MixerPass};
+use super::{
+    pass::{CpuMixer, MixerPass},
+    recurrent::{Columns, Convolution, States, silu, softplus},
+};
 use crate::{
     cpu::{
         norm::normalize,
-        simd::{Isa, LINE, Line, MAX_VECTORS, Simd, sigmoid, vectorized},
+        simd::{LINE, Line, MAX_VECTORS, Simd, vectorized},
         tasks::{Team, reuse},
     },
     error::Result,
     model::{Mamba, MixerKind},
 };
 
-/// One block's convolution, and what each sequence carries from token to token.
 pub(super) struct CpuMamba {
     block: Mamba,
-    /// One row of channels for each tap.
-    taps: Vec<f32>,
-    states: HashMap<u32, State>,
-}
-
-#[derive(Default)]
-struct State {
-    /// The convolution's past inputs, the oldest first.
-    past: Vec<f32>,
+    convolution: Convolution,
     /// For every 32 values of a head, one line for each value of `B`.
-    lines: Vec<Line>,
+    states: States<Line>,
 }
 
 #[derive(Default)]
@@ -41,17 +33,21 @@ struct Buffers {
 
 impl CpuMamba {
     pub(super) fn load(block: &Mamba) -> Result<Self> {
-        let weight = &block.convolution.weight;
-        let (values, length) = (weight.to_values()?, weight.columns());
-        let taps = (0..length).flat_map(|tap| values[tap..].iter().step_by(length).copied());
+        let convolution = Convolution::load(&block.convolution)?;
+        let states = States::new(strips(block) * block.state_size);
         let mut block = block.clone();
         block.forget_weights();
         Ok(Self {
             block,
-            taps: taps.collect(),
-            states: HashMap::new(),
+            convolution,
+            states,
         })
     }
+}
+
+/// The lines in one row of `y`.
+fn strips(block: &Mamba) -> usize {
+    block.heads * block.head_size.div_ceil(LINE)
 }
 
 impl CpuMixer for CpuMamba {
@@ -64,36 +60,35 @@ impl CpuMixer for CpuMamba {
         } = step;
         let (block, buffers) = (&self.block, step.device_scratch.get::<Buffers>());
         let (inner, channels, width) = (block.inner(), block.channels(), block.input.weight.rows());
-        let lines = block.heads * block.head_size.div_ceil(LINE);
-        let mut first = 0;
-        for span in &batch.spans {
-            let state = self.states.entry(span.state).or_default();
-            if span.start == 0 {
-                state.past.clear();
-                state.lines.clear();
-            }
-            state.past.resize(self.taps.len() - channels, 0.0);
-            state.lines.resize(lines * block.state_size, Line::ZERO);
+        let projected = reuse(&mut buffers.projected, batch.rows() * width);
+        team.for_each_row(projected, width, |row, to, _| product.copy_row(0, row, to));
+        let convolved = reuse(&mut buffers.convolved, batch.rows() * channels);
+        let input = Columns {
+            rows: projected,
+            stride: width,
+            first: inner,
+        };
+        self.convolution.apply(team, batch, input, convolved);
 
-            let rows = span.tokens.len();
-            let projected = reuse(&mut buffers.projected, rows * width);
-            team.for_each_row(projected, width, |row, to, _| {
-                product.copy_row(0, first + row, to)
-            });
-            let pass = Pass {
-                block,
-                projected,
-                inner,
-                channels,
-                width,
-            };
-            let convolved = reuse(&mut buffers.convolved, rows * channels);
-            pass.convolve(team, &self.taps, &mut state.past, convolved);
-            let scanned = reuse(&mut buffers.scanned, rows * lines);
-            pass.scan(team, convolved, &mut state.lines, scanned);
-            pass.gate(team, scanned, &mut out[first * inner..][..rows * inner]);
-            first += rows;
-        }
+        self.states.update(batch, |states| {
+            for (state, rows) in states.iter_mut().zip(batch.span_rows()) {
+                let projected = &projected[rows.start * width..rows.end * width];
+                let pass = Pass {
+                    block,
+                    projected,
+                    inner,
+                    channels,
+                    width,
+                };
+                let scanned = reuse(&mut buffers.scanned, rows.len() * strips(block));
+                pass.scan(team, &convolved[rows.start * channels..], state, scanned);
+                pass.gate(
+                    team,
+                    scanned,
+                    &mut out[rows.start * inner..rows.end * inner],
+                );
+            }
+        });
     }
 }
 
@@ -109,35 +104,6 @@ struct Pass<'a> {
 impl Pass<'_> {
     fn rows(&self) -> usize {
         self.projected.len() / self.width
-    }
-
-    fn convolve(&self, team: &mut Team, taps: &[f32], past: &mut [f32], out: &mut [f32]) {
-        let (channels, earlier) = (self.channels, past.len() / self.channels);
-        let input = |row: usize| &self.projected[row * self.width + self.inner..][..channels];
-        team.for_each_row(out, channels, |row, out, worker| {
-            match &self.block.convolution.bias {
-                Some(bias) => out.copy_from_slice(bias),
-                None => out.fill(0.0),
-            }
-            for (time, taps) in (row..).zip(taps.chunks(channels)) {
-                let x = if time < earlier {
-                    &past[time * channels..]
-                } else {
-                    input(time - earlier)
-                };
-                out.iter_mut()
-                    .zip(taps)
-                    .zip(x)
-                    .for_each(|((out, tap), x)| *out += tap * x);
-            }
-            silu(worker.core.isa, out);
-        });
-        for (place, time) in (self.rows()..self.rows() + earlier).enumerate() {
-            match time.checked_sub(earlier) {
-                Some(row) => past[place * channels..][..channels].copy_from_slice(input(row)),
-                None => past.copy_within(time * channels..(time + 1) * channels, place * channels),
-            }
-        }
     }
 
     fn scan(&self, team: &mut Team, convolved: &[f32], state: &mut [Line], out: &mut [Line]) {
@@ -223,25 +189,4 @@ fn advance<S: Simd>(
         y.set(simd, v, sums[v]);
     }
     y
-}
-
-fn softplus(x: f32) -> f32 {
-    x.max(0.0) + (-x.abs()).exp().ln_1p()
-}
-
-fn silu(isa: Isa, values: &mut [f32]) {
-    #[inline(always)]
-    fn of_line<S: Simd>(simd: S, mut line: Line) -> Line {
-        for v in 0..S::VECTORS {
-            line.set(
-                simd,
-                v,
-                simd.mul(line.get(simd, v), sigmoid(simd, line.get(simd, v))),
-            );
-        }
-        line
-    }
-    vectorized!(isa, |simd| for run in values.chunks_mut(LINE) {
-        of_line(simd, Line::padded(run)).copy_to(run);
-    });
 }

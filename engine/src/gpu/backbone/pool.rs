@@ -23,6 +23,7 @@ pub(super) struct Segment {
     pub buffer: Buffer,
     /// The slots that it holds.
     pub slots: Range<usize>,
+    pub slot_bytes: usize,
 }
 
 /// How many slots a pool must have, and how many it takes if it has to grow.
@@ -70,7 +71,11 @@ impl Pool {
             let buffer = work
                 .gpu
                 .allocate(slots.len() * self.slot_bytes, self.purpose)?;
-            Ok(Segment { buffer, slots })
+            Ok(Segment {
+                buffer,
+                slots,
+                slot_bytes: self.slot_bytes,
+            })
         };
         let firsts = (full * per_buffer..wanted).step_by(per_buffer);
         let added = firsts.map(allocate).collect::<Result<Vec<_>>>()?;

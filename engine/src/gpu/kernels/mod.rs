@@ -44,9 +44,11 @@ pub(super) enum Kernel {
     CopyHeads,
     Latent,
     OutputNorm,
-    MambaConvolve,
+    Convolve,
     MambaScan,
     MambaNorm,
+    DeltaScan,
+    DeltaNorm,
 }
 
 impl Kernel {
@@ -98,9 +100,11 @@ impl Kernel {
             Self::Latent => shaders!("mixers/latent"),
             Self::OutputNorm => shaders!("products/output_norm"),
             Self::Merge => shaders!("mixers/merge"),
-            Self::MambaConvolve => shaders!("mixers/mamba", "mixers/mamba_convolve"),
-            Self::MambaScan => shaders!("mixers/mamba", "mixers/mamba_scan"),
-            Self::MambaNorm => shaders!("mixers/mamba", "mixers/mamba_norm"),
+            Self::Convolve => shaders!("mixers/recurrent", "mixers/convolve"),
+            Self::MambaScan => shaders!("mixers/recurrent", "mixers/mamba", "mixers/mamba_scan"),
+            Self::MambaNorm => shaders!("mixers/recurrent", "mixers/mamba", "mixers/mamba_norm"),
+            Self::DeltaScan => shaders!("mixers/recurrent", "mixers/delta", "mixers/delta_scan"),
+            Self::DeltaNorm => shaders!("mixers/recurrent", "mixers/delta", "mixers/delta_norm"),
         }
     }
 

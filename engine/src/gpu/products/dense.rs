@@ -16,7 +16,7 @@ use crate::{
     },
     grouped::Rows,
     limits::MAX_STEP_ROWS,
-    weights::Linear,
+    weights::{Format, Linear},
 };
 
 /// The matrices that one dispatch can name.
@@ -44,9 +44,14 @@ impl Dense {
             for part in slabs(linear.weight.rows(), most_rows).map(|rows| linear.slice_rows(rows)) {
                 let bytes = banked_bytes(part.weight.shape());
                 let rows = |stack: &[Linear]| stack.iter().map(|l| l.weight.rows()).sum::<usize>();
+                // F32 takes the slower, exact kernel, and must not drag other formats along.
+                let is_exact = |linear: &Linear| linear.weight.format() == Format::F32;
                 match stacks.last_mut() {
                     Some(stack)
-                        if stack.len() < STACK && bytes <= room && rows(stack) < MAX_ROWS =>
+                        if stack.len() < STACK
+                            && bytes <= room
+                            && rows(stack) < MAX_ROWS
+                            && is_exact(&stack[0]) == is_exact(&part) =>
                     {
                         stack.push(part);
                     }
@@ -121,7 +126,7 @@ impl Dense {
         let exact = self
             .banks
             .iter()
-            .any(|(_, formats)| formats.need_full_precision());
+            .all(|(_, formats)| formats.need_full_precision());
         let halves = match dense_dataflow(tokens, self.width) {
             DataflowPolicy::WeightStationary if tiles_fit && !exact => {
                 Some(input.to_halves(work, [Scratch::Halves, Scratch::HalfScales], None)?)
@@ -139,7 +144,8 @@ impl Dense {
             product.matrices =
                 std::array::from_fn(|i| bank.table.get(i).copied().unwrap_or([0; 4]));
             product.biased = bank.biased.into();
-            let (variant, grid, operands) = if let Some(halves) = &halves {
+            let halves = halves.as_ref().filter(|_| !formats.need_full_precision());
+            let (variant, grid, operands) = if let Some(halves) = halves {
                 let tile = Tile::new(abilities, tokens, 1, bank.rows);
                 let grid = [
                     tokens.div_ceil(tile.tokens),

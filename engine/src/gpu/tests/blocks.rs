@@ -169,6 +169,28 @@ fn long_attention_agrees_with_the_cpu() {
 }
 
 #[test]
+fn the_delta_rule_agrees_with_the_cpu() {
+    let steps = [
+        vec![span(0, 0..37)],
+        vec![span(1, 0..5), span(0, 37..38)],
+        vec![span(0, 38..39), span(1, 5..6)],
+        vec![span(1, 0..18)],
+    ];
+    for (block, device) in crate::conformance::mixers::delta_rules(HIDDEN)
+        .into_iter()
+        .zip(test_devices())
+    {
+        let model = model(Block::Mixer(Mixer::DeltaRule(block)));
+        let [found, expected] = [device, cpu()].map(|it| Standalone::load(&it, &model).unwrap());
+        for (step, spans) in steps.iter().cloned().enumerate() {
+            let batch = Batch { spans };
+            let logits = [&found, &expected].map(|it| it.logits(&batch).unwrap());
+            assert_close(&logits[0], &logits[1], &format!("step {step}"));
+        }
+    }
+}
+
+#[test]
 fn open_steps_share_a_sequence_while_its_cache_grows() {
     let model = model_of(attention(2, 1, 16));
     let run = |device: &Device| {

@@ -4,10 +4,13 @@ use std::ops::Range;
 
 use crate::{
     cost::{BatchShape, Demand},
-    error::Result,
+    error::{Result, ensure},
     model::norm::Norm,
     weights::Linear,
 };
+
+/// Of a recurrent mixer's convolution, whose window a GPU's thread keeps in its registers.
+pub(crate) const MAX_TAPS: usize = 64;
 
 /// Every mixer computes `output(mix(projections(norm(x))))`. Devices share the norm and the
 /// products among all kinds; only `mix` is a kind's own.
@@ -82,6 +85,16 @@ pub(super) trait Divisible {
     /// The mixer of only some of those runs. The outputs of all such cuts add up to the whole
     /// mixer's, but for the output bias, which no cut has.
     fn cut(&self, units: Range<usize>) -> Self;
+}
+
+/// Fails unless each of a `mixer`'s named sizes is from 1 to its limit.
+pub(super) fn check_sizes(mixer: &str, sizes: &[(&str, usize, usize)]) -> Result<()> {
+    sizes.iter().try_for_each(|&(name, size, most)| {
+        ensure(
+            (1..=most).contains(&size),
+            format_args!("{mixer} has 1 to {most} {name}, not {size}"),
+        )
+    })
 }
 
 /// The fewest runs of `width` columns that make whole blocks of `output`, whose rows can only be

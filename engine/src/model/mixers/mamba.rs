@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::kind::{Divisible, MixerKind, runs_per_block, scaled, shifted};
+use super::kind::{Divisible, MAX_TAPS, MixerKind, check_sizes, runs_per_block, scaled, shifted};
 use crate::{
     cost::{BatchShape, Demand},
     error::{Result, ensure, expect_size},
@@ -14,9 +14,8 @@ use crate::{
     weights::{Linear, shape_only},
 };
 
-/// A GPU's thread keeps a row of the state, and the convolution's window, in its registers.
+/// A GPU's thread keeps a row of the state in its registers.
 pub(crate) const MAX_STATE_SIZE: usize = 1024;
-pub(crate) const MAX_TAPS: usize = 64;
 
 /// With `inner = heads * head_size` and `shared = groups * state_size`:
 ///
@@ -70,7 +69,7 @@ impl Mamba {
     }
 
     fn check_sizes(&self) -> Result<()> {
-        for (name, size, most) in [
+        let sizes = [
             ("heads", self.heads, MAX_HEADS),
             ("values in a head", self.head_size, 1 << 20),
             (
@@ -79,12 +78,8 @@ impl Mamba {
                 MAX_STATE_SIZE,
             ),
             ("taps", self.taps(), MAX_TAPS),
-        ] {
-            ensure(
-                (1..=most).contains(&size),
-                format_args!("a Mamba mixer has 1 to {most} {name}, not {size}"),
-            )?;
-        }
+        ];
+        check_sizes("a Mamba mixer", &sizes)?;
         ensure(
             self.heads.is_multiple_of(self.groups),
             "a Mamba mixer's groups must divide its heads",

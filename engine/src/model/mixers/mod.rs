@@ -4,6 +4,7 @@
 //! to add the next.
 
 mod attention;
+mod delta;
 mod kind;
 mod latent;
 mod mamba;
@@ -11,10 +12,11 @@ mod mamba;
 use std::ops::{Deref, DerefMut, Range};
 
 pub(crate) use attention::{Attention, AttentionShape, MAX_HEAD_SIZE, Rope};
+pub(crate) use delta::{DeltaRule, MAX_KEY_SIZE};
 use kind::Divisible;
-pub(crate) use kind::MixerKind;
+pub(crate) use kind::{MAX_TAPS, MixerKind};
 pub(crate) use latent::{LatentAttention, QueryUp};
-pub(crate) use mamba::{MAX_STATE_SIZE, MAX_TAPS, Mamba};
+pub(crate) use mamba::{MAX_STATE_SIZE, Mamba};
 use serde::{Deserialize, Serialize};
 
 /// A mixer of any kind. It dereferences to what all kinds have in common.
@@ -23,6 +25,7 @@ pub(crate) enum Mixer {
     Attention(Attention),
     Mamba(Mamba),
     Latent(LatentAttention),
+    DeltaRule(DeltaRule),
 }
 
 /// Evaluates `$body` with `$kind` bound to the description inside `$mixer`.
@@ -32,6 +35,7 @@ macro_rules! with_kind {
             Mixer::Attention($kind) => $body,
             Mixer::Mamba($kind) => $body,
             Mixer::Latent($kind) => $body,
+            Mixer::DeltaRule($kind) => $body,
         }
     };
 }
@@ -52,7 +56,7 @@ impl DerefMut for Mixer {
 
 impl Mixer {
     /// The names of all kinds.
-    pub(crate) const KINDS: &[&str] = &[Attention::NAME, Mamba::NAME];
+    pub(crate) const KINDS: &[&str] = &[Attention::NAME, Mamba::NAME, DeltaRule::NAME];
 
     /// See [`Divisible::units`].
     pub(super) fn units(&self) -> usize {

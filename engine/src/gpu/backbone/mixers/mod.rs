@@ -1,9 +1,11 @@
 //! The kinds of mixer that the GPU has kernels for, and the norm and products around each.
 
 mod attention;
+mod delta;
 mod latent;
 mod mamba;
 mod pass;
+mod recurrent;
 
 use pass::{GpuMixer, MixerPass};
 
@@ -15,16 +17,22 @@ use crate::{
         products::{Dense, Gain, Output},
         work::{Scratch, View, Work, padded},
     },
-    model::{Attention, LatentAttention, Mamba, Mixer},
+    model::{Attention, DeltaRule, LatentAttention, Mamba, Mixer},
 };
 
-pub(in crate::gpu) const KINDS: &[&str] = &[Attention::NAME, LatentAttention::NAME, Mamba::NAME];
+pub(in crate::gpu) const KINDS: &[&str] = &[
+    Attention::NAME,
+    LatentAttention::NAME,
+    Mamba::NAME,
+    DeltaRule::NAME,
+];
 
 fn load_core(gpu: &Gpu, mixer: &Mixer) -> Result<Box<dyn GpuMixer>> {
     Ok(match mixer {
         Mixer::Attention(block) => Box::new(attention::GpuAttention::load(gpu, block)?),
         Mixer::Latent(block) => Box::new(latent::GpuLatentAttention::load(gpu, block)?),
         Mixer::Mamba(block) => Box::new(mamba::GpuMamba::load(gpu, block)?),
+        Mixer::DeltaRule(block) => Box::new(delta::GpuDeltaRule::load(gpu, block)?),
     })
 }
 

@@ -2,14 +2,14 @@
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let run = inner() / mamba.groups;
-    let start = group.y * mamba.output_stride + group.x * run;
+    let run = inner() / settings.groups;
+    let start = group.y * settings.base.output_stride + group.x * run;
     var squares = 0.0;
     for (var i = thread; i < run; i += THREADS) {
         squares += output[start + i] * output[start + i];
     }
-    let factor = norm_factor(reduce(thread, vec4f(squares), false).x, run, mamba.epsilon);
+    let factor = norm_factor(reduce(thread, vec4f(squares), false).x, run, settings.epsilon);
     for (var i = thread; i < run; i += THREADS) {
-        output[start + i] *= factor * constants[mamba.gain + group.x * run + i];
+        output[start + i] *= factor * constants[settings.gain + group.x * run + i];
     }
 }

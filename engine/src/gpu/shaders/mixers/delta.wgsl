@@ -1,0 +1,20 @@
+// What the delta rule's kernels share. `DeltaRule` in model/mixers/delta.rs gives the arithmetic.
+//
+// A row of `projected` has q, k and v, then the gate, then b and a. A state is [key_size, inner].
+
+struct Settings {
+    base: Recurrent,
+    heads: u32,
+    head_size: u32,
+    key_heads: u32,
+    run: u32,
+    // Places in a row of `projected`.
+    gates: u32,
+    rates: u32,
+    length_epsilon: f32,
+    epsilon: f32,
+    // Places in `constants`.
+    step_biases: u32,
+    decays: u32,
+    gain: u32,
+}
