@@ -9,6 +9,7 @@
 // From the bottom up: each group of modules uses only itself and the groups before it.
 mod error;
 mod limits;
+mod sync;
 
 mod weights;
 

@@ -7,7 +7,6 @@ use super::{
     matmul::{Input, Packed, Product, pack},
     mixers::{self, CpuMixer, MixerPass, Scratch},
     norm::normalize,
-    pool::lock,
     router,
     simd::add_lines,
     tasks::{Team, reuse},
@@ -17,6 +16,7 @@ use crate::{
     error::Result,
     grouped::{Route, Routes, Rows},
     model::{Backbone, Batch, Branch, Norm, OutputNorm, Routing},
+    sync::lock,
 };
 
 pub(super) struct CpuBackbone {

@@ -30,6 +30,7 @@ use crate::{
     device::{Backend, Device, ResidentBackbone, ResidentHead, ResidentShard},
     error::{Error, Result},
     grouped::LayerShard,
+    sync::lock,
     weights::Matrix,
 };
 
@@ -141,7 +142,7 @@ impl Cpu {
 
     /// Waits for this caller's turn to compute.
     fn workspace(&self) -> MutexGuard<'_, Workspace> {
-        pool::lock(&self.workspace)
+        lock(&self.workspace)
     }
 }
 

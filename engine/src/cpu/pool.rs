@@ -10,12 +10,14 @@ use std::{
     io,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::{
-        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        Arc, Condvar, Mutex,
         atomic::{AtomicPtr, AtomicU64, Ordering::*},
     },
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
+
+use crate::sync::lock;
 
 /// Longer than the gaps within a decode step, and far shorter than a person's pauses.
 const SPIN: Duration = Duration::from_micros(400);
@@ -48,11 +50,6 @@ struct Shared {
     spin: bool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
     all_left: Condvar,
-}
-
-/// Locks state that a panic elsewhere cannot have left unsafe to use.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<L: Send + 'static> Pool<L> {

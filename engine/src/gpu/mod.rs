@@ -1,39 +1,23 @@
 //! Any vendor's GPU, through wgpu. `docs/gpu.md` explains the design.
+//!
+//! From the bottom up: `driver` finds and opens a card, `kernels` compiles the shaders, `runtime`
+//! has memory and commands, `products` multiplies by weights, and `backbone` runs a decoder's layers.
 
-mod adapter;
 mod backbone;
-mod connection;
-mod context;
-mod exit;
+mod driver;
 mod kernels;
-mod memory;
 mod products;
-mod profile;
-mod submit;
+mod runtime;
 #[cfg(test)]
 mod tests;
-mod transfer;
-mod visibility;
-#[cfg_attr(
-    not(any(
-        windows,
-        target_os = "linux",
-        target_os = "android",
-        target_os = "freebsd"
-    )),
-    path = "without_vulkan.rs"
-)]
-mod vulkan;
-mod work;
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-pub use adapter::{Adapter, GpuOptions, adapters, default_adapter};
-use connection::Connection;
-use context::Gpu;
+use driver::Connection;
+pub use driver::{Adapter, GpuOptions, adapters, default_adapter};
+use runtime::{Gpu, View, Work};
 #[cfg(test)]
 pub(crate) use tests::test_devices;
-use work::{View, Work};
 
 use crate::{
     device::{

@@ -16,11 +16,11 @@ use super::{
 };
 use crate::{
     cpu::{
-        pool::lock,
         simd::{CACHE_LINE, LINE, Line},
         tasks::{even_parts, take},
     },
     error::{Error, Result},
+    sync::lock,
     weights::{Linear, Matrix},
 };
 

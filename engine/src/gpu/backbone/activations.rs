@@ -14,13 +14,12 @@ use crate::{
     },
     error::Result,
     gpu::{
-        context::lock,
-        memory::Buffer,
         products::{Dense, Experts, Input, Output, own},
-        work::{Scratch, View, Work, padded, slabs},
+        runtime::{Buffer, Scratch, View, Work, padded, slabs},
     },
     grouped::{Route, Routes, Rows},
     model::{Backbone, Batch},
+    sync::lock,
 };
 
 impl ResidentBackbone for GpuBackbone {

@@ -11,7 +11,10 @@ use super::{
 };
 use crate::{
     error::Result,
-    gpu::{context::Gpu, memory::Buffer, products::Gain, work::Work},
+    gpu::{
+        products::Gain,
+        runtime::{Buffer, Gpu, Work},
+    },
     model::Backbone,
 };
 

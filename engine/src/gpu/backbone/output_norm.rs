@@ -3,10 +3,8 @@
 use crate::{
     error::Result,
     gpu::{
-        context::Gpu,
         kernels::{Kernel, THREADS, Variant},
-        memory::Buffer,
-        work::{View, Work, padded},
+        runtime::{Buffer, Gpu, View, Work, padded},
     },
     model::{Branch, OutputNorm},
 };

@@ -4,7 +4,8 @@ use std::{ops::Range, sync::Mutex};
 
 use crate::{
     error::Result,
-    gpu::{context::lock, memory::Buffer, work::Work},
+    gpu::runtime::{Buffer, Work},
+    sync::lock,
 };
 
 /// Slots of one size, in memory that grows and keeps its contents. It is one buffer until that is

@@ -4,11 +4,9 @@
 use crate::{
     error::Result,
     gpu::{
-        context::Gpu,
         kernels::{Kernel, THREADS},
-        memory::Buffer,
         products::{Experts, Gain, GpuRouter, Output, Routed},
-        work::{Scratch, View, Work, padded},
+        runtime::{Buffer, Gpu, Scratch, View, Work, padded},
     },
     grouped::Routes,
     limits::MAX_STEP_ROWS,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::{
-    gpu::memory::Buffer,
+    gpu::runtime::Buffer,
     limits::PAGE_TOKENS,
     model::{Batch, Span},
 };

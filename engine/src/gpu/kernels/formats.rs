@@ -2,8 +2,9 @@
 
 use std::{fmt, ops::Range};
 
+use super::CHUNK;
 use super::shaders;
-use crate::{gpu::work::CHUNK, weights::Format};
+use crate::weights::Format;
 
 /// Each with its shader, and the byte of a block at which its planes of 16 bytes begin.
 const FORMATS: &[(Format, &str, usize)] = &[

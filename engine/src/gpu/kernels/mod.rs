@@ -7,9 +7,9 @@ mod unroll;
 
 pub(super) use formats::{Formats, Layout};
 pub(super) use grids::GRIDS;
-pub(super) use pipeline::{Pipeline, Pipelines};
+pub(super) use pipeline::Pipeline;
 
-use super::adapter::Abilities;
+use super::driver::Abilities;
 
 macro_rules! shaders {
     ($($path:literal),*) => {
@@ -20,6 +20,9 @@ use shaders;
 
 /// Threads in a workgroup, unless a variant says otherwise. Every adapter allows as many.
 pub(super) const THREADS: usize = 128;
+
+/// Kernels take rows so many values at a time, so rows are padded with zeros to a multiple of it.
+pub(super) const CHUNK: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kernel {

@@ -1,20 +1,11 @@
-//! Compiling variants as they are first used.
+//! Compiling a variant of a kernel.
 
 #![allow(unsafe_code, reason = "the adapter is told to trust the shaders")]
 
-use std::{
-    collections::HashMap,
-    hash::{Hash, Hasher},
-    sync::{Arc, Mutex, mpsc},
-    thread,
-    time::Duration,
-};
+use std::hash::{Hash, Hasher};
 
 use super::Variant;
-use crate::{
-    error::Result,
-    gpu::context::{Context, lock},
-};
+use crate::gpu::driver::Connection;
 
 #[derive(PartialEq, Eq)]
 pub(in crate::gpu) struct Pipeline {
@@ -31,41 +22,14 @@ impl Hash for Pipeline {
     }
 }
 
-#[derive(Default)]
-pub(in crate::gpu) struct Pipelines(Mutex<HashMap<Variant, Arc<Pipeline>>>);
-
-impl Context {
-    /// The compiled `variant`, which takes `immediates` bytes.
-    pub(in crate::gpu) fn pipeline(
-        &self,
-        variant: Variant,
-        immediates: usize,
-    ) -> Result<Arc<Pipeline>> {
-        if let Some(pipeline) = lock(&self.pipelines.0).get(&variant) {
-            return Ok(pipeline.clone());
-        }
-        // A driver can take seconds, during which the device must be seen to be alive.
-        let compiled = thread::scope(|scope| {
-            let (sender, receiver) = mpsc::channel();
-            let variant = &variant;
-            scope.spawn(move || _ = sender.send(self.compile(variant, immediates as u32)));
-            loop {
-                match receiver.recv_timeout(Duration::from_millis(50)) {
-                    Err(mpsc::RecvTimeoutError::Timeout) => self.tick(),
-                    compiled => break compiled,
-                }
-            }
-        });
-        self.check()?;
-        let pipeline = compiled.map_err(|_| self.error(format!("cannot compile {variant:?}")))?;
-        Ok(lock(&self.pipelines.0)
-            .entry(variant)
-            .or_insert(Arc::new(pipeline))
-            .clone())
-    }
-
-    fn compile(&self, variant: &Variant, immediate_size: u32) -> Pipeline {
-        let (label, source) = (variant.label(), variant.source(&self.abilities));
+impl Pipeline {
+    /// Compiles `variant`, whose settings take `immediate_size` bytes.
+    pub(in crate::gpu) fn compile(
+        gpu: &Connection,
+        variant: &Variant,
+        immediate_size: u32,
+    ) -> Self {
+        let (label, source) = (variant.label(), variant.source(&gpu.abilities));
         let bindings: Vec<_> = source.lines().filter_map(binding).collect();
         let writable = bindings
             .iter()
@@ -81,13 +45,13 @@ impl Context {
             },
             count: None,
         };
-        let layout = self
+        let layout = gpu
             .device
             .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
                 label: None,
                 entries: &bindings.into_iter().map(entry).collect::<Vec<_>>(),
             });
-        let pipeline_layout = self
+        let pipeline_layout = gpu
             .device
             .create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
                 label: None,
@@ -103,9 +67,9 @@ impl Context {
         // for checked shapes, routes and batches, and for buffers of the sizes that those call for.
         let module = unsafe {
             let checks = wgpu::ShaderRuntimeChecks::unchecked();
-            self.device.create_shader_module_trusted(descriptor, checks)
+            gpu.device.create_shader_module_trusted(descriptor, checks)
         };
-        let raw = self
+        let raw = gpu
             .device
             .create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
                 label: Some(&label),
@@ -118,7 +82,7 @@ impl Context {
                 },
                 cache: None,
             });
-        Pipeline {
+        Self {
             raw,
             layout,
             writable,

@@ -10,13 +10,10 @@ use std::{ops::Range, sync::Mutex};
 use crate::{
     error::Result,
     gpu::{
-        context::{Context, lock},
-        kernels::{Formats, Kernel, Layout, THREADS, Variant},
-        memory::Buffer,
-        submit::encode,
-        transfer::{HELPERS, share_out},
-        work::{CHUNK, padded, slabs},
+        kernels::{CHUNK, Formats, Kernel, Layout, THREADS, Variant},
+        runtime::{Buffer, Context, HELPERS, encode, padded, share_out, slabs},
     },
+    sync::lock,
     weights::{Linear, Matrix, Shape},
 };
 

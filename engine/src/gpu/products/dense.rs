@@ -10,9 +10,8 @@ use crate::{
     error::Result,
     footprint::LOGIT_BYTES,
     gpu::{
-        context::Gpu,
-        kernels::{Formats, Kernel},
-        work::{CHUNK, Scratch, View, Work, padded, slabs},
+        kernels::{CHUNK, Formats, Kernel},
+        runtime::{Gpu, Scratch, View, Work, padded, slabs},
     },
     grouped::Rows,
     limits::MAX_STEP_ROWS,

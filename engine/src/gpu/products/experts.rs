@@ -12,9 +12,8 @@ use crate::{
     device::{Accelerator, ResidentShard, Share},
     error::{Error, Result},
     gpu::{
-        context::Gpu,
-        kernels::{Formats, Kernel, THREADS},
-        work::{CHUNK, Scratch, Work, padded, slabs},
+        kernels::{CHUNK, Formats, Kernel, THREADS},
+        runtime::{Gpu, Scratch, Work, padded, slabs},
     },
     grouped::{Activation, Expert, Gate, LayerShard, Routes, Rows},
     weights::{Format, Linear},

@@ -15,13 +15,11 @@ use bytemuck::{Pod, Zeroable};
 pub(super) use dense::Dense;
 pub(super) use experts::Experts;
 pub(super) use router::{GpuRouter, Routed};
-pub(super) use streaming::{Streamer, can_stream};
+pub(super) use streaming::can_stream;
 
 use super::{
-    context::Context,
     kernels::{Kernel, THREADS},
-    memory::Buffer,
-    work::{Scratch, View, Work, padded},
+    runtime::{Buffer, Context, Scratch, View, Work, padded},
 };
 use crate::{error::Result, model::Norm};
 

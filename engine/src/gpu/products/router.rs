@@ -4,10 +4,8 @@ use super::{Dense, Gain, Input};
 use crate::{
     error::Result,
     gpu::{
-        context::Gpu,
         kernels::{Kernel, Variant},
-        memory::Buffer,
-        work::{Scratch, Work},
+        runtime::{Buffer, Gpu, Scratch, Work},
     },
     grouped::Route,
     model::{Router, Scoring},

@@ -4,7 +4,7 @@ use super::bank::BAND;
 use crate::{
     device::DataflowPolicy,
     gpu::{
-        adapter::Abilities,
+        driver::Abilities,
         kernels::{Kernel, THREADS, Variant},
     },
 };

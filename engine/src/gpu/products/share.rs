@@ -6,10 +6,7 @@ use super::{Experts, Output, Routed, own, streaming::stream};
 use crate::{
     device::Share,
     error::Result,
-    gpu::{
-        context::Gpu,
-        work::{Scratch, View, Work, slabs},
-    },
+    gpu::runtime::{Gpu, Scratch, View, Work, slabs},
     grouped::Route,
 };
 

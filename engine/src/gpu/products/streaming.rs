@@ -3,11 +3,7 @@
 //! The CPU's threads copy them, in the CPU's own layout, into one of a few staging buffers. While
 //! they fill the next, the GPU fetches the last, rearranges it and computes.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    sync::{Arc, OnceLock},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use super::{
     Experts,
@@ -19,12 +15,10 @@ use crate::{
     error::Result,
     footprint::{STAGING_BUFFERS, Streaming},
     gpu::{
-        context::Gpu,
-        memory::Buffer,
-        work::{CHUNK, Scratch, Work},
+        kernels::CHUNK,
+        runtime::{Buffer, Gpu, Mapped, Scratch, Work},
     },
     grouped::Route,
-    weights::Format,
 };
 
 /// A staging buffer starts with its jobs.
@@ -36,15 +30,6 @@ const CHORE: usize = 256 << 10;
 const PURPOSE: &str = "streaming weights";
 
 type Matrices<'a> = [Option<Strips<'a>>; 3];
-type Mapped = Arc<OnceLock<Result<(), wgpu::BufferAsyncError>>>;
-
-/// What streaming keeps from call to call.
-#[derive(Default)]
-pub(in crate::gpu) struct Streamer {
-    /// Oldest first, each on its way back to the host.
-    staging: VecDeque<(Buffer, Mapped)>,
-    moves: HashMap<Format, Moves>,
-}
 
 fn sizes(gpu: &Gpu, experts: &[Matrices]) -> Option<Streaming> {
     let shapes = experts
@@ -218,16 +203,12 @@ impl Sender<'_, '_> {
         formats.sort_by_key(|strips| strips.shape.format);
         formats.dedup_by_key(|strips| strips.shape.format);
         for Strips { shape, packer, .. } in formats {
-            let moves = match self.work.recorder.streamer.moves.get(&shape.format) {
-                Some(moves) => moves.clone(),
-                None => Moves::derive(self.work.gpu, shape.format, packer)?,
-            };
-            moves.apply(self.work, &arrived, &jobs, &bank.weights)?;
-            self.work
-                .recorder
-                .streamer
-                .moves
-                .insert(shape.format, moves);
+            Moves::of(self.work, shape.format, packer)?.apply(
+                self.work,
+                &arrived,
+                &jobs,
+                &bank.weights,
+            )?;
         }
         self.work.flush()?;
         self.work.recorder.streamer.staging.push_back(map(staging));

@@ -12,10 +12,8 @@ use crate::{
     device::Packer,
     error::Result,
     gpu::{
-        context::Context,
-        kernels::{Kernel, Layout, THREADS},
-        memory::Buffer,
-        work::{CHUNK, Work},
+        kernels::{CHUNK, Kernel, Layout, THREADS},
+        runtime::{Buffer, Context, Work},
     },
     weights::{Format, Matrix, Shape},
 };
@@ -58,7 +56,6 @@ impl Job {
 }
 
 /// How each word of a format's tile in a bank is put together from the words of a strip.
-#[derive(Clone)]
 pub(super) struct Moves {
     layout: Layout,
     /// `moves` in `unstrip.wgsl`.
@@ -66,7 +63,21 @@ pub(super) struct Moves {
 }
 
 impl Moves {
-    pub(super) fn derive(gpu: &Context, format: Format, packer: Packer) -> Result<Self> {
+    /// Derives them when the device first meets `format`.
+    pub(super) fn of(work: &mut Work, format: Format, packer: Packer) -> Result<Self> {
+        let known = &mut work.recorder.streamer.moves;
+        if let Some(table) = known.get(&format).cloned() {
+            return Ok(Self {
+                layout: Layout::of(format),
+                table,
+            });
+        }
+        let moves = Self::derive(work.gpu, format, packer)?;
+        known.insert(format, moves.table.clone());
+        Ok(moves)
+    }
+
+    fn derive(gpu: &Context, format: Format, packer: Packer) -> Result<Self> {
         let layout = Layout::of(format);
         let row = format.bytes(layout.values);
         let in_strip = origins(CHUNK * row, |tile| {

@@ -121,7 +121,7 @@ fn one_sequences_huge_or_missing_numbers_do_not_reach_another() {
 
 #[test]
 fn ranks_share_a_connection_until_it_fails() {
-    let Some(adapter) = crate::gpu::adapter::all().first() else {
+    let Some(adapter) = crate::gpu::driver::all_adapters().first() else {
         return;
     };
     let connect = || Connection::shared(adapter).unwrap();
@@ -129,6 +129,6 @@ fn ranks_share_a_connection_until_it_fails() {
     assert!(Arc::ptr_eq(&first, &connect()));
     first
         .failure
-        .get_or_init(|| crate::gpu::connection::Failure::OutOfMemory);
+        .get_or_init(|| crate::gpu::driver::Failure::OutOfMemory);
     assert!(connect().failure.get().is_none());
 }

@@ -7,7 +7,10 @@ mod sharing;
 
 use std::sync::{Arc, OnceLock};
 
-use super::{adapter::Abilities, connection::Connection, context::Gpu};
+use super::{
+    driver::{Abilities, Connection},
+    runtime::Gpu,
+};
 use crate::{decoder::Standalone, *};
 
 crate::conformance::suite!(super::test_devices);

@@ -203,7 +203,7 @@ fn only_integrated_and_software_adapters_share_the_ram() {
     let Some(placer) = placer(1 << 20, ExpertsOn::Auto) else {
         return;
     };
-    let kind = crate::gpu::adapter::all()[0].get_info().device_type;
+    let kind = crate::gpu::driver::all_adapters()[0].get_info().device_type;
     let shares = [wgpu::DeviceType::IntegratedGpu, wgpu::DeviceType::Cpu].contains(&kind);
     assert_eq!(placer.gpu_shares_ram(), shares);
 }

@@ -56,7 +56,12 @@ impl DerefMut for Mixer {
 
 impl Mixer {
     /// The names of all kinds.
-    pub(crate) const KINDS: &[&str] = &[Attention::NAME, Mamba::NAME, DeltaRule::NAME];
+    pub(crate) const KINDS: &[&str] = &[
+        Attention::NAME,
+        LatentAttention::NAME,
+        Mamba::NAME,
+        DeltaRule::NAME,
+    ];
 
     /// See [`Divisible::units`].
     pub(super) fn units(&self) -> usize {

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Placer,
-    machine::{Machine, Unit, lock},
+    machine::{Machine, Unit},
 };
 use crate::{
     cost::Cost,
@@ -27,6 +27,7 @@ use crate::{
         ProviderOperationFamily::{Library, MatrixMultiply, Upload},
         costs::Bench,
     },
+    sync::lock,
     weights::Format,
 };
 

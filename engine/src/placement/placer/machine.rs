@@ -17,6 +17,7 @@ use crate::{
         decide::{Decision, Location, Operation, Profiles, decide},
         trace::{Entry, Tracer},
     },
+    sync::lock,
 };
 
 /// Where experts are computed.
@@ -68,11 +69,6 @@ pub(super) struct Call<'a> {
     pub rows: usize,
     /// The first names its family.
     pub demands: &'a [FamilyDemand],
-}
-
-/// Locks records that a panic elsewhere cannot have left unusable.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Unit {

@@ -9,10 +9,8 @@ use crate::{
     error::Result,
     gpu::{
         backbone::pool::Segment,
-        context::Gpu,
         kernels::{Kernel, THREADS, Variant},
-        memory::Buffer,
-        work::{Scratch, Work, padded},
+        runtime::{Buffer, Gpu, Scratch, Work, padded},
     },
     limits::PAGE_TOKENS,
     model::{Attention, AttentionShape, LatentAttention, Rope},

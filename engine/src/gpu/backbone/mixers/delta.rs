@@ -9,9 +9,8 @@ use super::{
 use crate::{
     error::Result,
     gpu::{
-        context::Gpu,
         kernels::{Kernel, THREADS, Variant},
-        work::{Work, padded},
+        runtime::{Gpu, Work, padded},
     },
     model::DeltaRule,
 };

@@ -7,11 +7,9 @@ use super::{
 use crate::{
     error::Result,
     gpu::{
-        context::Gpu,
         kernels::{Kernel, THREADS, Variant},
-        memory::Buffer,
         products::{Dense, Gain},
-        work::{Scratch, View, Work, padded},
+        runtime::{Buffer, Gpu, Scratch, View, Work, padded},
     },
     model::LatentAttention,
     weights::Linear,

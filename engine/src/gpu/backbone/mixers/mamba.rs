@@ -9,9 +9,8 @@ use super::{
 use crate::{
     error::Result,
     gpu::{
-        context::Gpu,
         kernels::{Kernel, THREADS},
-        work::Work,
+        runtime::{Gpu, Work},
     },
     model::Mamba,
 };

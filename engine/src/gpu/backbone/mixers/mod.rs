@@ -13,9 +13,8 @@ use super::{pool::Pool, table::BatchTable};
 use crate::{
     error::Result,
     gpu::{
-        context::Gpu,
         products::{Dense, Gain, Output},
-        work::{Scratch, View, Work, padded},
+        runtime::{Gpu, Scratch, View, Work, padded},
     },
     model::{Attention, DeltaRule, LatentAttention, Mamba, Mixer},
 };

@@ -4,7 +4,7 @@ use crate::{
     error::Result,
     gpu::{
         backbone::{pool::Segment, table::BatchTable},
-        work::{View, Work},
+        runtime::{View, Work},
     },
 };
 

@@ -6,10 +6,8 @@ use super::pass::{Constants, MixerPass};
 use crate::{
     error::Result,
     gpu::{
-        context::Gpu,
         kernels::{Kernel, THREADS, Variant},
-        memory::Buffer,
-        work::{Scratch, Work},
+        runtime::{Buffer, Gpu, Scratch, Work},
     },
     weights::Linear,
 };

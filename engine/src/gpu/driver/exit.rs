@@ -21,10 +21,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::context::lock;
+use crate::sync::lock;
 
 /// How long an exit waits for those already in the driver.
-const PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 static EXITING: AtomicBool = AtomicBool::new(false);
 static INSIDE: AtomicUsize = AtomicUsize::new(0);
@@ -35,11 +35,11 @@ unsafe extern "C" {
 }
 
 /// Call it after opening a device: handlers run last first, and this one must precede the driver's.
-pub(super) fn watch() {
+pub(in crate::gpu) fn watch() {
     extern "C" fn drain() {
         EXITING.store(true, SeqCst);
         let began = Instant::now();
-        while INSIDE.load(SeqCst) > 0 && began.elapsed() < PATIENCE {
+        while INSIDE.load(SeqCst) > 0 && began.elapsed() < EXIT_TIMEOUT {
             thread::sleep(Duration::from_millis(1));
         }
     }
@@ -47,7 +47,7 @@ pub(super) fn watch() {
 }
 
 /// Runs `task` before the driver goes. If that is too late, what `task` owns is never dropped.
-pub(super) fn unless_exiting(task: impl FnOnce()) {
+pub(in crate::gpu) fn unless_exiting(task: impl FnOnce()) {
     INSIDE.fetch_add(1, SeqCst);
     if EXITING.load(SeqCst) {
         std::mem::forget(task)
@@ -58,7 +58,7 @@ pub(super) fn unless_exiting(task: impl FnOnce()) {
 }
 
 /// Runs `task` while no other thread opens or closes anything. Calls may nest.
-pub(super) fn alone<T>(task: impl FnOnce() -> T) -> T {
+pub(in crate::gpu) fn alone<T>(task: impl FnOnce() -> T) -> T {
     static TURN: Mutex<()> = Mutex::new(());
     thread_local!(static HAS_TURN: Cell<bool> = const { Cell::new(false) });
 
@@ -70,10 +70,10 @@ pub(super) fn alone<T>(task: impl FnOnce() -> T) -> T {
 }
 
 /// A value whose drop calls the driver, and closes the device if it is the last to use it.
-pub(super) struct Guarded<T>(Option<T>);
+pub(in crate::gpu) struct Guarded<T>(Option<T>);
 
 impl<T> Guarded<T> {
-    pub(super) fn new(value: T) -> Self {
+    pub(in crate::gpu) fn new(value: T) -> Self {
         Self(Some(value))
     }
 }

@@ -6,86 +6,15 @@
 
 use std::{
     collections::HashMap,
-    ops::Range,
     sync::{Arc, Mutex, mpsc},
     thread,
 };
 
-use super::{context::lock, exit::unless_exiting, kernels::Pipeline, profile::Stopwatch};
+use super::commands::{Command, encode};
+use crate::{gpu::driver::unless_exiting, sync::lock};
 
 /// More batches than a few kinds of step have.
 const MAX_SPARES: usize = 256;
-
-#[derive(PartialEq, Eq, Hash)]
-pub(super) enum Command {
-    Dispatch {
-        pipeline: Arc<Pipeline>,
-        group: wgpu::BindGroup,
-        values: Vec<u8>,
-        grid: [usize; 3],
-    },
-    Copy {
-        from: wgpu::Buffer,
-        span: Range<usize>,
-        to: wgpu::Buffer,
-        at: usize,
-    },
-    Clear(wgpu::Buffer, Range<usize>),
-}
-
-pub(super) fn encode(
-    device: &wgpu::Device,
-    commands: &[Command],
-    mut stopwatch: Option<&mut Stopwatch>,
-) -> wgpu::CommandEncoder {
-    let mut encoder = device.create_command_encoder(&Default::default());
-    let dispatches = |command: &Command| matches!(command, Command::Dispatch { .. });
-    for run in commands.chunk_by(|a, b| dispatches(a) && dispatches(b)) {
-        match &run[0] {
-            Command::Copy { from, span, to, at } => {
-                let (start, bytes) = (span.start as u64, span.len() as u64);
-                encoder.copy_buffer_to_buffer(from, start, to, *at as u64, bytes);
-            }
-            Command::Clear(buffer, span) => {
-                encoder.clear_buffer(buffer, span.start as u64, Some(span.len() as u64));
-            }
-            Command::Dispatch { .. } => encode_pass(&mut encoder, run, stopwatch.as_deref_mut()),
-        }
-    }
-    encoder
-}
-
-fn encode_pass(
-    encoder: &mut wgpu::CommandEncoder,
-    run: &[Command],
-    mut stopwatch: Option<&mut Stopwatch>,
-) {
-    let mut pass = encoder.begin_compute_pass(&Default::default());
-    if let Some(stopwatch) = &mut stopwatch {
-        stopwatch.lap(&mut pass, None);
-    }
-    for command in run {
-        let Command::Dispatch {
-            pipeline,
-            group,
-            values,
-            grid,
-        } = command
-        else {
-            continue;
-        };
-        pass.set_pipeline(&pipeline.raw);
-        pass.set_bind_group(0, group, &[]);
-        if !values.is_empty() {
-            pass.set_immediates(0, values);
-        }
-        let [x, y, z] = grid.map(|groups| groups as u32);
-        pass.dispatch_workgroups(x, y, z);
-        if let Some(stopwatch) = &mut stopwatch {
-            stopwatch.lap(&mut pass, Some(format!("{} {grid:?}", pipeline.label)));
-        }
-    }
-}
 
 type Batch = Arc<[Command]>;
 

@@ -11,6 +11,7 @@ use super::{
     visibility::{Card, own_card, visible},
     vulkan,
 };
+use crate::error::{Error, Result};
 
 /// Which GPU to use, and how much of it.
 #[derive(Clone, Debug, Default)]
@@ -92,8 +93,29 @@ pub fn default_adapter() -> usize {
     own_card(best, |name| std::env::var(name).ok())
 }
 
+/// The adapter that `options` ask for.
+pub(in crate::gpu) fn choose(options: &GpuOptions) -> Result<&'static wgpu::Adapter> {
+    let (all, index) = (all(), options.index.unwrap_or_else(default_adapter));
+    all.get(index).ok_or_else(|| Error::Device {
+        device: options
+            .index
+            .map_or("gpu".into(), |index| format!("gpu:{index}")),
+        problem: match all.len() {
+            0 => "no GPU adapter was found; install the card's Vulkan driver, check \
+                      CUDA_VISIBLE_DEVICES, or use the CPU"
+                .into(),
+            count => format!("no such adapter; this machine's are 0 to {}", count - 1),
+        },
+    })
+}
+
+/// Bytes of the adapter's memory that this process could still take, where the driver says.
+pub(in crate::gpu) fn free_memory(adapter: &wgpu::Adapter) -> Option<u64> {
+    vulkan::memory(adapter)?.1
+}
+
 /// The adapters that can run the kernels, the best first.
-pub(super) fn all() -> &'static [wgpu::Adapter] {
+pub(in crate::gpu) fn all() -> &'static [wgpu::Adapter] {
     static ALL: OnceLock<Vec<wgpu::Adapter>> = OnceLock::new();
     ALL.get_or_init(|| {
         let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
@@ -138,7 +160,7 @@ fn card(adapter: &wgpu::Adapter) -> Card {
 
 /// What kernels may rely on.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Abilities {
+pub(in crate::gpu) struct Abilities {
     /// The least size of a subgroup, if there are subgroups.
     pub least_subgroup: Option<u32>,
     /// The greatest size of a subgroup, if one can multiply 16 x 16 f16 matrices into f32.
@@ -161,7 +183,7 @@ const TIMESTAMPS: Features =
     Features::TIMESTAMP_QUERY.union(Features::TIMESTAMP_QUERY_INSIDE_PASSES);
 
 impl Abilities {
-    pub(super) fn of(adapter: &wgpu::Adapter) -> Self {
+    pub(in crate::gpu) fn of(adapter: &wgpu::Adapter) -> Self {
         let (info, features, limits) = (adapter.get_info(), adapter.features(), adapter.limits());
         let subgroups = features.contains(Features::SUBGROUP);
         let has_shape = adapter.cooperative_matrix_properties().iter().any(|shape| {
@@ -199,7 +221,7 @@ impl Abilities {
     }
 
     /// Opens `adapter` with these abilities and its own limits.
-    pub(super) fn request(
+    pub(in crate::gpu) fn request(
         &self,
         adapter: &wgpu::Adapter,
     ) -> Result<(wgpu::Device, wgpu::Queue), wgpu::RequestDeviceError> {

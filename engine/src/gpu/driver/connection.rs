@@ -4,10 +4,13 @@
 
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::{adapter::Abilities, context::lock, exit};
-use crate::error::{Error, Result};
+use super::{adapter::Abilities, exit};
+use crate::{
+    error::{Error, Result},
+    sync::lock,
+};
 
-pub(super) struct Connection {
+pub(in crate::gpu) struct Connection {
     pub abilities: Abilities,
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
@@ -15,13 +18,13 @@ pub(super) struct Connection {
     pub failure: Arc<OnceLock<Failure>>,
 }
 
-pub(super) enum Failure {
+pub(in crate::gpu) enum Failure {
     OutOfMemory,
     Other(String),
 }
 
 impl Failure {
-    pub(super) fn lost(cause: &str) -> Self {
+    pub(in crate::gpu) fn lost(cause: &str) -> Self {
         Self::Other(format!(
             "the device was lost ({cause}); its driver may have reset it, so start again"
         ))
@@ -30,7 +33,7 @@ impl Failure {
 
 impl Connection {
     /// The one that this process has to `adapter`, or a new one if that has failed or is closed.
-    pub(super) fn shared(adapter: &'static wgpu::Adapter) -> Result<Arc<Self>> {
+    pub(in crate::gpu) fn shared(adapter: &'static wgpu::Adapter) -> Result<Arc<Self>> {
         static OPEN: Mutex<Vec<(&wgpu::Adapter, Weak<Connection>)>> = Mutex::new(Vec::new());
 
         exit::alone(|| {
@@ -46,7 +49,7 @@ impl Connection {
         })
     }
 
-    pub(super) fn new(adapter: &wgpu::Adapter, abilities: Abilities) -> Result<Arc<Self>> {
+    pub(in crate::gpu) fn new(adapter: &wgpu::Adapter, abilities: Abilities) -> Result<Arc<Self>> {
         let (device, queue) = exit::alone(|| abilities.request(adapter)).map_err(|cause| {
             let problem = format!("cannot be opened: {cause}");
             Error::Device {

@@ -1,29 +1,22 @@
 //! Moving rows between the host and the GPU.
 
-use std::{
-    fmt::Display,
-    num::NonZero,
-    ops::Range,
-    panic::resume_unwind,
-    sync::{Arc, LazyLock, OnceLock},
-    thread,
-};
+use std::{num::NonZero, ops::Range, panic::resume_unwind, sync::LazyLock, thread};
 
 use bytemuck::Pod;
 
 use super::{
-    context::{Context, lock},
     memory::Buffer,
-    work::{Scratch, View, Work, padded, slabs},
+    view::View,
+    work::{Scratch, Work},
 };
-use crate::{error::Result, grouped::Rows};
+use crate::{error::Result, sync::lock};
 
 /// The fewest bytes that repay starting a thread. One core copies several times more slowly than
 /// the bus does.
 const SHARE: usize = 3 << 19;
 
 /// Threads that loading, copying or encoding may take: half of the cores, up to eight.
-pub(super) static HELPERS: LazyLock<usize> =
+pub(in crate::gpu) static HELPERS: LazyLock<usize> =
     LazyLock::new(|| (thread::available_parallelism().map_or(1, NonZero::get) / 2).clamp(1, 8));
 
 /// How many of `rows` rows, `bytes` in all, one thread copies.
@@ -32,7 +25,7 @@ fn share(rows: usize, bytes: usize) -> usize {
 }
 
 /// Runs `task` on all of `shares` at once, the first on this thread.
-pub(super) fn share_out<T: Send>(
+pub(in crate::gpu) fn share_out<T: Send>(
     mut shares: impl Iterator<Item = T>,
     task: impl Fn(T) -> Result<()> + Sync,
 ) -> Result<()> {
@@ -48,7 +41,7 @@ pub(super) fn share_out<T: Send>(
 
 impl Work<'_> {
     /// Writes to the start of `buffer`, after all that has been recorded.
-    pub(super) fn write<T: Pod>(&mut self, buffer: &Buffer, values: &[T]) -> Result<()> {
+    pub(in crate::gpu) fn write<T: Pod>(&mut self, buffer: &Buffer, values: &[T]) -> Result<()> {
         self.flush()?;
         self.gpu
             .queue
@@ -57,7 +50,7 @@ impl Work<'_> {
     }
 
     /// Fills `view`, which has at least one row, with `values` and their padding.
-    pub(super) fn write_rows(&mut self, view: &View, values: &[f32]) -> Result<()> {
+    pub(in crate::gpu) fn write_rows(&mut self, view: &View, values: &[f32]) -> Result<()> {
         self.flush()?;
         let (span, width) = (view.span(), view.width);
         let staged = NonZero::new(span.len() as u64).and_then(|bytes| {
@@ -84,7 +77,12 @@ impl Work<'_> {
     }
 
     /// Rows of `width` in a temporary.
-    pub(super) fn upload(&mut self, which: Scratch, values: &[f32], width: usize) -> Result<View> {
+    pub(in crate::gpu) fn upload(
+        &mut self,
+        which: Scratch,
+        values: &[f32],
+        width: usize,
+    ) -> Result<View> {
         let view = self.rows(which, values.len() / width, width)?;
         self.write_rows(&view, values)?;
         Ok(view)
@@ -93,7 +91,7 @@ impl Work<'_> {
     /// Submits all that has been recorded, lets go of the device, and waits. Appends the rows of
     /// `view` to `values`, and returns the bytes of `others`, one after another. `meanwhile` is
     /// called while the GPU works.
-    pub(super) fn read(
+    pub(in crate::gpu) fn read(
         mut self,
         view: &View,
         others: &[(&Buffer, Range<usize>)],
@@ -102,7 +100,8 @@ impl Work<'_> {
     ) -> Result<Vec<u8>> {
         let (gpu, span, width) = (self.gpu, view.span(), view.width);
         let bytes = span.len() + others.iter().map(|(_, span)| span.len()).sum::<usize>();
-        let readable = match self.recorder.readable.pop() {
+        let idle = lock(&gpu.readable).pop();
+        let readable = match idle {
             Some(buffer) if buffer.bytes() >= bytes => buffer,
             _ => gpu.allocate_readable(bytes.next_multiple_of(1 << 16))?,
         };
@@ -141,79 +140,7 @@ impl Work<'_> {
             Vec::new()
         };
         readable.unmap();
-        lock(&gpu.recorder).readable.push(readable);
+        lock(&gpu.readable).push(readable);
         Ok(others)
-    }
-}
-
-/// A readable buffer that the host gets once the GPU is done with it.
-pub(super) struct Mapping<'a> {
-    gpu: &'a Context,
-    buffer: &'a Buffer,
-    mapped: Arc<OnceLock<Result<(), wgpu::BufferAsyncError>>>,
-}
-
-impl Mapping<'_> {
-    /// Some of its bytes, from a multiple of 8.
-    pub(super) fn wait(&self, span: Range<usize>) -> Result<wgpu::BufferView> {
-        let unreadable = |cause: &dyn Display| {
-            self.gpu.error(format!(
-                "results cannot be read; the device is probably lost: {cause}"
-            ))
-        };
-        self.gpu
-            .wait_for(&self.mapped, true)?
-            .as_ref()
-            .map_err(|cause| unreadable(cause))?;
-        let view = self
-            .buffer
-            .get_mapped_range(span.start as u64..span.end as u64);
-        view.map_err(|cause| unreadable(&cause))
-    }
-}
-
-impl Context {
-    /// Asks for the first `bytes` of a readable buffer.
-    pub(super) fn map<'a>(&'a self, buffer: &'a Buffer, bytes: usize) -> Mapping<'a> {
-        let mapped = Arc::new(OnceLock::new());
-        let signal = mapped.clone();
-        buffer.map_async(wgpu::MapMode::Read, ..bytes as u64, move |result| {
-            _ = signal.set(result)
-        });
-        Mapping {
-            gpu: self,
-            buffer,
-            mapped,
-        }
-    }
-
-    /// How many rows of `width` fit in a temporary.
-    pub(super) fn slab_of_rows(&self, width: usize) -> usize {
-        (self.temporary() / (padded(width) * size_of::<f32>())).max(1)
-    }
-
-    /// Computes `rows`, at most `slab` at a time, into rows of `width`. `meanwhile` is called while
-    /// the GPU works on the first.
-    pub(super) fn round_trip(
-        &self,
-        rows: &Rows,
-        slab: usize,
-        width: usize,
-        meanwhile: impl FnOnce(),
-        mut compute: impl FnMut(&mut Work, Range<usize>, &View, &View) -> Result<()>,
-    ) -> Result<Rows> {
-        let mut meanwhile = Some(meanwhile);
-        let mut values = Vec::with_capacity(rows.count() * width);
-        for range in slabs(rows.count(), slab) {
-            let mut work = self.work()?;
-            let output = work.rows(Scratch::Output, range.len(), width)?;
-            let part = &rows.values()[range.start * rows.width()..range.end * rows.width()];
-            let input = work.upload(Scratch::Input, part, rows.width())?;
-            compute(&mut work, range, &input, &output)?;
-            work.read(&output, &[], &mut values, || {
-                meanwhile.take().map_or((), |task| task())
-            })?;
-        }
-        Rows::new(width, values)
     }
 }

@@ -1,64 +1,62 @@
-//! Times each kernel with timestamp queries when `PARTITA_GPU_PROFILE` is set, and prints the
-//! totals when the device closes. Every submission is then waited for, so the whole runs slower.
+//! Waiting for what the GPU has written: results, and the timestamps of a profile.
 
-use std::{collections::HashMap, sync::Mutex};
+use std::{
+    fmt::Display,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 use super::{
-    adapter::Abilities,
-    context::{Context, lock},
-    submit::{Command, encode},
+    commands::{Command, Stopwatch, encode},
+    context::Context,
+    memory::Buffer,
 };
-use crate::error::Result;
+use crate::{error::Result, sync::lock};
 
-pub(super) struct Profile {
-    device: String,
-    /// Calls and nanoseconds, by kernel and grid.
-    totals: Mutex<HashMap<String, (u64, f64)>>,
+/// Is filled when the host gets a buffer that it asked for.
+pub(in crate::gpu) type Mapped = Arc<OnceLock<Result<(), wgpu::BufferAsyncError>>>;
+
+/// A readable buffer that the host gets once the GPU is done with it.
+pub(super) struct Mapping<'a> {
+    gpu: &'a Context,
+    buffer: &'a Buffer,
+    mapped: Mapped,
 }
 
-impl Profile {
-    pub(super) fn if_wanted(device: &str, abilities: &Abilities) -> Option<Self> {
-        let wanted = abilities.timestamps && std::env::var_os("PARTITA_GPU_PROFILE").is_some();
-        wanted.then(|| Self {
-            device: device.into(),
-            totals: Mutex::default(),
-        })
-    }
-}
-
-impl Drop for Profile {
-    fn drop(&mut self) {
-        let mut totals: Vec<_> = lock(&self.totals).drain().collect();
-        totals.sort_by(|(_, (_, a)), (_, (_, b))| b.total_cmp(a));
-        eprintln!(
-            "{:>10} {:>8} {:>9}  kernel on {}",
-            "total ms", "calls", "each us", self.device
-        );
-        for (label, (calls, nanoseconds)) in totals {
-            let each = nanoseconds / 1e3 / calls as f64;
-            eprintln!(
-                "{:>10.2} {calls:>8} {each:>9.1}  {label}",
-                nanoseconds / 1e6
-            );
-        }
-    }
-}
-
-/// The timestamps of one submission.
-pub(super) struct Stopwatch {
-    queries: wgpu::QuerySet,
-    /// What ran up to each timestamp.
-    laps: Vec<Option<String>>,
-}
-
-impl Stopwatch {
-    pub(super) fn lap(&mut self, pass: &mut wgpu::ComputePass, label: Option<String>) {
-        pass.write_timestamp(&self.queries, self.laps.len() as u32);
-        self.laps.push(label);
+impl Mapping<'_> {
+    /// Some of its bytes, from a multiple of 8.
+    pub(super) fn wait(&self, span: Range<usize>) -> Result<wgpu::BufferView> {
+        let unreadable = |cause: &dyn Display| {
+            self.gpu.error(format!(
+                "results cannot be read; the device is probably lost: {cause}"
+            ))
+        };
+        self.gpu
+            .wait_for(&self.mapped, true)?
+            .as_ref()
+            .map_err(|cause| unreadable(cause))?;
+        let view = self
+            .buffer
+            .get_mapped_range(span.start as u64..span.end as u64);
+        view.map_err(|cause| unreadable(&cause))
     }
 }
 
 impl Context {
+    /// Asks for the first `bytes` of a readable buffer.
+    pub(super) fn map<'a>(&'a self, buffer: &'a Buffer, bytes: usize) -> Mapping<'a> {
+        let mapped = Arc::new(OnceLock::new());
+        let signal = mapped.clone();
+        buffer.map_async(wgpu::MapMode::Read, ..bytes as u64, move |result| {
+            _ = signal.set(result)
+        });
+        Mapping {
+            gpu: self,
+            buffer,
+            mapped,
+        }
+    }
+
     /// Submits `commands`, waits, and adds their times to the device's profile.
     pub(super) fn submit_timed(&self, commands: &[Command]) -> Result<()> {
         let Some(profile) = &self.profile else {
