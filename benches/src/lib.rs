@@ -61,7 +61,7 @@ pub fn chosen_format() -> Result<(Format, impl Iterator<Item = LayerShape>)> {
 
 impl LayerShape {
     /// The whole layer, with random weights.
-    pub fn parcel(self, format: Format) -> Result<LayerShard> {
+    pub fn shard(self, format: Format) -> Result<LayerShard> {
         let Self {
             hidden,
             width,

@@ -24,8 +24,8 @@ fn main() -> Result<()> {
         "", "1 row", "32 rows", "512 rows", "MB for 1 row"
     );
     for shape in shapes {
-        let parcel = shape.parcel(format)?;
-        let loaded = device.load_shard(&parcel)?;
+        let shard = shape.shard(format)?;
+        let loaded = device.load_shard(&shard)?;
         print!("{:<14}", shape.name);
         for count in [1, 32, 512] {
             let rows = shape.rows(count)?;
@@ -40,7 +40,7 @@ fn main() -> Result<()> {
         }
         println!(
             " {:>12.1}",
-            (shape.routes * parcel.bytes() / shape.experts) as f64 / 1e6
+            (shape.routes * shard.bytes() / shape.experts) as f64 / 1e6
         );
     }
     Ok(())

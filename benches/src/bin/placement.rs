@@ -40,17 +40,17 @@ fn predicted(placer: &Placer) -> f64 {
 
 fn compare(
     auto: &Placer,
-    parcels: [&LoadedShard; 3],
+    shards: [&LoadedShard; 3],
     shape: LayerShape,
     count: usize,
 ) -> Result<Outcome> {
     let (rows, rng) = (shape.rows(count)?, &mut ChaCha8Rng::seed_from_u64(0));
-    let mut stretch = |parcel: &LoadedShard, duration| {
+    let mut stretch = |shard: &LoadedShard, duration| {
         let (began, mut times) = (Instant::now(), Vec::new());
         while times.is_empty() || began.elapsed() < duration {
             let (routes, start) = (shape.routes(count, rng)?, Instant::now());
             times.push(
-                parcel
+                shard
                     .partial(&rows, &routes)
                     .map(|_| start.elapsed().as_secs_f64())?,
             );
@@ -58,16 +58,16 @@ fn compare(
         Ok::<_, Error>(median(times))
     };
     auto.record(Recording::Totals);
-    stretch(parcels[0], Duration::ZERO)?;
+    stretch(shards[0], Duration::ZERO)?;
     let first = predicted(auto);
-    stretch(parcels[2], STRETCH)?;
-    stretch(parcels[0], WARM_UP)?;
+    stretch(shards[2], STRETCH)?;
+    stretch(shards[0], WARM_UP)?;
     auto.record(Recording::Totals);
     let mut times = [const { Vec::new() }; 3];
     for turn in 0..TURNS {
         for index in (turn..turn + 3).map(|index| index % 3) {
             if turn == 0 || times[index][0] < HOPELESS * times[0][0] {
-                times[index].push(stretch(parcels[index], STRETCH)?);
+                times[index].push(stretch(shards[index], STRETCH)?);
             }
         }
     }
@@ -110,8 +110,8 @@ fn main() -> Result<()> {
     };
     let (mut ratios, mut errors) = (Vec::new(), [Vec::new(), Vec::new()]);
     for shape in shapes {
-        let parcel = shape.parcel(format)?;
-        let on_cpu = placer(ExpertsOn::Cpu).load_shard(&parcel, &Offload::default())?;
+        let shard = shape.shard(format)?;
+        let on_cpu = placer(ExpertsOn::Cpu).load_shard(&shard, &Offload::default())?;
         for (place, spill) in [
             ("GPU", Offload::default()),
             ("RAM", Offload::of(0..shape.experts)),
@@ -120,8 +120,8 @@ fn main() -> Result<()> {
             for processor in [Processor::Cpu, Processor::Gpu] {
                 auto.calibrate(processor, &[format], Duration::MAX)?;
             }
-            let placed = auto.load_shard(&parcel, &spill)?;
-            let on_gpu = placer(ExpertsOn::Gpu).load_shard(&parcel, &spill)?;
+            let placed = auto.load_shard(&shard, &spill)?;
+            let on_gpu = placer(ExpertsOn::Gpu).load_shard(&shard, &spill)?;
             for count in ROWS {
                 let Outcome {
                     seconds,

@@ -97,16 +97,16 @@ impl Wave {
 }
 
 impl Experts {
-    pub(super) fn load(cpu: &Cpu, parcel: &LayerShard) -> Result<Self> {
-        let linears: Vec<_> = parcel
+    pub(super) fn load(cpu: &Cpu, shard: &LayerShard) -> Result<Self> {
+        let linears: Vec<_> = shard
             .pieces()
             .iter()
             .flat_map(|(_, piece)| piece.linears())
             .collect();
         let mut packed = pack(linears.into_iter(), cpu.threads())?.into_iter();
         let mut next = || packed.next().expect("every matrix was packed");
-        let mut pieces: Vec<_> = (0..parcel.layer_experts()).map(|_| None).collect();
-        for (expert, piece) in parcel.pieces() {
+        let mut pieces: Vec<_> = (0..shard.layer_experts()).map(|_| None).collect();
+        for (expert, piece) in shard.pieces() {
             let gate = piece.gate.as_ref().map(|_| next());
             pieces[*expert] = Some(Piece {
                 gate,
@@ -116,7 +116,7 @@ impl Experts {
         }
         Ok(Self {
             cpu: cpu.clone(),
-            activation: parcel.activation(),
+            activation: shard.activation(),
             pieces,
         })
     }

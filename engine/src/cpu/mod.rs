@@ -168,8 +168,8 @@ impl Backend for Cpu {
         self.progress.iter().map(|thread| thread.count()).sum()
     }
 
-    fn load_shard(&self, parcel: &LayerShard) -> Result<Box<dyn ResidentShard>> {
-        Ok(Box::new(experts::Experts::load(self, parcel)?))
+    fn load_shard(&self, shard: &LayerShard) -> Result<Box<dyn ResidentShard>> {
+        Ok(Box::new(experts::Experts::load(self, shard)?))
     }
 
     fn load_head(&self, head: &Matrix) -> Result<Box<dyn ResidentHead>> {

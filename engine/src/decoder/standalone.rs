@@ -35,7 +35,7 @@ impl Standalone {
         };
         let shards = model
             .layers()
-            .map(|(layer, _)| layer.parcel(&layer.pieces()));
+            .map(|(layer, _)| layer.shard(&layer.pieces()));
         let layers = shards.map(|shard| placer.load_shard(&shard?, &none));
         Ok(Self {
             model: model.clone(),

@@ -47,7 +47,7 @@ pub(crate) trait Accelerator {
     fn tidy(&self) -> Result<()>;
 }
 
-/// What a GPU computes of a parcel.
+/// What a GPU computes of a shard.
 #[derive(Clone, Copy)]
 pub(crate) struct Share<'a> {
     /// Loaded on this very GPU.

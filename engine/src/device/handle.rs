@@ -60,13 +60,13 @@ impl Device {
             .map_or(Duration::ZERO, |clock| clock.take())
     }
 
-    /// Reads a parcel's weights and makes them resident.
+    /// Reads a shard's weights and makes them resident.
     #[doc(hidden)]
-    pub fn load_shard(&self, parcel: &LayerShard) -> Result<DeviceShard> {
+    pub fn load_shard(&self, shard: &LayerShard) -> Result<DeviceShard> {
         Ok(DeviceShard {
-            hidden: parcel.hidden(),
-            layer_experts: parcel.layer_experts(),
-            resident: self.0.load_shard(parcel)?,
+            hidden: shard.hidden(),
+            layer_experts: shard.layer_experts(),
+            resident: self.0.load_shard(shard)?,
         })
     }
 
@@ -97,7 +97,7 @@ pub struct DeviceShard {
 }
 
 impl DeviceShard {
-    /// What the parcel's pieces contribute to each row.
+    /// What the shard's pieces contribute to each row.
     pub fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Partial> {
         routes.check_with(rows, self.hidden, self.layer_experts)?;
         if rows.count() == 0 {

@@ -33,23 +33,23 @@ use crate::{
 /// ```
 pub struct WholeOperation {
     layer: ExpertLayer,
-    parcel: DeviceShard,
+    shard: DeviceShard,
 }
 
 impl WholeOperation {
     /// Moves all of `layer` to `device`.
     pub fn load(device: &Device, layer: &ExpertLayer) -> Result<Self> {
-        let parcel = device.load_shard(&layer.parcel(&layer.pieces())?)?;
+        let shard = device.load_shard(&layer.shard(&layer.pieces())?)?;
         Ok(Self {
             layer: layer.clone(),
-            parcel,
+            shard,
         })
     }
 
     /// The layer's output for each row.
     pub fn apply(&self, rows: &Rows, routes: &Routes) -> Result<Rows> {
         reduce(
-            [self.parcel.partial(rows, routes)?],
+            [self.shard.partial(rows, routes)?],
             self.layer.post_reduce(routes)?,
         )
     }
@@ -58,14 +58,14 @@ impl WholeOperation {
 /// Some pieces of a layer of experts, resident on a device. See [`WholeOperation`] for an example.
 pub struct ShardOperation {
     first: DeviceShard,
-    /// Further parcels, needed when an expert has several pieces.
+    /// Further shards, needed when an expert has several pieces.
     rest: Vec<DeviceShard>,
 }
 
 impl ShardOperation {
     /// Moves `pieces` of `layer`, and nothing else of it, to `device`.
     pub fn load(device: &Device, layer: &ExpertLayer, pieces: &[Piece]) -> Result<Self> {
-        let load = |pieces: Vec<Piece>| device.load_shard(&layer.parcel(&pieces)?);
+        let load = |pieces: Vec<Piece>| device.load_shard(&layer.shard(&pieces)?);
         let mut bundles = bundle(pieces).into_iter();
         let first = load(bundles.next().unwrap_or_default())?;
         Ok(Self {
@@ -77,8 +77,8 @@ impl ShardOperation {
     /// What the pieces contribute to each row.
     pub fn partial(&self, rows: &Rows, routes: &Routes) -> Result<Partial> {
         let first = self.first.partial(rows, routes)?;
-        self.rest.iter().try_fold(first, |sum, parcel| {
-            sum.merge(&parcel.partial(rows, routes)?)
-        })
+        self.rest
+            .iter()
+            .try_fold(first, |sum, shard| sum.merge(&shard.partial(rows, routes)?))
     }
 }

@@ -26,7 +26,7 @@ pub(crate) trait ResidentHead: Any + Send + Sync {
     fn logits(&self, rows: &Rows) -> Result<Rows>;
 }
 
-/// A parcel as the CPU holds it.
+/// A shard as the CPU holds it.
 pub(crate) trait InRam {
     fn activation(&self) -> Activation;
 

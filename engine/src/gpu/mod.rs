@@ -50,8 +50,8 @@ impl Backend for Gpu {
         self.ticks()
     }
 
-    fn load_shard(&self, parcel: &LayerShard) -> Result<Box<dyn ResidentShard>> {
-        Ok(Box::new(products::Experts::load(self, parcel)?))
+    fn load_shard(&self, shard: &LayerShard) -> Result<Box<dyn ResidentShard>> {
+        Ok(Box::new(products::Experts::load(self, shard)?))
     }
 
     fn load_head(&self, head: &Matrix) -> Result<Box<dyn ResidentHead>> {

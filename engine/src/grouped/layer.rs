@@ -1,4 +1,4 @@
-//! The weights of a layer of experts, and the parcels that it is cut into.
+//! The weights of a layer of experts, and the shards that it is cut into.
 
 use super::{Activation, DownBiases, Piece, PostReduce, Routes, Rows};
 use crate::{
@@ -174,7 +174,7 @@ impl ExpertLayer {
 
     /// The weights of `pieces`, which must be of different experts. Nothing is read yet.
     #[doc(hidden)]
-    pub fn parcel(&self, pieces: &[Piece]) -> Result<LayerShard> {
+    pub fn shard(&self, pieces: &[Piece]) -> Result<LayerShard> {
         let cut = pieces
             .iter()
             .map(|piece| Ok((piece.expert, self.cut(piece)?)));
@@ -237,7 +237,7 @@ impl LayerShard {
             piece.check(*index, hidden, activation)?;
             if !free.get_mut(*index).is_some_and(std::mem::take) || piece.down.bias.is_some() {
                 return Err(Error::Input(format!(
-                    "a parcel's piece of expert {index} is out of range, repeated or has a down bias"
+                    "a shard's piece of expert {index} is out of range, repeated or has a down bias"
                 )));
             }
         }
@@ -261,7 +261,7 @@ impl LayerShard {
         self.hidden
     }
 
-    /// How many experts the whole layer has. Routes to those not in the parcel add nothing.
+    /// How many experts the whole layer has. Routes to those not in the shard add nothing.
     pub fn layer_experts(&self) -> usize {
         self.layer_experts
     }

@@ -20,7 +20,7 @@ impl Piece {
     }
 }
 
-/// Sorts `pieces` into as few lists as possible in which no expert appears twice: one per parcel.
+/// Sorts `pieces` into as few lists as possible in which no expert appears twice: one per shard.
 pub(crate) fn bundle(pieces: &[Piece]) -> Vec<Vec<Piece>> {
     let mut bundles: Vec<Vec<Piece>> = Vec::new();
     let mut seen = HashMap::new();

@@ -97,9 +97,7 @@ impl Workload {
     /// The weights of a part, not yet read.
     pub fn weights(&self, unit: usize, part: &Part) -> Result<ShardWeights> {
         match (part, &self.model) {
-            (Part::Pieces(pieces), _) => {
-                self.layer(unit)?.parcel(pieces).map(ShardWeights::Experts)
-            }
+            (Part::Pieces(pieces), _) => self.layer(unit)?.shard(pieces).map(ShardWeights::Experts),
             (Part::Tokens(tokens), Some(model)) => {
                 Ok(ShardWeights::Head(model.head(tokens.clone())))
             }

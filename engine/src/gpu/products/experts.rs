@@ -1,4 +1,4 @@
-//! The grouped operations on a parcel.
+//! The grouped operations on a shard.
 
 use std::{f32::consts::PI, ops::Range};
 
@@ -26,7 +26,7 @@ const MAX_SLOTS: usize = 1 << 15;
 const UP: usize = 1;
 const DOWN: usize = 2;
 
-/// A parcel on the GPU.
+/// A shard on the GPU.
 pub(in crate::gpu) struct Experts {
     pub gpu: Gpu,
     hidden: usize,
@@ -75,15 +75,15 @@ fn cut(piece: &Expert, portion: usize) -> Vec<Expert> {
 }
 
 impl Experts {
-    pub(in crate::gpu) fn load(gpu: &Gpu, parcel: &LayerShard) -> Result<Self> {
-        if parcel.hidden() > MAX_ROWS {
+    pub(in crate::gpu) fn load(gpu: &Gpu, shard: &LayerShard) -> Result<Self> {
+        if shard.hidden() > MAX_ROWS {
             let problem = format!("a GPU takes rows of at most {MAX_ROWS} values");
             return Err(Error::Unsupported(problem));
         }
         let portion = gpu.abilities.portion;
         let mut groups: Vec<Vec<(usize, Expert)>> = Vec::new();
         let mut room = 0;
-        for (expert, piece) in parcel.pieces() {
+        for (expert, piece) in shard.pieces() {
             for (index, part) in cut(piece, portion).into_iter().enumerate() {
                 let bytes = piece_bytes(&part);
                 match groups.last_mut() {
@@ -97,7 +97,7 @@ impl Experts {
             }
         }
         let load = |pieces: &Vec<(usize, Expert)>| {
-            let mut table: Vec<[Option<&Linear>; 3]> = vec![[None; 3]; parcel.layer_experts()];
+            let mut table: Vec<[Option<&Linear>; 3]> = vec![[None; 3]; shard.layer_experts()];
             for (expert, Expert { gate, up, down }) in pieces {
                 table[*expert] = [gate.as_ref(), Some(up), Some(down)];
             }
@@ -106,8 +106,8 @@ impl Experts {
         let banks = groups.iter().map(load).collect::<Result<_>>()?;
         Ok(Self::new(
             gpu,
-            parcel.activation(),
-            [parcel.hidden(), parcel.layer_experts()],
+            shard.activation(),
+            [shard.hidden(), shard.layer_experts()],
             banks,
         ))
     }

@@ -25,14 +25,14 @@ fn ragged(format: Format, down: Format) -> ExpertLayer {
     ExpertLayer::new(Activation::swiglu(), (0..5).map(expert).collect()).unwrap()
 }
 
-/// The layer's output with `spill` in RAM, what it should be, and who computed what.
+/// The layer's output with `offload` in RAM, what it should be, and who computed what.
 fn run(
     placer: &Placer,
     layer: &ExpertLayer,
-    spill: &Offload,
+    offload: &Offload,
     count: usize,
 ) -> (Rows, Rows, Vec<Tally>) {
-    run_routed(placer, layer, spill, count, |index| {
+    run_routed(placer, layer, offload, count, |index| {
         [0, 3, 4, 1, 3, 0, 4][index % 7]
     })
 }
@@ -40,7 +40,7 @@ fn run(
 fn run_routed(
     placer: &Placer,
     layer: &ExpertLayer,
-    spill: &Offload,
+    offload: &Offload,
     count: usize,
     expert: impl Fn(usize) -> u32,
 ) -> (Rows, Rows, Vec<Tally>) {
@@ -50,11 +50,11 @@ fn run_routed(
         weight: 0.5,
     };
     let routes = Routes::new(2, (0..2 * count).map(route).collect()).unwrap();
-    let parcel = placer
-        .load_shard(&layer.parcel(&layer.pieces()).unwrap(), spill)
+    let shard = placer
+        .load_shard(&layer.shard(&layer.pieces()).unwrap(), offload)
         .unwrap();
     placer.record(Recording::Totals);
-    let partial = parcel.partial(&rows, &routes).unwrap();
+    let partial = shard.partial(&rows, &routes).unwrap();
     let found = reduce([partial], layer.post_reduce(&routes).unwrap()).unwrap();
     let expected = naive::whole(layer, &rows, &routes)
         .into_iter()

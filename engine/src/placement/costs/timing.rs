@@ -112,9 +112,9 @@ impl Bench<'_> {
 
     /// Products with weights in `format`, and on a GPU the streaming of those from RAM.
     pub(in crate::placement) fn weights(&self, format: Format) -> Result<Vec<Measurement>> {
-        let (products, parcel) = self.products(format)?;
+        let (products, shard) = self.products(format)?;
         let upload = self
-            .streaming(&parcel)?
+            .streaming(&shard)?
             .map(|cost| measured(Upload, format, cost));
         Ok([products].into_iter().chain(upload).collect())
     }
@@ -133,8 +133,8 @@ impl Bench<'_> {
         };
         let experts = (bytes / expert.bytes()).max(2);
         let pieces = (0..experts).map(|index| (index, expert.clone())).collect();
-        let parcel = LayerShard::new(Activation::swiglu(), HIDDEN, experts + 1, pieces)?;
-        let loaded = self.device.0.load_shard(&parcel)?;
+        let shard = LayerShard::new(Activation::swiglu(), HIDDEN, experts + 1, pieces)?;
+        let loaded = self.device.0.load_shard(&shard)?;
         let time = |duration, rows, experts: Range<usize>| {
             let (rows, routes) = samples::operands(rows, experts)?;
             self.mean(duration, || {
@@ -163,17 +163,17 @@ impl Bench<'_> {
         let operations = rows * (routes - 1) * 2 * 3 * expert.up.weight.shape().values();
         let cost = Cost {
             fixed,
-            per_byte: reading / parcel.bytes() as f64,
+            per_byte: reading / shard.bytes() as f64,
             per_operation: computing / operations as f64,
         };
-        Ok((measured(MatrixMultiply, format, cost), parcel))
+        Ok((measured(MatrixMultiply, format, cost), shard))
     }
 
-    fn streaming(&self, parcel: &LayerShard) -> Result<Option<Cost>> {
+    fn streaming(&self, shard: &LayerShard) -> Result<Option<Cost>> {
         let Some(gpu) = self.device.0.accelerator() else {
             return Ok(None);
         };
-        let in_ram = self.cpu.0.load_shard(parcel)?;
+        let in_ram = self.cpu.0.load_shard(shard)?;
         let streamed = in_ram.in_ram().filter(|weights| gpu.can_stream(*weights));
         let Some(share) = streamed.map(|_| Share {
             resident: None,
@@ -190,9 +190,9 @@ impl Bench<'_> {
             })
         };
         // In this order, so that all buffers have been made before the short calls.
-        let (all, one) = (time(LOOK, parcel.pieces().len())?, time(GLANCE, 1)?);
-        let per_byte = beyond(one, all) / parcel.bytes() as f64;
-        let fixed = beyond(per_byte * parcel.pieces()[0].1.bytes() as f64, one);
+        let (all, one) = (time(LOOK, shard.pieces().len())?, time(GLANCE, 1)?);
+        let per_byte = beyond(one, all) / shard.bytes() as f64;
+        let fixed = beyond(per_byte * shard.pieces()[0].1.bytes() as f64, one);
         Ok(Some(Cost {
             fixed,
             per_byte,

@@ -38,7 +38,7 @@ impl Offload {
         self.0.contains(&expert)
     }
 
-    /// What must spill from each of a rank's `parts`, each with its unit, for the rest to fit in
+    /// What must be offloaded from each of a rank's `parts`, each with its unit, for the rest to fit in
     /// `room` bytes. `with_decoder` says that the decoder is on the same GPU.
     pub fn choose(
         workload: &Workload,
@@ -63,7 +63,7 @@ impl Offload {
         }
         // Equals stay in order of unit, so that they fill whole layers.
         claims.sort_by(|a, b| b.worth.total_cmp(&a.worth));
-        let mut spills = vec![Self::default(); parts.len()];
+        let mut offloads = vec![Self::default(); parts.len()];
         for Claim {
             part,
             expert,
@@ -73,10 +73,10 @@ impl Offload {
         {
             match room.checked_sub(bytes) {
                 Some(left) => room = left,
-                None => _ = spills[part].0.insert(expert),
+                None => _ = offloads[part].0.insert(expert),
             }
         }
-        Ok(spills)
+        Ok(offloads)
     }
 
     /// The most that the rest of `part` takes on a GPU.
@@ -100,10 +100,10 @@ impl Claim {
         };
         Ok(match workload.weights(unit, part)? {
             ShardWeights::Head(head) => vec![claim(0, matrix_bytes(head.shape()) + table_bytes(0))],
-            ShardWeights::Experts(parcel) => {
+            ShardWeights::Experts(shard) => {
                 // Any piece may turn out to be alone in its bank.
-                let table = table_bytes(parcel.layer_experts());
-                let pieces = parcel.pieces().iter().map(|(expert, piece)| {
+                let table = table_bytes(shard.layer_experts());
+                let pieces = shard.pieces().iter().map(|(expert, piece)| {
                     let matrices = piece.linears().map(|it| matrix_bytes(it.weight.shape()));
                     claim(*expert, matrices.sum::<u64>() + table)
                 });
@@ -136,7 +136,7 @@ mod tests {
     const EXPERT: u64 = 65 << 20;
 
     /// Two layers of 16 experts of 64 MiB and, last, a dense one.
-    fn spills(
+    fn offloads(
         usage: &ExpertStatistics,
         experts_that_fit: u64,
         with_decoder: bool,
@@ -157,15 +157,15 @@ mod tests {
         let wholes = [0, 1, 2].map(|unit| workload.whole(unit));
         let parts: Vec<_> = wholes.iter().enumerate().collect();
         let room = experts_that_fit * EXPERT;
-        let spills = Offload::choose(workload, &parts, usage, room, with_decoder).unwrap();
+        let offloads = Offload::choose(workload, &parts, usage, room, with_decoder).unwrap();
         let held = parts
             .iter()
-            .zip(&spills)
+            .zip(&offloads)
             .map(|(&(unit, part), it)| it.gpu_bytes(workload, unit, part));
         assert!(held.sum::<Result<u64>>().unwrap() <= room);
-        spills
+        offloads
             .into_iter()
-            .map(|spill| Vec::from_iter(spill.0))
+            .map(|offload| Vec::from_iter(offload.0))
             .collect()
     }
 
@@ -173,11 +173,11 @@ mod tests {
     fn what_every_token_reads_goes_first_and_equals_fill_whole_layers() {
         let all = Vec::from_iter(0..16);
         assert_eq!(
-            spills(&ExpertStatistics::default(), 1, true),
+            offloads(&ExpertStatistics::default(), 1, true),
             [all.clone(), all, vec![]]
         );
         assert_eq!(
-            spills(&ExpertStatistics::default(), 31, true),
+            offloads(&ExpertStatistics::default(), 31, true),
             [vec![], vec![14, 15], vec![]]
         );
     }
@@ -201,7 +201,7 @@ mod tests {
                 .collect::<Vec<_>>()
         };
         for with_decoder in [true, false] {
-            assert_eq!(spills(&usage, 3, with_decoder), [but(11), but(5), vec![]]);
+            assert_eq!(offloads(&usage, 3, with_decoder), [but(11), but(5), vec![]]);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A parcel whose pieces lie on the GPU, in RAM, or some in each.
+//! A shard whose pieces lie on the GPU, in RAM, or some in each.
 
 use std::{
     sync::Arc,
@@ -52,19 +52,19 @@ pub(super) struct Split<'a> {
     /// What the GPU's resident pieces have to do, if anything.
     pub resident: Option<FamilyDemand>,
     /// The same for the pieces in RAM, and who does it.
-    pub spilled: Option<(FamilyDemand, Decision)>,
+    pub offloaded: Option<(FamilyDemand, Decision)>,
 }
 
 impl Portion {
-    fn new(parcel: &LayerShard, weights: Box<dyn ResidentShard>) -> Self {
-        let format = parcel
+    fn new(shard: &LayerShard, weights: Box<dyn ResidentShard>) -> Self {
+        let format = shard
             .pieces()
             .first()
             .map_or(Format::F32, |(_, it)| it.up.weight.format());
         Self {
             weights,
             format,
-            demands: parcel.demands(),
+            demands: shard.demands(),
         }
     }
 
@@ -77,16 +77,16 @@ impl Portion {
 impl LoadedShard {
     pub(super) fn load(
         machine: &Arc<Machine>,
-        parcel: &LayerShard,
-        spill: &Offload,
+        shard: &LayerShard,
+        offload: &Offload,
     ) -> Result<Self> {
         let _busy = machine.loading();
         let favoured =
-            parcel.only(|expert| !spill.has(expert) && machine.experts != ExpertsOn::Cpu);
+            shard.only(|expert| !offload.has(expert) && machine.experts != ExpertsOn::Cpu);
         let on_gpu = machine.try_gpu(!favoured.pieces().is_empty(), |gpu| {
             Ok(Portion::new(&favoured, gpu.0.load_shard(&favoured)?))
         })?;
-        let rest = parcel.only(|expert| {
+        let rest = shard.only(|expert| {
             on_gpu
                 .as_ref()
                 .is_none_or(|portion| !portion.demands.has(expert))
@@ -103,8 +103,8 @@ impl LoadedShard {
             .is_some_and(|(gpu, weights)| gpu.can_stream(weights));
         Ok(Self {
             machine: machine.clone(),
-            hidden: parcel.hidden(),
-            layer_experts: parcel.layer_experts(),
+            hidden: shard.hidden(),
+            layer_experts: shard.layer_experts(),
             on_gpu,
             in_ram,
             streamable,
@@ -147,8 +147,8 @@ impl LoadedShard {
         });
         // Rows that go to the GPU anyway cost streaming nothing more.
         let travel = rows_on == Processor::Cpu && resident.is_none();
-        let spilled = self.place_offloaded(routes, travel);
-        let streams = spilled.is_some_and(|(_, decision)| decision.processor == Processor::Gpu);
+        let offloaded = self.place_offloaded(routes, travel);
+        let streams = offloaded.is_some_and(|(_, decision)| decision.processor == Processor::Gpu);
         let share = Share {
             resident: self
                 .on_gpu
@@ -164,7 +164,7 @@ impl LoadedShard {
         Split {
             share,
             resident,
-            spilled,
+            offloaded,
         }
     }
 
@@ -231,7 +231,7 @@ impl LoadedShard {
         let work = self
             .in_ram
             .as_ref()
-            .zip(split.spilled)
+            .zip(split.offloaded)
             .filter(|_| split.uses_cpu());
         let compute = |(portion, (product, decision)): (&Portion, _)| {
             let call = Call {
@@ -291,7 +291,7 @@ impl LoadedShard {
         } = timing;
         let travelling = if rows_on == Processor::Cpu { rows } else { 0 };
         let machine = &*self.machine;
-        let streamed = split.spilled.filter(|_| !split.uses_cpu());
+        let streamed = split.offloaded.filter(|_| !split.uses_cpu());
         let demands = &self.gpu_demands(streamed.map(|it| it.0), split.resident, travelling);
         let decision = streamed.map_or_else(|| machine.follow(Processor::Gpu, rows), |it| it.1);
         let call = Call {
@@ -338,7 +338,7 @@ impl LoadedShard {
 
 impl Split<'_> {
     pub(super) fn uses_cpu(&self) -> bool {
-        self.spilled.is_some() && self.share.streamed.is_none()
+        self.offloaded.is_some() && self.share.streamed.is_none()
     }
 
     pub(super) fn uses_gpu(&self) -> bool {

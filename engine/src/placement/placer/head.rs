@@ -20,9 +20,9 @@ pub struct LoadedHead {
 }
 
 impl LoadedHead {
-    pub(super) fn load(machine: &Arc<Machine>, head: &Matrix, spill: &Offload) -> Result<Self> {
+    pub(super) fn load(machine: &Arc<Machine>, head: &Matrix, offload: &Offload) -> Result<Self> {
         let _busy = machine.loading();
-        let on_gpu = machine.try_gpu(!spill.has(0), |gpu| gpu.load_head(head))?;
+        let on_gpu = machine.try_gpu(!offload.has(0), |gpu| gpu.load_head(head))?;
         let processor = Processor::gpu_if(on_gpu.is_some());
         let weights = on_gpu
             .map_or_else(|| machine.cpu.device.load_head(head), Ok)?

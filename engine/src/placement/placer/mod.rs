@@ -77,16 +77,16 @@ impl Placer {
             .sum()
     }
 
-    /// Makes a parcel resident: `spill` in RAM and the rest, if it fits, on the GPU.
-    pub fn load_shard(&self, parcel: &LayerShard, spill: &Offload) -> Result<LoadedShard> {
-        let shard = LoadedShard::load(&self.machine, parcel, spill)?;
+    /// Makes a shard resident: `offload` in RAM and the rest, if it fits, on the GPU.
+    pub fn load_shard(&self, shard: &LayerShard, offload: &Offload) -> Result<LoadedShard> {
+        let shard = LoadedShard::load(&self.machine, shard, offload)?;
         self.calibrator.note(shard.format(), shard.has_choices());
         Ok(shard)
     }
 
     /// Makes some rows of an output head resident: on the GPU, unless they are offloaded or do not fit.
-    pub fn load_head(&self, head: &Matrix, spill: &Offload) -> Result<LoadedHead> {
-        LoadedHead::load(&self.machine, head, spill)
+    pub fn load_head(&self, head: &Matrix, offload: &Offload) -> Result<LoadedHead> {
+        LoadedHead::load(&self.machine, head, offload)
     }
 
     pub(crate) fn begin_backbone(&self, site: DecoderSite) -> BackboneLoader {
