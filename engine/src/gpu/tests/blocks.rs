@@ -264,7 +264,8 @@ fn every_page_and_state_is_usable_past_the_size_of_one_buffer() {
                 .map(|spans| model.logits(&Batch { spans }).unwrap())
         };
         let found = run(&Device(Arc::new(gpu.clone())));
-        for (step, (found, expected)) in found.iter().zip(&run(&cpu())).enumerate() {
+        let in_one_buffer = run(&test_devices()[0]);
+        for (step, (found, expected)) in found.iter().zip(&in_one_buffer).enumerate() {
             assert_close(found, expected, &format!("{}, step {step}", model.family()));
         }
     }
