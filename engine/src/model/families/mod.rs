@@ -15,7 +15,10 @@ mod nemotron_h;
 mod olmoe;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
+mod qwen3_next;
 
 use std::path::Path;
 
@@ -44,7 +47,10 @@ const FAMILIES: &[Family] = &[
     olmoe::FAMILY,
     qwen2::FAMILY,
     qwen3::FAMILY,
+    qwen3_5::FAMILY,
+    qwen3_5_moe::FAMILY,
     qwen3_moe::FAMILY,
+    qwen3_next::FAMILY,
 ];
 
 /// Other spellings of a setting, each with the one that the code reads.

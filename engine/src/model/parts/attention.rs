@@ -117,7 +117,6 @@ impl<'a> AttentionParts<'a> {
     }
 
     /// For the families whose query matrix also gives a gate for each head's output.
-    #[allow(dead_code, reason = "for Qwen3.5 and Qwen3-Next")]
     pub(crate) fn with_gate(self) -> Self {
         Self {
             gated: true,

@@ -162,7 +162,6 @@ impl<'a> FeedForwardParts<'a> {
     }
 
     /// `router` with one shared expert, whose weight comes from the row at `gate`.
-    #[allow(dead_code, reason = "for Qwen3.5 and Qwen3-Next")]
     pub(crate) fn with_gated_shared(&self, router: Router, gate: &Loader) -> Result<Router> {
         let gate = gate.weight().plain(&[1, self.parts.hidden])?;
         let bias = router.scores.bias.map(|bias| [bias, vec![0.0]].concat());

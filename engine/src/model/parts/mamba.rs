@@ -36,12 +36,6 @@ pub(crate) fn mamba(parts: &Parts, norm: Norm, place: &Loader) -> Result<Mamba> 
 
     let convolution = place.at(["conv1d", "ssm_conv1d"]);
     let per_head = |name| place.at(name).values(&[heads], 0.0);
-    let mut decay = per_head(["A_log", "ssm_a"])?;
-    if !settings.is_gguf() {
-        decay
-            .iter_mut()
-            .for_each(|logarithm| *logarithm = -logarithm.exp());
-    }
     let gain_shape = settings
         .container
         .pick([[1, inner], [groups, inner / groups]]);
@@ -63,7 +57,7 @@ pub(crate) fn mamba(parts: &Parts, norm: Norm, place: &Loader) -> Result<Mamba> 
         state_size,
         step_bias: per_head(["dt_bias", "ssm_dt.bias"])?,
         step_limit: step_limit(settings)?,
-        decay,
+        decay: decays(parts, place, heads)?,
         skip: per_head(["D", "ssm_d"])?,
         gated_norm: Norm {
             gain,
@@ -74,6 +68,15 @@ pub(crate) fn mamba(parts: &Parts, norm: Norm, place: &Loader) -> Result<Mamba> 
             .linear(hidden, inner, biased)?,
         norm,
     })
+}
+
+/// Each head's `-exp(A_log)`, which is what GGUF stores.
+pub(super) fn decays(parts: &Parts, place: &Loader, heads: usize) -> Result<Vec<f32>> {
+    let mut decays = place.at(["A_log", "ssm_a"]).values(&[heads], 0.0)?;
+    if !parts.settings.is_gguf() {
+        decays.iter_mut().for_each(|it| *it = -it.exp());
+    }
+    Ok(decays)
 }
 
 fn step_limit(settings: &Settings) -> Result<[f32; 2]> {

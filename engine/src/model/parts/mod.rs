@@ -1,12 +1,14 @@
 //! What families have in common, under its usual names. A family's file says only what differs.
 
 mod attention;
+mod delta;
 mod feed_forward;
 mod latent;
 mod mamba;
 mod rope;
 
 pub(super) use attention::{AttentionParts, KV_HEADS};
+pub(super) use delta::{DeltaLayout, DeltaParts};
 pub(super) use feed_forward::{
     EXPERT_WIDTH, EXPERTS, FeedForwardParts, PROJECTIONS, SHARED_PROJECTIONS, WIDTH, feed_forward,
 };
@@ -53,6 +55,8 @@ pub(super) struct Parts<'a> {
     pub hidden: usize,
     checkpoint: &'a Checkpoint,
     epsilon: f32,
+    /// Is added to the stored gain of each norm.
+    gain_offset: f32,
 }
 
 impl<'a> Parts<'a> {
@@ -66,12 +70,24 @@ impl<'a> Parts<'a> {
             hidden: settings.size(["hidden_size", "embedding_length"])?,
             checkpoint,
             epsilon: epsilon as f32,
+            gain_offset: 0.0,
         })
+    }
+
+    /// For the families whose safetensors have each norm's gain less 1.
+    pub(super) fn with_centred_gains(&self) -> Self {
+        Self {
+            root: self.root.clone(),
+            gain_offset: self.settings.container.pick([1.0, 0.0]),
+            ..*self
+        }
     }
 
     /// The norm at `place`, over `size` values.
     pub(super) fn norm(&self, place: Loader, size: usize) -> Result<Norm> {
-        Ok(self.norm_with(place.weight().values(&[size], 1.0)?))
+        let mut gain = place.weight().values(&[size], 1.0 - self.gain_offset)?;
+        gain.iter_mut().for_each(|it| *it += self.gain_offset);
+        Ok(self.norm_with(gain))
     }
 
     pub(super) fn norm_with(&self, gain: Vec<f32>) -> Norm {
