@@ -143,7 +143,8 @@ pub(crate) fn sequences_in_one_batch_stay_apart(devices: &[Device]) {
 }
 
 /// The logits of a prompt that needs none, of two sequences together, and of a decoding step.
-fn some_logits(model: &Standalone, ids: &[u32]) -> Vec<f32> {
+pub(super) fn some_logits(model: &Standalone) -> Vec<f32> {
+    let ids: Vec<u32> = (0..37).map(|at| (at * at + 3) % 61).collect();
     let span = |state: u32, tokens: std::ops::Range<usize>, outputs| Span {
         start: tokens.start,
         tokens: ids[tokens].to_vec(),
@@ -160,6 +161,16 @@ fn some_logits(model: &Standalone, ids: &[u32]) -> Vec<f32> {
     logits.concat()
 }
 
+/// The length of the difference, relative to that of `expected`.
+pub(super) fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
+    let error: f32 = found
+        .iter()
+        .zip(expected)
+        .map(|(a, b)| (a - b).powi(2))
+        .sum();
+    (error / expected.iter().map(|it| it * it).sum::<f32>()).sqrt()
+}
+
 /// Fails unless each way of cutting `model`, into stages of so many layers whose heads are divided
 /// by such shares, gives the logits of the whole within `tolerance` of their spread.
 pub(super) fn check_cuts(
@@ -168,12 +179,10 @@ pub(super) fn check_cuts(
     cuts: &[(usize, &[f64])],
     tolerance: f32,
 ) {
-    let ids: Vec<u32> = (0..37).map(|at| (at * at + 3) % 61).collect();
-    let whole = some_logits(&Standalone::load(device, model).unwrap(), &ids);
-    let size = |values: &mut dyn Iterator<Item = f32>| values.map(|it| it * it).sum::<f32>().sqrt();
+    let whole = some_logits(&Standalone::load(device, model).unwrap());
     for &(stage_layers, shares) in cuts {
         let cut = Standalone::divided(device, model, stage_layers, shares).unwrap();
-        let found = some_logits(&cut, &ids);
+        let found = some_logits(&cut);
         let context = format!(
             "{} on {device:?}, {stage_layers} by {shares:?}",
             model.family()
@@ -184,11 +193,10 @@ pub(super) fn check_cuts(
             "{context}: stages changed a bit"
         );
         assert!(
-            some_logits(&cut, &ids) == found,
+            some_logits(&cut) == found,
             "{context}: a second run changed a bit"
         );
-        let error = size(&mut found.iter().zip(&whole).map(|(a, b)| a - b));
-        let error = error / size(&mut whole.iter().copied());
+        let error = relative_error(&found, &whole);
         assert!(error <= tolerance, "{context}: off by {error}");
     }
 }

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::checkpoints::check_cuts;
+use super::checkpoints::{check_cuts, relative_error, some_logits};
 use crate::{
-    model::{Block, DeltaRule, Mixer, Norm},
+    decoder::Standalone,
+    model::{Attention, Block, DeltaRule, Mixer, Norm},
     *,
 };
 
@@ -117,5 +118,38 @@ pub(crate) fn delta_rules_divide_by_key_heads(devices: &[Device]) {
         model.blocks = vec![vec![Block::Mixer(Mixer::DeltaRule(block))]];
         assert_eq!(model.head_units(), units);
         check_cuts(device, &Arc::new(model.clone()), &[(1, &[1.0, 2.0])], 2e-3);
+    }
+}
+
+pub(crate) fn q8_caches_are_small_and_close_to_f16(devices: &[Device]) {
+    let mut model = Model::tiny(64, 0).unwrap();
+    // The first head needs two vectors of scales on a GPU, and ends inside a block on the CPU.
+    for (device, head_size) in devices.iter().zip([136, 32].into_iter().cycle()) {
+        let (hidden, queries, keys) = (model.hidden(), 4 * head_size, 2 * head_size);
+        let sizes = [
+            (1, queries, hidden),
+            (2, keys, hidden),
+            (3, keys, hidden),
+            (4, hidden, queries),
+        ];
+        let linears = sizes.map(|(seed, rows, columns)| matrix(Format::F32, seed, rows, columns));
+        let norm = Norm {
+            gain: spread(hidden, 0.5, 1.5),
+            epsilon: 1e-5,
+        };
+        let mut block = Attention::new(norm, linears, head_size);
+        // Blocks of unlike size show a scale that is taken from the wrong place.
+        block.value.bias = Some((0..keys).map(|at| (at / 16 % 5) as f32).collect());
+        model.blocks = vec![vec![Block::Mixer(Mixer::Attention(block))]];
+        let small = model.clone().with_kv_format(KvFormat::Q8);
+        assert!(small.page_bytes() * 100 <= model.page_bytes() * 63);
+        let [exact, found] = [model.clone(), small]
+            .map(|model| some_logits(&Standalone::load(device, &Arc::new(model)).unwrap()));
+        // One step of a code is 1/127 of its block's largest value.
+        let error = relative_error(&found, &exact);
+        assert!(
+            error > 0.0 && error < 1.0 / 127.0,
+            "{device:?}: off by {error}"
+        );
     }
 }

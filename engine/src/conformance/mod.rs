@@ -18,6 +18,7 @@ macro_rules! suite {
             checkpoints::stages_and_divided_heads_equal_the_whole => stages_and_heads,
             checkpoints::open_steps_do_not_disturb_each_other => interleaved_steps,
             checkpoints::quantised_heads_are_cut_between_blocks => quantised_heads,
+            mixers::q8_caches_are_small_and_close_to_f16 => q8_cache,
             mixers::delta_rules_divide_by_key_heads => divided_delta_rules,
         );
     };

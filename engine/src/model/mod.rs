@@ -22,6 +22,7 @@ use backbone::Description;
 pub use batch::{Batch, Span};
 pub(crate) use feed_forward::{ExpertGroups, FeedForward, Router, Routing, Scoring};
 use heads::HeadShare;
+pub use mixers::KvFormat;
 pub(crate) use mixers::{
     Attention, AttentionShape, DeltaRule, LatentAttention, MAX_KEY_SIZE, Mamba, Mixer, MixerKind,
     QueryUp, Rope,
@@ -116,6 +117,17 @@ impl Model {
     /// was, this takes one system call for each.
     pub fn check_files(&self) -> Result<()> {
         self.files.check()
+    }
+
+    /// The same model with its keys and values cached in `format`. Its sizes and its
+    /// [`Backbone`]s follow, so ranks need not be told.
+    pub fn with_kv_format(mut self, format: KvFormat) -> Self {
+        for block in self.blocks.iter_mut().flatten() {
+            if let Block::Mixer(Mixer::Attention(attention)) = block {
+                attention.kv_format = format;
+            }
+        }
+        self
     }
 
     /// The family's name, such as `granitemoe`.

@@ -3,7 +3,7 @@
 use super::float::Float;
 use crate::cpu::simd::{LINE, Line, Simd};
 
-pub(super) struct F32;
+pub(in crate::cpu) struct F32;
 
 impl Float for F32 {
     type Value = u32;

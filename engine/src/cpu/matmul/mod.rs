@@ -24,7 +24,7 @@ mod tests;
 use std::{array::from_fn, ops::Range, sync::Arc};
 
 pub(super) use float::weight_stationary as multiply_floats;
-pub(super) use float_formats::F16;
+pub(super) use float_formats::{F16, F32};
 use memmap2::MmapMut;
 use operand::ByteLine;
 pub(super) use operand::{Form, Input, Slab, SlabInput, SlabMut, Slabs};

@@ -4,7 +4,10 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::kind::{Divisible, MixerKind, runs_per_block, scaled};
+use super::{
+    kind::{Divisible, MixerKind, runs_per_block, scaled},
+    kv_format::KvFormat,
+};
 use crate::{
     cost::{BatchShape, Demand},
     error::{Result, ensure, expect_size},
@@ -50,6 +53,7 @@ pub(crate) struct Attention {
     pub window: Option<usize>,
     /// Per head, a logit that joins the softmax and has no value.
     pub sinks: Option<Vec<f32>>,
+    pub kv_format: KvFormat,
 }
 
 /// Rotates values `i` and `i + frequencies.len()` of a head by `position * frequencies[i]`. Any
@@ -85,6 +89,7 @@ pub(crate) struct AttentionShape {
     pub window: Option<usize>,
     /// If the cache has only keys: how many values at the start of each also serve as its value.
     pub latent: Option<usize>,
+    pub kv_format: KvFormat,
 }
 
 impl AttentionShape {
@@ -139,6 +144,7 @@ impl Attention {
             rope: None,
             window: None,
             sinks: None,
+            kv_format: KvFormat::F16,
         }
     }
 
@@ -151,6 +157,7 @@ impl Attention {
             head_size: self.head_size,
             window: self.window,
             latent: None,
+            kv_format: self.kv_format,
         }
     }
 
@@ -159,9 +166,9 @@ impl Attention {
         self.head_size.next_multiple_of(16)
     }
 
-    /// The size of one token's keys and values, with heads of `head_size`.
-    fn token_bytes(&self, head_size: usize) -> usize {
-        2 * self.kv_heads * head_size * size_of::<half::f16>()
+    /// The size of one token's keys and values.
+    fn token_bytes(&self) -> usize {
+        2 * self.kv_heads * self.kv_format.head_bytes(self.head_size)
     }
 
     fn check_heads(&self) -> Result<()> {
@@ -238,7 +245,7 @@ impl MixerKind for Attention {
     }
 
     fn page_bytes(&self) -> usize {
-        PAGE_TOKENS * self.token_bytes(self.head_size)
+        PAGE_TOKENS * self.token_bytes()
     }
 
     fn demand(&self, shape: BatchShape) -> Demand {
@@ -248,13 +255,13 @@ impl MixerKind for Attention {
         let cached = shape.sequences as f64 * seen(shape.context.saturating_add(later_rows));
         let pairs = shape.rows as f64 * seen(shape.context);
         Demand {
-            bytes: cached * self.token_bytes(self.head_size) as f64,
+            bytes: cached * self.token_bytes() as f64,
             operations: pairs * (4 * self.heads * self.head_size) as f64,
         }
     }
 
     fn gpu_page_bytes(&self) -> usize {
-        PAGE_TOKENS * self.token_bytes(self.padded_head_size())
+        PAGE_TOKENS * 2 * self.kv_heads * self.kv_format.gpu_head_bytes(self.head_size)
     }
 
     /// Rope's frequencies, the sinks and two gains.

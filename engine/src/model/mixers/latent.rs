@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     attention::{AttentionShape, Rope},
     kind::{Divisible, MixerKind, runs_per_block, scaled},
+    kv_format::KvFormat,
 };
 use crate::{
     cost::{BatchShape, Demand},
@@ -96,6 +97,7 @@ impl LatentAttention {
             head_size: (self.rank() + self.rope_size()).next_multiple_of(RUN),
             window: None,
             latent: Some(self.rank()),
+            kv_format: KvFormat::F16,
         }
     }
 

@@ -6,6 +6,7 @@
 mod attention;
 mod delta;
 mod kind;
+mod kv_format;
 mod latent;
 mod mamba;
 
@@ -15,6 +16,7 @@ pub(crate) use attention::{Attention, AttentionShape, MAX_HEAD_SIZE, Rope};
 pub(crate) use delta::{DeltaRule, MAX_KEY_SIZE};
 use kind::Divisible;
 pub(crate) use kind::{MAX_TAPS, MixerKind};
+pub use kv_format::KvFormat;
 pub(crate) use latent::{LatentAttention, QueryUp};
 pub(crate) use mamba::{MAX_STATE_SIZE, Mamba};
 use serde::{Deserialize, Serialize};

@@ -7,10 +7,11 @@ use std::ops::Range;
 
 use half::{f16, slice::HalfFloatSliceExt};
 
+use super::q8;
 use crate::{
     cpu::simd::{HalfLine, LINE, Line},
     limits::PAGE_TOKENS,
-    model::AttentionShape,
+    model::{AttentionShape, KvFormat},
 };
 
 const _: () = assert!(PAGE_TOKENS == LINE);
@@ -20,13 +21,19 @@ pub(super) struct HeadCache {
     pages: Vec<Box<[HalfLine]>>,
     key_lines: usize,
     value_lines: usize,
+    pub format: KvFormat,
 }
 
 impl HeadCache {
     pub(super) fn new(shape: AttentionShape) -> Self {
-        let key_lines = shape.head_size.next_multiple_of(LINE);
+        let square_lines = match shape.kv_format {
+            KvFormat::F16 => LINE,
+            KvFormat::Q8 => size_of::<q8::Square>() / size_of::<HalfLine>(),
+        };
+        let key_lines = shape.head_size.div_ceil(LINE) * square_lines;
         Self {
             pages: Vec::new(),
+            format: shape.kv_format,
             key_lines,
             value_lines: if shape.latent.is_some() { 0 } else { key_lines },
         }
@@ -52,6 +59,10 @@ impl HeadCache {
             position % LINE,
         );
         let (keys, values) = page.split_at_mut(self.key_lines);
+        if self.format == KvFormat::Q8 {
+            let [keys, values] = [keys, values].map(bytemuck::cast_slice_mut);
+            return q8::store(keys, values, token, key, value);
+        }
         if token == 0 {
             // Later tokens get weight 0, which would not hide a NaN that another sequence left.
             let weighed = if values.is_empty() {

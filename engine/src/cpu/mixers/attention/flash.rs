@@ -3,11 +3,14 @@
 
 use std::ops::Range;
 
-use super::cache::HeadCache;
-use crate::cpu::{
-    matmul::{F16, Strip, multiply_floats},
-    simd::{HalfLine, Isa, LINE, Line, Simd, vectorized},
-    tasks::Core,
+use super::{cache::HeadCache, q8};
+use crate::{
+    cpu::{
+        matmul::{F16, Strip, multiply_floats},
+        simd::{HalfLine, Isa, LINE, Line, Simd, vectorized},
+        tasks::Core,
+    },
+    model::KvFormat,
 };
 
 /// How far a score may exceed its query's reference before the sums are rescaled. Its exponential
@@ -63,18 +66,18 @@ impl Queries<'_> {
             let (next_keys, _) = self.cache.page(self.table[(pages.end - 1).min(index + 1)]);
             scores.fill(Line::ZERO);
             let ahead = if values.is_empty() { next_keys } else { values };
-            multiply_floats::<F16>(isa, Strip::followed_by(keys, ahead), self.lines, scores);
+            match self.cache.format {
+                KvFormat::F16 => {
+                    multiply_floats::<F16>(isa, Strip::followed_by(keys, ahead), self.lines, scores)
+                }
+                KvFormat::Q8 => q8::score(isa, keys, ahead, self.lines, scores),
+            }
             self.mask(index * LINE, scores);
             vectorized!(isa, |simd| update(simd, scores, out, softmax));
-            if values.is_empty() {
-                weigh_keys(isa, keys, scores, out);
-            }
-            let strip_bytes = size_of::<Square>();
-            let strips = values
-                .chunks(strip_bytes)
-                .zip(next_keys.chunks(strip_bytes));
-            for ((bytes, next), out) in strips.zip(out.chunks_mut(softmax.len())) {
-                multiply_floats::<F16>(isa, Strip::followed_by(bytes, next), scores, out);
+            match self.cache.format {
+                KvFormat::F16 if values.is_empty() => weigh_keys(isa, keys, scores, out),
+                KvFormat::F16 => weigh_values(isa, values, next_keys, scores, out),
+                KvFormat::Q8 => q8::weigh(isa, values, next_keys, scores, out),
             }
             progress.tick();
         }
@@ -93,6 +96,16 @@ impl Queries<'_> {
                 line[lane(end)..].fill(f32::NEG_INFINITY);
             }
         }
+    }
+}
+
+/// Adds a page's `values` to the slab `out`, by `weights`. `next` is read next.
+fn weigh_values(isa: Isa, values: &[u8], next: &[u8], weights: &[Line], out: &mut [Line]) {
+    let strips = values
+        .chunks(size_of::<Square>())
+        .zip(next.chunks(size_of::<Square>()));
+    for ((bytes, next), out) in strips.zip(out.chunks_mut(weights.len())) {
+        multiply_floats::<F16>(isa, Strip::followed_by(bytes, next), weights, out);
     }
 }
 

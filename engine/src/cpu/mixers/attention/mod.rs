@@ -3,6 +3,7 @@
 mod cache;
 mod flash;
 mod latent;
+mod q8;
 mod rope;
 
 use std::ops::Range;

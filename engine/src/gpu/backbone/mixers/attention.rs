@@ -13,7 +13,7 @@ use crate::{
         runtime::{Buffer, Gpu, Scratch, Work, padded},
     },
     limits::PAGE_TOKENS,
-    model::{Attention, AttentionShape, LatentAttention, Rope},
+    model::{Attention, AttentionShape, KvFormat, LatentAttention, Rope},
 };
 
 const _: () = assert!(PAGE_TOKENS == 32, "`PAGE` in heads.wgsl");
@@ -65,6 +65,7 @@ struct Shape {
     rope_pairs: usize,
     /// See [`AttentionShape::latent`]. Rope starts after the latent.
     latent: Option<usize>,
+    kv_format: KvFormat,
 }
 
 impl Shape {
@@ -88,6 +89,7 @@ impl Shape {
         .with("PAIRS", self.rope_pairs)
         .with("ROPE_START", self.latent.unwrap_or(0))
         .flag("LATENT", self.latent.is_some())
+        .flag("Q8", self.kv_format == KvFormat::Q8)
     }
 
     /// `attend.wgsl`. Its loops over the largest heads are unrolled only in short runs, since
@@ -164,6 +166,7 @@ impl Draft {
             head_size: shape.head_size,
             rope_pairs: frequencies.len(),
             latent: shape.latent,
+            kv_format: shape.kv_format,
             ..Default::default()
         };
         Self {
@@ -406,6 +409,11 @@ fn cooperative_attention_is_valid() {
             group: 2,
             head_size,
             rope_pairs: 4,
+            kv_format: if head_size == 80 {
+                KvFormat::Q8
+            } else {
+                KvFormat::F16
+            },
             ..Default::default()
         };
         shape

@@ -47,11 +47,11 @@ fn score(key: u32) -> vec4f {
         for (var step = 0u; step < STRIP_RUN; step++) { // unrolled
             let strip = done + step;
             for (var h = 0u; h < 2u; h++) { // unrolled
-                let eight = cache[key + strip * STRIP + h];
+                let eight = load_eight(key, strip * 2u + h);
                 for (var q = 0u; q < QUERIES; q++) { // unrolled
                     let at = q * HEAD + strip * 16u + h * 8u;
-                    scores[q] += dot(from_halves(eight.xy), four_queries(at))
-                        + dot(from_halves(eight.zw), four_queries(at + 4u));
+                    scores[q] += dot(eight[0], four_queries(at))
+                        + dot(eight[1], four_queries(at + 4u));
                 }
             }
         }
@@ -124,10 +124,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
                 let turn = done + step;
                 let index = min(lane + turn * KEY_LANES, THREADS - 1u);
                 let share = select(vec4f(), weights[index], lane + turn * KEY_LANES < THREADS);
-                let eight = cache[places[index] + eighth(thread % EIGHTHS)];
+                let eight = load_eight(places[index], thread % EIGHTHS);
                 for (var q = 0u; q < QUERIES; q++) { // unrolled
-                    sums[q][0] += share[q] * from_halves(eight.xy);
-                    sums[q][1] += share[q] * from_halves(eight.zw);
+                    sums[q][0] += share[q] * eight[0];
+                    sums[q][1] += share[q] * eight[1];
                 }
             }
         }

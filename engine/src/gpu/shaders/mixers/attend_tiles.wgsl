@@ -72,7 +72,13 @@ fn load_queries(queries: ptr<function, Queries>, first: u32) {
 fn fetch_page(thread: u32, start: u32) -> Fetched {
     var fetched: Fetched;
     for (var strip = 0u; strip < STRIPS; strip++) { // unrolled
-        fetched[strip] = cache[start + thread / STRIP * TO_VALUE + strip * STRIP + thread % STRIP];
+        let slab = start + thread / STRIP * TO_VALUE;
+        if Q8 == 1u {
+            let eight = load_eight(slab + thread % STRIP / 2u, strip * 2u + thread % 2u);
+            fetched[strip] = to_halves(eight[0], eight[1]);
+        } else {
+            fetched[strip] = cache[slab + strip * STRIP + thread % STRIP];
+        }
     }
     return fetched;
 }

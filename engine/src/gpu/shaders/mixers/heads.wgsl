@@ -5,7 +5,8 @@
 //
 // A head of HEAD_SIZE is padded to HEAD values. A page holds, for each KV head, its keys and then
 // its values as f16, each in strips of 16 values for all of the page's tokens. With LATENT it
-// has only keys, which serve as values too.
+// has only keys, which serve as values too. With Q8 a strip has bytes, and the strips are followed
+// by their scales: for each token, the largest magnitudes of eight strips as f16.
 
 // The output of the query, key and value matrices, side by side.
 @group(0) @binding(0) var<storage, read> projected: array<f32>;
@@ -45,9 +46,10 @@ struct Attention {
 var<immediate> attention: Attention;
 
 const PAGE = 32u;
-// In vectors: a strip, and one head's keys or values in a page.
+// In vectors: a strip of f16, and one head's keys or values in a page.
 const STRIP = PAGE * 2u;
-const SLAB = HEAD / 16u * STRIP;
+const SCALE_VECTORS = (STRIPS + 7u) / 8u;
+const SLAB = select(STRIPS * STRIP, (STRIPS + SCALE_VECTORS) * PAGE, Q8 == 1u);
 const SLABS = 2u - LATENT;
 // From a key to its value.
 const TO_VALUE = (SLABS - 1u) * SLAB;
@@ -78,12 +80,26 @@ fn is_held(row: u32, position: u32) -> bool {
 // Where a key starts in the cache.
 fn key_at(row: u32, kv_head: u32, position: u32) -> u32 {
     let page = page_of(row, position);
-    return (page * KV_HEADS + kv_head) * SLABS * SLAB + position % PAGE * 2u;
+    return (page * KV_HEADS + kv_head) * SLABS * SLAB + position % PAGE * (2u - Q8);
 }
 
 // How far into a key or value its `index`th eight values lie.
 fn eighth(index: u32) -> u32 {
     return index / 2u * STRIP + index % 2u;
+}
+
+// The `index`th eight values of the key or value that starts at `start`.
+fn load_eight(start: u32, index: u32) -> array<vec4f, 2> {
+    if Q8 == 0u {
+        let halves = cache[start + eighth(index)];
+        return array(from_halves(halves.xy), from_halves(halves.zw));
+    }
+    let strip = index / 2u;
+    let sixteen = cache[start + strip * PAGE];
+    let codes = select(sixteen.xy, sixteen.zw, index % 2u == 1u);
+    let scales = unpack2x16float(cache[start + (STRIPS + strip / 8u) * PAGE][strip / 2u % 4u]);
+    let scale = select(scales.x, scales.y, strip % 2u == 1u);
+    return array(unpack4x8snorm(codes.x) * scale, unpack4x8snorm(codes.y) * scale);
 }
 
 // The part that lane `lane` of `lanes` has in the sum of squares of the run that holds `column`.
@@ -130,6 +146,36 @@ fn query_value(row: u32, head: u32, index: u32) -> f32 {
 // A key and then a value, on their way to the cache.
 var<workgroup> fresh: array<f32, SLABS * HEAD>;
 
+// Four of `fresh`, within f16's range. The cache stays finite, so that what is masked later counts
+// for nothing.
+fn fresh_four(at: u32, factor: f32) -> vec4f {
+    let four = vec4f(fresh[at], fresh[at + 1u], fresh[at + 2u], fresh[at + 3u]) * factor;
+    let is_number = (bitcast<vec4u>(four) & vec4u(0x7fffffffu)) <= vec4u(0x7f800000u);
+    return select(vec4f(), clamp(four, vec4f(-LARGEST_HALF), vec4f(LARGEST_HALF)), is_number);
+}
+
+// Writes the strips that share a vector of scales, of the key or value at `first` in `fresh`.
+fn store_bytes(start: u32, first: u32, vector: u32, factor: f32) {
+    var scales = vec4u();
+    for (var strip = vector * 8u; strip < min(STRIPS, vector * 8u + 8u); strip++) {
+        var fours: array<vec4f, 4>;
+        var largest = 0.0;
+        for (var i = 0u; i < 4u; i++) { // unrolled
+            fours[i] = fresh_four(first + strip * 16u + i * 4u, factor);
+            largest = max(largest, max4(abs(fours[i])));
+        }
+        let scale = pack2x16float(vec2f(largest, 0.0));
+        let inverse = 1.0 / max(unpack2x16float(scale).x, 1e-30);
+        var codes = vec4u();
+        for (var i = 0u; i < 4u; i++) { // unrolled
+            codes[i] = pack4x8snorm(fours[i] * inverse);
+        }
+        cache[start + strip * PAGE] = codes;
+        scales[strip / 2u % 4u] |= scale << (strip % 2u * 16u);
+    }
+    cache[start + (STRIPS + vector) * PAGE] = scales;
+}
+
 // Writes a row's key and value for one KV head. Takes the whole workgroup.
 fn store(thread: u32, row: u32, kv_head: u32) {
     let position = position_of(row);
@@ -157,19 +203,16 @@ fn store(thread: u32, row: u32, kv_head: u32) {
         factors.y = norm_factor(squares.x, HEAD_SIZE, attention.value_epsilon);
     }
     workgroupBarrier();
-    if thread < SLABS * HEAD / 8u && is_held(row, position) {
-        let is_value = thread / (HEAD / 8u);
-        var eight: array<vec4f, 2>;
-        for (var h = 0u; h < 2u; h++) { // unrolled
-            let at = thread * 8u + h * 4u;
-            let four = vec4f(fresh[at], fresh[at + 1u], fresh[at + 2u], fresh[at + 3u])
-                * select(factors.x, factors.y, is_value == 1u);
-            // The cache stays finite, so that what is masked later counts for nothing.
-            let is_number = (bitcast<vec4u>(four) & vec4u(0x7fffffffu)) <= vec4u(0x7f800000u);
-            let clamped = clamp(four, vec4f(-LARGEST_HALF), vec4f(LARGEST_HALF));
-            eight[h] = select(vec4f(), clamped, is_number);
+    const WRITERS = select(HEAD / 8u, SCALE_VECTORS, Q8 == 1u);
+    if thread < SLABS * WRITERS && is_held(row, position) {
+        let is_value = thread / WRITERS;
+        let start = cached + is_value * SLAB;
+        let factor = select(factors.x, factors.y, is_value == 1u);
+        if Q8 == 1u {
+            store_bytes(start, is_value * HEAD, thread % WRITERS, factor);
+        } else {
+            let halves = to_halves(fresh_four(thread * 8u, factor), fresh_four(thread * 8u + 4u, factor));
+            cache[start + eighth(thread % WRITERS)] = halves;
         }
-        let place = cached + is_value * SLAB + eighth(thread % (HEAD / 8u));
-        cache[place] = to_halves(eight[0], eight[1]);
     }
 }
