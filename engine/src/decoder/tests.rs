@@ -54,6 +54,7 @@ fn a_damaged_description_is_refused_or_runs() {
     for (case, layer) in [
         ("gpt_oss", 1),
         ("qwen3", 0),
+        ("qwen3_5", 0),
         ("nemotron_h_moe", 0),
         ("nemotron_h_moe", 1),
     ] {

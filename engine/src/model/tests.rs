@@ -94,6 +94,11 @@ fn published_spellings_mean_the_same() {
             "minimax_m2",
             json!({"rope_parameters": "absent", "rope_theta": 500}),
         ),
+        (
+            "qwen3_next",
+            json!({"rope_parameters": "absent", "rope_theta": 500, "rope_scaling": null, "partial_rotary_factor": 0.5,
+                   "layer_types": "absent", "full_attention_interval": 4}),
+        ),
         ("gemma4_moe", json!({"text_config": gemma})),
     ] {
         assert_same(edited(case, changes).path(), &tiny(case));
@@ -122,6 +127,7 @@ fn the_benchmarks_shapes_have_their_published_sizes() {
         ("glm-4.7-flash", 29.9),
         ("gemma-4-26b-a4b", 25.2),
         ("deepseek-v3", 671.0),
+        ("qwen3.5-35b-a3b", 34.66),
     ] {
         let folder = crate::checkpoint::tests::fixtures()
             .join("../../benches/configs")
@@ -177,6 +183,26 @@ fn rope_scaling_changes_frequencies_and_magnitude() {
 #[test]
 fn settings_that_are_wrong_or_not_implemented_are_named() {
     for (case, changes, words) in [
+        (
+            "qwen3_next",
+            json!({"linear_num_key_heads": 4}),
+            "it must divide the 6 heads",
+        ),
+        (
+            "qwen3_next",
+            json!({"linear_key_head_dim": 512}),
+            "multiples of 4 up to 256",
+        ),
+        (
+            "qwen3_next",
+            json!({"layer_types": ["linear_attention"]}),
+            "there are 4 layers",
+        ),
+        (
+            "qwen3_next",
+            json!({"layer_types": ["mamba"]}),
+            "only linear_attention and full_attention",
+        ),
         (
             "llama",
             json!({"model_type": "bert"}),
