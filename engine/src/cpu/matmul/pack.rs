@@ -80,8 +80,16 @@ fn room(weight: &Matrix) -> usize {
     (weight.rows().div_ceil(LINE) * strip_bytes(weight)).next_multiple_of(CACHE_LINE)
 }
 
-/// Zeroed memory. Only huge pages that lie wholly inside it are used, so none is wasted.
+/// Zeroed memory. Only huge pages that lie wholly inside it are used, so it is rounded up to whole
+/// ones where that adds at most an eighth.
 fn map(bytes: usize) -> Result<MmapMut> {
+    const HUGE_PAGE: usize = 2 << 20;
+    let rounded = bytes.next_multiple_of(HUGE_PAGE);
+    let bytes = if rounded - bytes <= bytes / 8 {
+        rounded
+    } else {
+        bytes
+    };
     let memory = MmapMut::map_anon(bytes).map_err(|cause| Error::OutOfMemory {
         device: "the CPU".into(),
         problem: format!("{bytes} more bytes of weights do not fit ({cause}); use more ranks"),
