@@ -13,11 +13,11 @@ mod sync;
 
 mod weights;
 
-mod checkpoint;
 mod cost;
 mod footprint;
 mod sampling;
 
+mod checkpoint;
 mod grouped;
 mod text;
 

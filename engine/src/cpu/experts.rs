@@ -14,7 +14,7 @@ use super::{
     tasks::{Team, Worker, even_parts, reuse, take},
 };
 use crate::{
-    device::{Backend, Chore, InRam, ResidentShard, Strips},
+    device::{Backend, CopyTask, InRam, ResidentShard, Strips},
     error::Result,
     grouped::{Activation, LayerShard, Routes, Rows},
 };
@@ -255,11 +255,11 @@ impl InRam for Experts {
             .collect()
     }
 
-    fn share_out(&self, chores: Vec<Chore>) {
+    fn share_out(&self, tasks: Vec<CopyTask>) {
         self.cpu
             .workspace()
             .team
-            .for_each(chores.into_iter(), |chore, _| chore());
+            .for_each(tasks.into_iter(), |task, _| task());
     }
 }
 

@@ -16,4 +16,4 @@ pub use handle::{Device, DeviceHead, DeviceShard};
 pub use operation::{ShardOperation, WholeOperation};
 #[cfg(feature = "gpu")]
 pub(crate) use resident::Packer;
-pub(crate) use resident::{Chore, InRam, ResidentHead, ResidentShard, Strips};
+pub(crate) use resident::{CopyTask, InRam, ResidentHead, ResidentShard, Strips};

@@ -33,11 +33,11 @@ pub(crate) trait InRam {
     /// For each expert of the layer, those of its gate, up and down matrices that are here.
     fn matrices(&self) -> Vec<[Option<Strips<'_>>; 3]>;
 
-    /// Runs `chores` on the CPU's threads, which have nothing else to do while weights stream.
-    fn share_out(&self, chores: Vec<Chore>);
+    /// Runs `tasks` on the CPU's threads, which have nothing else to do while weights stream.
+    fn share_out(&self, tasks: Vec<CopyTask>);
 }
 
-pub(crate) type Chore<'a> = Box<dyn FnOnce() + Send + 'a>;
+pub(crate) type CopyTask<'a> = Box<dyn FnOnce() + Send + 'a>;
 
 /// A matrix in the CPU's layout: tiles of 32 rows by one block, or by 32 floats, row-major.
 #[derive(Clone, Copy)]

@@ -31,7 +31,7 @@ pub(crate) use norm::Norm;
 pub(crate) use output_norm::{Branch, OutputNorm};
 
 use crate::{
-    checkpoint::{OpenOptions, RemoteFiles, WeightFiles},
+    checkpoint::{OpenOptions, RemoteFiles, SamplingDefaults, WeightFiles},
     cost::{BatchShape, Demand},
     error::{Error, Result},
     grouped::{Expert, ExpertLayer, Rows},
@@ -46,7 +46,7 @@ pub struct Model {
     /// The longest sequence that the model was made for.
     pub(crate) context: usize,
     pub(crate) stop_tokens: Vec<u32>,
-    pub(crate) sampling: crate::SamplingDefaults,
+    pub(crate) sampling: SamplingDefaults,
     /// `[vocabulary, hidden]`. Its rows are read from the checkpoint as tokens need them.
     pub(crate) embedding: Matrix,
     pub(crate) embedding_scale: f32,
@@ -146,7 +146,7 @@ impl Model {
     }
 
     /// How its makers say that it should be sampled.
-    pub fn sampling(&self) -> crate::SamplingDefaults {
+    pub fn sampling(&self) -> SamplingDefaults {
         self.sampling
     }
 

@@ -57,7 +57,10 @@ pub(super) fn decide(operation: &Operation, location: Location, profiles: Profil
         (_, Location::Gpu, _) => (Processor::Gpu, Residency),
         (.., Some(neighbour)) => (neighbour, FusionOverride),
         _ if rows < SMALL_BATCH => (Processor::Cpu, SmallBatchGuard),
-        (Some(gpu), ..) => match gpu.hope(on_gpu, rows).zip(profiles.cpu.hope(on_cpu, rows)) {
+        (Some(gpu), ..) => match gpu
+            .predict_optimistically(on_gpu, rows)
+            .zip(profiles.cpu.predict_optimistically(on_cpu, rows))
+        {
             Some((gpu, cpu)) => (Processor::gpu_if(gpu < cpu), ProfileModel),
             None => (
                 Processor::gpu_if(elements >= complexity.threshold()),

@@ -11,7 +11,7 @@ use super::{
     unstrip::{Job, MAX_JOBS, Moves},
 };
 use crate::{
-    device::{Chore, InRam, Strips},
+    device::{CopyTask, InRam, Strips},
     error::Result,
     footprint::{STAGING_BUFFERS, Streaming},
     gpu::{
@@ -25,7 +25,7 @@ use crate::{
 const HEADER: usize = MAX_JOBS * size_of::<Job>();
 
 /// Bytes that one thread copies at a time.
-const CHORE: usize = 256 << 10;
+const COPY_BYTES: usize = 256 << 10;
 
 const PURPOSE: &str = "streaming weights";
 
@@ -188,12 +188,14 @@ impl Sender<'_, '_> {
         header
             .slice(..size_of_val(&*jobs))
             .copy_from_slice(bytemuck::cast_slice(&jobs));
-        let parts = runs.iter().flat_map(|run| run.strips.bytes.chunks(CHORE));
-        let chores = parts.filter_map(|from| {
+        let parts = runs
+            .iter()
+            .flat_map(|run| run.strips.bytes.chunks(COPY_BYTES));
+        let tasks = parts.filter_map(|from| {
             let mut to = rest.split_off(..from.len())?;
-            Some(Box::new(move || to.copy_from_slice(from)) as Chore)
+            Some(Box::new(move || to.copy_from_slice(from)) as CopyTask)
         });
-        self.weights.share_out(chores.collect());
+        self.weights.share_out(tasks.collect());
         drop(view);
         staging.unmap();
 

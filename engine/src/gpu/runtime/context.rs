@@ -17,7 +17,7 @@ use bytemuck::Pod;
 use super::{
     commands::Command,
     memory::{Buffer, Memory},
-    profile::Profile,
+    profile::KernelProfile,
 };
 use crate::{
     error::{Error, Result},
@@ -42,7 +42,7 @@ pub(in crate::gpu) struct Context {
     /// The tables of the formats that need them, made on first use.
     grids: OnceLock<Buffer>,
     pipelines: Mutex<HashMap<Variant, Arc<Pipeline>>>,
-    pub(super) profile: Option<Profile>,
+    pub(super) profile: Option<KernelProfile>,
     ticks: AtomicU64,
     connection: Arc<Connection>,
 }
@@ -63,7 +63,7 @@ impl Context {
         budget: Option<u64>,
     ) -> Self {
         Self {
-            profile: Profile::if_wanted(&info.name, &connection.abilities),
+            profile: KernelProfile::if_wanted(&info.name, &connection.abilities),
             driver: format!("{} {} {}", info.backend, info.driver, info.driver_info),
             name: info.name,
             memory: Arc::new(Memory::new(budget)),

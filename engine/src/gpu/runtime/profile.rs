@@ -5,13 +5,13 @@ use std::{collections::HashMap, sync::Mutex};
 
 use crate::{gpu::driver::Abilities, sync::lock};
 
-pub(super) struct Profile {
+pub(super) struct KernelProfile {
     device: String,
     /// Calls and nanoseconds, by kernel and grid.
     pub totals: Mutex<HashMap<String, (u64, f64)>>,
 }
 
-impl Profile {
+impl KernelProfile {
     pub(super) fn if_wanted(device: &str, abilities: &Abilities) -> Option<Self> {
         let wanted = abilities.timestamps && std::env::var_os("PARTITA_GPU_PROFILE").is_some();
         wanted.then(|| Self {
@@ -21,7 +21,7 @@ impl Profile {
     }
 }
 
-impl Drop for Profile {
+impl Drop for KernelProfile {
     fn drop(&mut self) {
         let mut totals: Vec<_> = lock(&self.totals).drain().collect();
         totals.sort_by(|(_, (_, a)), (_, (_, b))| b.total_cmp(a));

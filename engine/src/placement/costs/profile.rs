@@ -12,7 +12,7 @@ const LARGEST_SURPRISE: f64 = 2.0;
 
 /// A kind of call that was never timed may be faster than predicted by this part. Otherwise a
 /// device that was measured badly would never get the work that corrects it.
-const DOUBT: f64 = 0.5;
+const EXPLORATION: f64 = 0.5;
 
 /// Keeps profiles between runs. Both calls block; neither may fail the job.
 pub trait ProfileStore: Send + Sync {
@@ -141,12 +141,16 @@ impl Profile {
         )
     }
 
-    /// As [`Profile::predict`], with the benefit of the doubt, which a few timings take away.
-    pub(in crate::placement) fn hope(&self, demands: &[FamilyDemand], rows: usize) -> Option<f64> {
+    /// As [`Profile::predict`], but lower by up to [`EXPLORATION`] while such calls have few timings.
+    pub(in crate::placement) fn predict_optimistically(
+        &self,
+        demands: &[FamilyDemand],
+        rows: usize,
+    ) -> Option<f64> {
         let seen = self
             .correction(demands.first()?, rows)
             .map_or(0.0, |it| f64::from(it.seen));
-        Some(self.predict(demands, rows)? / (1.0 + DOUBT * (1.0 - LEARNING_RATE).powf(seen)))
+        Some(self.predict(demands, rows)? / (1.0 + EXPLORATION * (1.0 - LEARNING_RATE).powf(seen)))
     }
 
     fn correction(&self, kind: &FamilyDemand, rows: usize) -> Option<&Correction> {
@@ -244,6 +248,9 @@ mod tests {
         let settled = (0..30).map(|_| take(6.0)).fold(0.0, |_, last| last);
         assert!((settled - 6.0).abs() < 0.01, "{settled}");
         assert_eq!(profile.predict(&demands, 1), Some(1.5));
-        assert!(profile.hope(&demands, 40) > Some(5.9) && profile.hope(&demands, 1) == Some(1.0));
+        assert!(
+            profile.predict_optimistically(&demands, 40) > Some(5.9)
+                && profile.predict_optimistically(&demands, 1) == Some(1.0)
+        );
     }
 }

@@ -18,8 +18,8 @@ use crate::{
 
 /// Seconds of samples. Products get longer than a scheduler's slices, so that a device which is
 /// shared or throttled shows it.
-const GLANCE: f64 = 0.01;
-const LOOK: f64 = 0.1;
+const SHORT_SAMPLING: f64 = 0.01;
+const LONG_SAMPLING: f64 = 0.1;
 
 /// A call this many seconds long is mostly work, on any device.
 const LONG_CALL: f64 = 0.01;
@@ -52,7 +52,9 @@ impl Bench<'_> {
         type Call<'a> = &'a dyn Fn(&mut dyn Activations, &Rows) -> Result<()>;
         let time = |start, count, call: Call| {
             let (mut step, rows) = (begin(start, count)?.0, Rows::zeros(count, MODEL_HIDDEN));
-            self.mean(GLANCE, || Ok(self.timed(|| call(&mut *step, &rows))?.1))
+            self.mean(SHORT_SAMPLING, || {
+                Ok(self.timed(|| call(&mut *step, &rows))?.1)
+            })
         };
         let row_bytes = (MODEL_HIDDEN * size_of::<f32>()) as f64;
         let by_rows = |seconds: &dyn Fn(usize) -> Result<f64>| {
@@ -96,7 +98,7 @@ impl Bench<'_> {
                 per_byte: 0.0,
                 per_operation: block,
             };
-            let upload = by_rows(&|rows| self.mean(GLANCE, || Ok(begin(0, rows)?.1)))?;
+            let upload = by_rows(&|rows| self.mean(SHORT_SAMPLING, || Ok(begin(0, rows)?.1)))?;
             // Beside the copy, the norm takes no time.
             costs.extend([(Upload, upload), (Download, norming), (Graph, graph)]);
         }
@@ -145,8 +147,8 @@ impl Bench<'_> {
             })
         };
 
-        let fixed = time(GLANCE, 1, experts..experts + 1)?;
-        let reading = beyond(fixed, time(LOOK, 1, 0..experts)?);
+        let fixed = time(SHORT_SAMPLING, 1, experts..experts + 1)?;
+        let reading = beyond(fixed, time(LONG_SAMPLING, 1, 0..experts)?);
         // What the rows cost by themselves is another family's, and is taken off.
         let routes = experts.min(if self.device.0.accelerator().is_some() {
             32
@@ -155,8 +157,8 @@ impl Bench<'_> {
         });
         let further = |rows| {
             Ok(beyond(
-                time(GLANCE, rows, 0..1)?,
-                time(LOOK, rows, 0..routes)?,
+                time(SHORT_SAMPLING, rows, 0..1)?,
+                time(LONG_SAMPLING, rows, 0..routes)?,
             ))
         };
         let (rows, computing) = grown(0.0, [32, MOST_ROWS], further)?;
@@ -190,7 +192,10 @@ impl Bench<'_> {
             })
         };
         // In this order, so that all buffers have been made before the short calls.
-        let (all, one) = (time(LOOK, shard.pieces().len())?, time(GLANCE, 1)?);
+        let (all, one) = (
+            time(LONG_SAMPLING, shard.pieces().len())?,
+            time(SHORT_SAMPLING, 1)?,
+        );
         let per_byte = beyond(one, all) / shard.bytes() as f64;
         let fixed = beyond(per_byte * shard.pieces()[0].1.bytes() as f64, one);
         Ok(Some(Cost {

@@ -1,7 +1,7 @@
 //! When devices are measured: on request, or in the background once a profile is missed.
 //!
-//! A measurement needs the machine to itself. So the background waits for a pause after the first
-//! work, or if none comes for the end, and gives way as soon as work returns.
+//! A measurement needs the machine to itself. So a background thread measures in the first pause
+//! after some work, and stops as soon as work returns. If no pause comes, it measures at the end.
 
 use std::{
     collections::BTreeSet,
@@ -56,11 +56,12 @@ pub struct Speeds {
 }
 
 pub(super) struct Calibrator {
-    wishes: Arc<Wishes>,
+    background: Arc<Background>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
-struct Wishes {
+/// What the calibrator shares with its thread.
+struct Background {
     machine: Arc<Machine>,
     /// Of the weights that were loaded.
     formats: Mutex<BTreeSet<Format>>,
@@ -73,7 +74,7 @@ impl Calibrator {
         let real_gpu = machine.accelerator().is_some_and(|gpu| !gpu.is_software());
         let (formats, wanted, closing) = (Mutex::default(), real_gpu.into(), false.into());
         Self {
-            wishes: Arc::new(Wishes {
+            background: Arc::new(Background {
                 machine,
                 formats,
                 wanted,
@@ -85,42 +86,47 @@ impl Calibrator {
 
     /// Says that weights in `format` were loaded, and whether placing them `needs` a profile.
     pub(super) fn note(&self, format: Format, needs: bool) {
-        lock(&self.wishes.formats).insert(format);
-        if needs || self.wishes.wanted.load(Relaxed) {
-            self.want();
+        lock(&self.background.formats).insert(format);
+        if needs || self.background.wanted.load(Relaxed) {
+            self.request();
         }
     }
 
-    /// Has what the profiles lack measured, when there is time.
-    pub(super) fn want(&self) {
-        self.wishes.wanted.store(true, Relaxed);
-        let (wishes, mut thread) = (self.wishes.clone(), lock(&self.thread));
+    /// Starts the background thread, if a profile lacks something.
+    pub(super) fn request(&self) {
+        self.background.wanted.store(true, Relaxed);
+        let (background, mut thread) = (self.background.clone(), lock(&self.thread));
         let idle = thread.as_ref().is_none_or(JoinHandle::is_finished);
-        if idle && wishes.machine.store.is_some() && wishes.next(&[]).is_some() {
+        if idle && background.machine.store.is_some() && background.next(&[]).is_some() {
             let builder = thread::Builder::new().name("partita-measure".into());
-            *thread = builder.spawn(move || wishes.fulfil()).ok();
+            *thread = builder.spawn(move || background.measure_in_pauses()).ok();
         }
     }
 }
 
 impl Drop for Calibrator {
     fn drop(&mut self) {
-        self.wishes.closing.store(true, Relaxed);
+        self.background.closing.store(true, Relaxed);
         if let Some(thread) = lock(&self.thread).take() {
             thread.thread().unpark();
             _ = thread.join();
         }
-        self.wishes
+        self.background
             .machine
             .units()
-            .for_each(|unit| self.wishes.machine.save(unit));
+            .for_each(|unit| self.background.machine.save(unit));
     }
 }
 
-/// A device, and a format of weights or else the families that have none.
-type Wish = (Processor, Option<Format>);
+/// One thing to measure.
+#[derive(Clone, Copy, PartialEq)]
+struct Subject {
+    device: Processor,
+    /// Of the weights, or `None` for the operations that have none.
+    format: Option<Format>,
+}
 
-fn grants(profile: &Profile, (device, format): Wish) -> bool {
+fn is_measured(profile: &Profile, Subject { device, format }: Subject) -> bool {
     let family = match (format, device) {
         (None, _) => Library,
         (_, Processor::Cpu) => MatrixMultiply,
@@ -129,25 +135,30 @@ fn grants(profile: &Profile, (device, format): Wish) -> bool {
     profile.has(family, format)
 }
 
-impl Wishes {
+impl Background {
     /// Something that the profiles lack, and that has not been `tried`.
-    fn next(&self, tried: &[Wish]) -> Option<Wish> {
+    fn next(&self, tried: &[Subject]) -> Option<Subject> {
         let formats = lock(&self.formats).clone();
         let devices = &[Processor::Cpu, Processor::Gpu][..self.machine.units().count()];
         let subjects = [None].into_iter().chain(formats.into_iter().map(Some));
-        let all = subjects.flat_map(|format| devices.iter().map(move |&device| (device, format)));
-        all.filter(|wish| !tried.contains(wish))
-            .find(|&wish| !grants(&self.machine.unit(wish.0).profile(), wish))
+        let all = subjects.flat_map(|format| {
+            devices
+                .iter()
+                .map(move |&device| Subject { device, format })
+        });
+        all.filter(|subject| !tried.contains(subject))
+            .find(|&subject| !is_measured(&self.machine.unit(subject.device).profile(), subject))
     }
 
-    fn fulfil(&self) {
+    /// The thread's loop. A measurement that work interrupts is tried again in the next pause.
+    fn measure_in_pauses(&self) {
         let (machine, mut seen, mut tried) = (&*self.machine, 0, Vec::new());
-        while let Some((device, format)) = self.next(&tried) {
+        while let Some(subject) = self.next(&tried) {
             let (calls, closing) = (machine.calls.load(Relaxed), self.closing.load(Relaxed));
             let paused = calls > 0 && (closing || calls == seen);
             let interrupted = || machine.calls.load(Relaxed) != calls;
-            if paused && self.try_to_measure((device, format), &interrupted) {
-                tried.extend((!interrupted()).then_some((device, format)));
+            if paused && self.try_to_measure(subject, &interrupted) {
+                tried.extend((!interrupted()).then_some(subject));
             } else if closing {
                 return;
             } else {
@@ -158,17 +169,17 @@ impl Wishes {
     }
 
     /// Says `false` if the machine is at work.
-    fn try_to_measure(&self, wish: Wish, interrupted: &dyn Fn() -> bool) -> bool {
+    fn try_to_measure(&self, subject: Subject, interrupted: &dyn Fn() -> bool) -> bool {
         /// Ranks in one process pause together, and would time each other's measurements.
         static MEASURING: Mutex<()> = Mutex::new(());
 
         let (machine, _alone) = (&*self.machine, lock(&MEASURING));
-        let unit = machine.unit(wish.0);
+        let unit = machine.unit(subject.device);
         let stored = machine
             .store
             .as_ref()
             .and_then(|it| it.read(&unit.device.0.identity()));
-        if let Some(stored) = stored.filter(|it| it.is_sound() && grants(it, wish)) {
+        if let Some(stored) = stored.filter(|it| it.is_sound() && is_measured(it, subject)) {
             stored
                 .measurements()
                 .iter()
@@ -178,7 +189,7 @@ impl Wishes {
         let Ok(_busy) = machine.turn.try_write() else {
             return false;
         };
-        if let Err(cause) = machine.measure(unit, wish.1, interrupted) {
+        if let Err(cause) = machine.measure(unit, subject.format, interrupted) {
             tracing::info!("a device cannot be measured now: {cause}");
         }
         true

@@ -97,7 +97,7 @@ impl Placer {
     pub fn record(&self, recording: Recording) {
         *self.machine.tracer() = Tracer::open(recording);
         if recording != Recording::Off {
-            self.calibrator.want();
+            self.calibrator.request();
         }
     }
 
