@@ -22,16 +22,11 @@ pub struct Cost {
 }
 
 impl Cost {
-    /// The time of one call. Reading and arithmetic overlap, though not quite where they are equal.
-    #[doc(hidden)]
-    pub fn seconds(&self, bytes: f64, operations: f64) -> f64 {
-        self.fixed + (bytes * self.per_byte).hypot(operations * self.per_operation)
-    }
-
-    /// The time of one call that asks for `demand`.
+    /// The seconds of one call that asks for `demand`. Reading and arithmetic overlap, though not
+    /// quite where they take equally long.
     #[doc(hidden)]
     pub fn time(&self, demand: Demand) -> f64 {
-        self.seconds(demand.bytes, demand.operations)
+        self.fixed + (demand.bytes * self.per_byte).hypot(demand.operations * self.per_operation)
     }
 
     /// Whether a device could have it.

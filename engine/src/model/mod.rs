@@ -32,7 +32,6 @@ pub(crate) use output_norm::{Branch, OutputNorm};
 
 use crate::{
     checkpoint::{OpenOptions, RemoteFiles, SamplingDefaults, WeightFiles},
-    cost::{BatchShape, Demand},
     error::{Error, Result},
     grouped::{Expert, ExpertLayer, Rows},
     weights::{Format, Linear, Matrix},
@@ -258,20 +257,6 @@ impl Model {
     /// The size of the matrices that stay with the decoder: all but experts, head and embedding.
     pub fn backbone_bytes(&self) -> usize {
         self.backbone_linears().map(|it| it.weight.bytes()).sum()
-    }
-
-    /// The decoder's multiplications and additions for the first `tokens` of a sequence.
-    pub fn trunk_operations(&self, tokens: usize) -> usize {
-        let shape = BatchShape {
-            rows: tokens,
-            sequences: 1,
-            context: tokens / 2,
-        };
-        let products = self
-            .backbone_products()
-            .map(|it| Demand::product(it.weight.shape(), tokens));
-        let mixing = self.mixer_blocks().map(|it| it.demand(shape));
-        products.chain(mixing).sum::<Demand>().operations as usize
     }
 
     /// The size of one page of the KV cache, over all layers.
