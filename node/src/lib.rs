@@ -73,8 +73,8 @@ pub use partita_engine::TextStream;
 pub use partita_engine::{Adapter, adapters};
 pub use partita_engine::{
     Calibration, Chat, Cost, DataflowPolicy, DecisionReason, Error as EngineError, ExpertsOn,
-    Format, GroupedOperationRequirement, Lap, Measurement, Message, OpComplexity, Processor,
-    ProviderOperationFamily, Recording, Sampling, SamplingDefaults, Tally, Tokenizer,
+    Format, GroupedOperationRequirement, KvFormat, Lap, Measurement, Message, OpComplexity,
+    Processor, ProviderOperationFamily, Recording, Sampling, SamplingDefaults, Tally, Tokenizer,
 };
 pub use partita_transport::{Error as TransportError, Version};
 pub use rank::{DeviceChoice, numa_nodes};

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use partita_engine::{ExpertLayer, ExpertsOn, Format, OpenOptions};
+use partita_engine::{ExpertLayer, ExpertsOn, Format, KvFormat, OpenOptions};
 
 use super::{Coordinator, Loaded};
 use crate::{
@@ -33,6 +33,7 @@ pub struct Builder {
     /// `None` for [`DEFAULT_MODEL`].
     pub(crate) source: Option<Source>,
     pub(crate) options: OpenOptions,
+    pub(crate) kv_format: KvFormat,
     pub(crate) topology: Arc<dyn Topology>,
     pub(crate) machine: Machine,
     pub(crate) experts: ExpertsOn,
@@ -51,6 +52,7 @@ impl Default for Builder {
         Self {
             source: None,
             options: OpenOptions::default(),
+            kv_format: KvFormat::default(),
             topology: Arc::new(ThisMachine),
             machine: Machine::default(),
             experts: ExpertsOn::Auto,
@@ -194,6 +196,12 @@ impl Builder {
             queue: requests,
             ..self
         }
+    }
+
+    /// How keys and values are stored. [`KvFormat::Q8`] nearly halves the KV cache.
+    pub fn kv_format(mut self, format: KvFormat) -> Self {
+        self.kv_format = format;
+        self
     }
 
     /// Quantises matrices of floats as they are loaded.

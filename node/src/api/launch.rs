@@ -52,7 +52,7 @@ impl Builder {
             |file: &str, done, total| (self.progress)(Progress::Downloading { file, done, total });
         let path = hub::resolve(name, self.options.random_weights, &progress)
             .map_err(|cause| Error::Download(cause.to_string()))?;
-        let model = Model::open(&path, &self.options)?;
+        let model = Model::open(&path, &self.options)?.with_kv_format(self.kv_format);
         let absent = || {
             Error::Request(format!(
                 "{name} has no tokenizer, so it takes only token ids"

@@ -240,6 +240,7 @@ fn bad_input_gets_a_message_that_names_the_cause() {
             "the context has room for 4",
         ),
         ("run --prompt Hello --context 0", "the context must be"),
+        ("run --prompt Hello --kv-format q4", "use f16 or q8"),
         ("run --prompt Hello --ranks 0", "ranks"),
         ("run --prompt Hello --threads 0", "thread"),
         ("run --prompt Hello --chunk 0", "chunk"),

@@ -6,8 +6,8 @@ use bytesize::ByteSize;
 use clap::Args;
 use miette::{IntoDiagnostic, LabeledSpan, MietteDiagnostic, NamedSource, Report, Result};
 use partita::{
-    Builder, Cluster, ClusterFileError, Coordinator, DeviceChoice, ExpertsOn, Format, Progress,
-    Split,
+    Builder, Cluster, ClusterFileError, Coordinator, DeviceChoice, ExpertsOn, Format, KvFormat,
+    Progress, Split,
 };
 
 use super::terminal;
@@ -54,6 +54,9 @@ pub(super) struct Load {
     /// The most that the KV cache may grow to, such as 2GiB
     #[arg(long, value_name = "SIZE")]
     kv_memory: Option<ByteSize>,
+    /// How keys and values are stored: f16, or q8 in about half the memory [default: f16]
+    #[arg(long, value_name = "FORMAT")]
+    kv_format: Option<KvFormat>,
     /// The most prompt tokens in one step [default: 512, or 2048 if the GPU is too small]
     #[arg(long, value_name = "N")]
     chunk: Option<usize>,
@@ -108,6 +111,7 @@ impl Load {
             self.kv_memory.map(|size| size.0),
             Builder::kv_memory,
         );
+        builder = with(builder, self.kv_format, Builder::kv_format);
         builder = with(builder, self.chunk, Builder::chunk);
         Ok(with(builder, self.quantize, Builder::quantize))
     }
