@@ -147,7 +147,9 @@ fn gguf_has_the_same_weights_as_safetensors() {
             family => family,
         };
         assert_eq!(after.family(), family);
-        assert!(values(&before) == values(&after), "{case}");
+        // Qwen3.5's heads stay in GGUF's order, so only their logits can be compared.
+        let is_reordered = family.starts_with("qwen3_5");
+        assert_eq!(values(&before) != values(&after), is_reordered, "{case}");
     }
 }
 
