@@ -74,7 +74,7 @@ pub(crate) struct Server {
     pub(crate) address: String,
     /// Sent with every request.
     pub(crate) headers: String,
-    pub(crate) _workspace: Workspace,
+    pub(crate) workspace: Workspace,
 }
 
 impl Server {
@@ -105,7 +105,7 @@ impl Server {
             process,
             address,
             headers: String::new(),
-            _workspace: workspace,
+            workspace,
         }
     }
 

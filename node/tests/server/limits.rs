@@ -147,9 +147,13 @@ fn a_full_queue_refuses_until_a_client_leaves() {
 }
 
 #[test]
-fn the_choices_of_a_request_take_one_place_in_the_queue() {
-    let server = Server::serve("--max-queue 10");
+fn the_choices_of_a_request_take_one_place_and_keep_nobody_waiting() {
+    let server = Server::serve("--max-sequences 4 --max-queue 10");
     assert_eq!(server.chat(&streamed(2, 128)).streamed_tokens(), 256);
+    let _greedy = server.chat(&question(480, json!({"n": 128})));
+    wait_until("it is queued", || server.metric("requests_waiting") > 120.0);
+    assert_eq!(server.chat(&question(1, json!({}))).json().0, 200);
+    assert!(server.metric("requests_waiting") > 64.0);
 }
 
 #[test]
@@ -159,7 +163,13 @@ fn what_cannot_fit_is_refused_before_it_takes_memory() {
     let text = "a b ".repeat((4 << 20) - 100);
     let lists = format!("[{}[5]]", "[5],".repeat((4 << 20) - 100));
     let message = format!(r#"[{{"role": "user", "content": "{text}"}}]"#);
+    let echoed = format!("[{}5]", "5,".repeat(1 << 19));
     let requests = [
+        (
+            "/v1/responses",
+            format!(r#"{{"input": "", "metadata": {echoed}}}"#),
+            413,
+        ),
         ("/v1/completions", format!(r#"{{"prompt": {lists}}}"#), 413),
         ("/v1/completions", format!(r#"{{"prompt": "{text}"}}"#), 400),
         ("/v1/messages", format!(r#"{{"messages": {message}}}"#), 400),

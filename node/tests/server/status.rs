@@ -38,7 +38,7 @@ fn logging(mut command: Command, workspace: Workspace) -> (Server, impl Iterator
         process,
         address: address.expect(&first).into(),
         headers: String::new(),
-        _workspace: workspace,
+        workspace,
     };
     (server, log)
 }
@@ -76,6 +76,18 @@ fn an_early_request_waits_and_an_unknown_parameter_is_logged_once() {
             "{log:?}"
         );
     }
+}
+
+#[test]
+fn health_names_the_cause_while_requests_fail() {
+    let server = Server::serve("");
+    server.workspace.write("model/model.safetensors", "");
+    assert!(server.chat(&question(1, json!({}))).json().0 >= 500);
+    wait_until("it says so", || server.get("/health").0 == 503);
+    let (_, health) = server.send("GET", "/health", "").json();
+    assert_eq!(health["status"], "unavailable");
+    let problem = health["problem"].as_str().unwrap();
+    assert!(problem.contains("model.safetensors"), "{problem}");
 }
 
 #[test]

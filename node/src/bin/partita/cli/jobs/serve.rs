@@ -156,18 +156,15 @@ fn log_what_is_loaded(coordinator: &Coordinator) -> Result<()> {
         model.family,
         model.context
     );
-    for rank in coordinator
-        .status()
-        .ranks
-        .iter()
-        .filter(|rank| rank.problem.is_none())
-    {
-        tracing::info!(
-            "rank {} has a shard of {} on {}",
-            rank.name,
-            ByteSize(rank.shard_bytes),
-            rank.device
-        );
+    let status = coordinator.status();
+    for stage in &status.stages {
+        let last = (stage.first_layer + stage.layers).saturating_sub(1);
+        let (first, split, ranks) = (stage.first_layer, stage.split, stage.ranks.join(", "));
+        tracing::info!("layers {first}-{last}, split by {split}: {ranks}");
+    }
+    for rank in status.ranks.iter().filter(|rank| rank.problem.is_none()) {
+        let weights = ByteSize(rank.shard_bytes + rank.backbone_bytes);
+        tracing::info!("rank {} holds {weights} on {}", rank.name, rank.device);
     }
     Ok(())
 }

@@ -7,8 +7,10 @@ use crate::server::error::{ApiError, Result};
 /// Several times the text of a million tokens.
 pub(crate) const MAX_REQUEST_BYTES: usize = 16 << 20;
 
-/// A parsed value takes up to 150 bytes, though two bytes of text can spell it.
 const MAX_VALUES: usize = 2 << 20;
+
+/// The most that a parsed value takes, though two bytes of text can spell it.
+const BYTES_PER_VALUE: usize = 150;
 
 /// A list or an object sets aside room for so many values at once.
 const VALUES_PER_CONTAINER: usize = 4;
@@ -33,6 +35,11 @@ pub(in crate::server) fn check_length(bytes: usize) -> Result<()> {
     Err(ApiError::too_large(format!(
         "a request may have up to {most} MiB"
     )))
+}
+
+/// The most memory that this text takes once it is parsed.
+pub(super) fn parsed_bytes(json: &[u8]) -> usize {
+    json.len() + count_values(json) * BYTES_PER_VALUE
 }
 
 /// Windows puts one before text.

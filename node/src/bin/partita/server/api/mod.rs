@@ -98,7 +98,9 @@ struct Translated {
 
 /// A request that has been checked and tokenised.
 pub(crate) struct Admitted {
-    pub(super) query: Prepared,
+    query: Prepared,
+    /// The memory that it keeps until it is answered.
+    pub(super) bytes: usize,
     pub(super) stream: bool,
     writer: Box<dyn Writer>,
     asked: Instant,
@@ -164,11 +166,19 @@ impl Service {
         let (service, asked, bytes) = (self.clone(), Instant::now(), body.len());
         let work = move || {
             let mut fields = Fields::new(json::parse(&body)?)?;
+            // The parser of calls keeps the tools' schemas.
+            let tools = fields
+                .peek("tools")
+                .map(Value::to_string)
+                .unwrap_or_default();
+            let schema_bytes = json::parsed_bytes(tools.as_bytes());
             let stream = fields.flag("stream")?;
             let Translated { query, writer } = (endpoint.read)(&service, &mut fields)?;
             fields.finish(&service.ignored)?;
+            let query = service.generator.prepare(query, stream)?;
             Ok(Admitted {
-                query: service.generator.prepare(query, stream)?,
+                bytes: query.bytes() + writer.held_bytes() + schema_bytes,
+                query,
                 stream,
                 writer,
                 asked,

@@ -12,6 +12,11 @@ use crate::server::{
 
 /// Spells a reply as one API does.
 pub(super) trait Writer: Send {
+    /// The memory that it keeps of the request until the reply ends.
+    fn held_bytes(&self) -> usize {
+        0
+    }
+
     fn begin(&mut self, prompt_tokens: usize) -> Vec<Event>;
     fn update(&mut self, update: Update) -> Vec<Event>;
     fn end(&mut self, usage: Usage) -> Vec<Event>;

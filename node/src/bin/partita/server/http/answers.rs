@@ -30,7 +30,7 @@ pub(super) async fn generate(
     let body = memory.read(request).await?;
     let service = server.service.wait().await;
     let admitted = service.admit(endpoint, body).await?;
-    memory.resize(admitted.query.bytes())?;
+    memory.resize(admitted.bytes)?;
     if !admitted.stream {
         return Ok(Json(service.start(admitted).await?.whole().await?).into_response());
     }

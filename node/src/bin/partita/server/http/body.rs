@@ -21,7 +21,7 @@ use crate::server::{
 /// A body that is refused is still read this far: most clients see no reply until it is sent.
 pub(super) const MAX_READ_BYTES: usize = 4 * MAX_REQUEST_BYTES;
 
-/// For the bodies that are being read or are waiting, and then for their prompts' tokens.
+/// For the bodies that are being read or are waiting, and then for what their requests keep.
 const BUDGET_BYTES: usize = 256 << 20;
 
 /// No more than a connection's own buffers. It is not counted, so that large requests never keep
@@ -52,7 +52,8 @@ impl Budget {
 
 impl Reservation {
     pub(super) fn resize(&mut self, bytes: usize) -> Result<()> {
-        let wanted = bytes.saturating_sub(FREE_BYTES);
+        // A request that is alone always fits, or its client would try again for ever.
+        let wanted = bytes.saturating_sub(FREE_BYTES).min(BUDGET_BYTES);
         let fitting =
             |total: usize| Some(total - self.own + wanted).filter(|&new| new <= BUDGET_BYTES);
         if self.total.fetch_update(Relaxed, Relaxed, fitting).is_err() {
@@ -113,5 +114,5 @@ fn a_full_budget_refuses_only_large_requests_and_only_for_a_while() {
     assert!(second.resize(FREE_BYTES).is_ok());
     assert!(second.resize(FREE_BYTES + 1).is_err());
     drop(first);
-    assert!(second.resize(BUDGET_BYTES).is_ok());
+    assert!(second.resize(2 * BUDGET_BYTES).is_ok());
 }

@@ -115,7 +115,7 @@ pub(super) async fn status(State(server): State<Arc<Server>>) -> Json<Value> {
     };
     let status = service.generator.coordinator.status();
     let mut body = json!(status);
-    let weight_bytes = |rank: &RankStatus| rank.shard_bytes;
+    let weight_bytes = |rank: &RankStatus| rank.shard_bytes + rank.backbone_bytes;
     let total: u64 = status.ranks.iter().map(weight_bytes).sum();
     for (index, rank) in status.ranks.iter().enumerate() {
         body["ranks"][index]["weight_bytes"] = weight_bytes(rank).into();

@@ -13,15 +13,19 @@ use super::{
     tools::Callee,
 };
 use crate::server::{
-    api::{Event, Service, Writer, now, openai, random_id},
-    error::ApiError,
+    api::{Event, Service, Writer, json::parsed_bytes, now, openai, random_id},
+    error::{ApiError, Result},
     generation::{Logprob, Piece, Update, Usage},
 };
+
+/// A stream writes them three times, on the network's thread.
+const MAX_REPEATED_BYTES: usize = 32 << 20;
 
 pub(super) struct ResponseWriter {
     id: String,
     /// The response object, without its output.
     response: Value,
+    response_bytes: usize,
     callees: HashMap<String, Callee>,
     tokenizer: Tokenizer,
     store: Arc<Store>,
@@ -44,7 +48,14 @@ impl ResponseWriter {
         mut response: Value,
         callees: HashMap<String, Callee>,
         history: Option<History>,
-    ) -> Self {
+    ) -> Result<Self> {
+        let response_bytes = parsed_bytes(response.to_string().as_bytes());
+        if response_bytes > MAX_REPEATED_BYTES {
+            return Err(ApiError::too_large(format!(
+                "the tools, metadata and other fields that a response repeats may take up to {} MiB",
+                MAX_REPEATED_BYTES >> 20
+            )));
+        }
         let id = random_id(RESPONSE_PREFIX);
         response["id"] = json!(id);
         response["object"] = "response".into();
@@ -55,9 +66,10 @@ impl ResponseWriter {
         for later in ["completed_at", "error", "incomplete_details", "usage"] {
             response[later] = Value::Null;
         }
-        Self {
+        Ok(Self {
             id,
             response,
+            response_bytes,
             callees,
             tokenizer: service.generator.tokenizer.clone(),
             store: service.responses.clone(),
@@ -68,7 +80,7 @@ impl ResponseWriter {
             events: Vec::new(),
             events_sent: 0,
             is_cut_short: false,
-        }
+        })
     }
 
     fn take_in(&mut self, update: Update) {
@@ -165,6 +177,10 @@ impl ResponseWriter {
 }
 
 impl Writer for ResponseWriter {
+    fn held_bytes(&self) -> usize {
+        self.response_bytes + self.history.as_ref().map_or(0, |history| history.0.len())
+    }
+
     fn begin(&mut self, _prompt_tokens: usize) -> Vec<Event> {
         self.announce("created");
         self.announce("in_progress");

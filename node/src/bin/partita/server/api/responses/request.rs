@@ -59,7 +59,7 @@ pub(in crate::server::api) fn read(service: &Service, fields: &mut Fields) -> Re
             options,
             format,
         },
-        writer: Box::new(ResponseWriter::new(service, response, callees, history)),
+        writer: Box::new(ResponseWriter::new(service, response, callees, history)?),
     })
 }
 

@@ -54,12 +54,12 @@ function stages(status, earlier) {
     const cards = names.map((name) => rankCard(name, status, earlier));
     return element("li", className, element("h3", "", title), element("div", "ranks", ...cards));
   };
-  const planned = status.stages ?? [];
+  const planned = status.stages;
   const boxes = planned.map(({ first_layer: first, layers, split, ranks }) =>
     box("stage", `Layers ${first}–${first + layers - 1}${ranks.length > 1 ? `, split by ${split}` : ""}`, ranks),
   );
   const idle = status.ranks.map((rank) => rank.name).filter((name) => !planned.some(({ ranks }) => ranks.includes(name)));
-  return idle.length ? [...boxes, box("stage spare", planned.length ? "In no stage" : "Ranks", idle)] : boxes;
+  return idle.length ? [...boxes, box("stage spare", "In no stage", idle)] : boxes;
 }
 
 function showHealth(health, problem) {
