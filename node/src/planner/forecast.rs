@@ -1,9 +1,14 @@
 //! How long a layout takes to decode a token and to read a prompt. What each piece of work asks of a
 //! device, and what that costs, come from the engine; this adds who waits for whom.
 
-use partita_engine::{Backbone, BatchShape, Cost, Demand, ExpertCut, ExpertLayer};
+use partita_engine::{Backbone, BatchShape, Cost, Demand};
 
-use super::{Capacity, Layout, Problem, layout::StageLayout, memory::Room};
+use super::{
+    Capacity, Layout, Problem,
+    layout::StageLayout,
+    memory::Room,
+    routes::{Dealing, slices_per_expert},
+};
 use crate::{
     Result,
     limits::{HALVING_ROWS, SCATTER_ROWS},
@@ -409,41 +414,5 @@ impl<'a> Forecaster<'a> {
             queue += problem.sending(home, rank, logits);
         }
         end
-    }
-}
-
-/// How a batch's routes fall on the holders of a block, when each expert is cut into `slices`.
-struct Dealing {
-    slices: f64,
-    routes: usize,
-    rows: usize,
-    holders: usize,
-}
-
-impl Dealing {
-    /// The part of the rows that have a route to a rank with this share.
-    fn visits(&self, share: f64) -> f64 {
-        1.0 - (1.0 - (share * self.slices).min(1.0)).powi(self.routes as i32)
-    }
-
-    /// The work of the unluckiest rank, as a multiple of its share. A rank has one slice more of
-    /// some experts than of others, and the routes choose among them at random.
-    fn imbalance(&self, share: f64) -> f64 {
-        let (slices, routes) = (share * self.slices, (self.routes * self.rows) as f64);
-        let deviation = (routes * slices.fract() * (1.0 - slices.fract())).sqrt();
-        // The expected largest of so many normal deviates that add up to zero.
-        let largest = ((2.0 * (self.holders as f64).ln()).sqrt() - 0.5).max(0.0);
-        1.0 + largest * deviation / (routes * slices)
-    }
-}
-
-fn slices_per_expert(layer: &ExpertLayer, cut: ExpertCut) -> f64 {
-    let expert = &layer.experts()[0];
-    match cut {
-        ExpertCut::Slices => expert
-            .width()
-            .div_ceil(expert.down.weight.format().block_values())
-            .max(1) as f64,
-        ExpertCut::WholeExperts => 1.0,
     }
 }

@@ -8,11 +8,13 @@ mod capacity;
 mod failover;
 mod fill;
 mod forecast;
+mod groups;
 mod layout;
 mod memory;
 mod plan;
 mod problem;
 mod remembered;
+mod routes;
 mod search;
 mod shares;
 #[cfg(test)]

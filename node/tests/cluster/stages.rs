@@ -1,5 +1,7 @@
 //! Stages and groups of real processes, and the health of a job in trouble.
 
+use std::time::Duration;
+
 use partita::{Coordinator, Health, RankState};
 
 use crate::{support::*, survival::survive};
@@ -116,4 +118,14 @@ async fn clean_stops_count_against_nobody() {
         .await;
     }
     assert_all_work(&coordinator).await;
+}
+
+#[tokio::test]
+async fn a_slow_constraint_costs_no_rank_its_place() {
+    let site = Site::new();
+    site.write(&[HERE, &site.process("a")]);
+    let coordinator = site.builder().start().await.unwrap();
+    assert_answers(&coordinator, || std::thread::sleep(Duration::from_secs(4))).await;
+    assert_all_work(&coordinator).await;
+    assert_eq!(coordinator.status().failovers, 0);
 }

@@ -45,7 +45,7 @@ pub(super) struct Load {
     /// The most GPU memory to use, the KV cache included [default: what is free]
     #[arg(long, value_name = "SIZE")]
     gpu_memory: Option<ByteSize>,
-    /// Overrule where experts run beside a GPU: cpu keeps all in RAM, gpu streams all that spill
+    /// Overrule where experts run beside a GPU: cpu keeps all in RAM, gpu streams those that do not fit
     #[arg(long, value_name = "WHERE", default_value = "auto", value_parser = experts_on)]
     experts: ExpertsOn,
     /// The longest sequence, in tokens [default: the model's own]

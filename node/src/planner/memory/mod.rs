@@ -4,13 +4,15 @@
 //! Where attention stays with the coordinator, the cache is sized first, from that machine's free
 //! memory. Otherwise the weights are placed first, and the cache takes what they leave.
 
-use partita_engine::{Backbone, DecoderSite, GpuBudget, MAX_STEP_ROWS, Model};
+mod rooms;
+mod sites;
 
-use super::{Capacity, Layout, Limits, Member, Problem, StagePlan, layout::StageLayout};
-use crate::{
-    Result,
-    protocol::{Address, RankInfo},
-};
+use partita_engine::{Backbone, MAX_STEP_ROWS, Model};
+pub(crate) use rooms::Room;
+use sites::{Sites, Taken, gpu_budget, ram_bytes};
+
+use super::{Capacity, Layout, Limits, Problem, StagePlan, layout::StageLayout};
+use crate::{Result, protocol::Address};
 
 /// Weights that stream through a GPU do so once a step, so there steps are long.
 const STREAMING_CHUNK: usize = 2048;
@@ -24,14 +26,6 @@ const LEAST_GPU_CONTEXT: usize = 4096;
 /// A rank with heads leaves room for at least so many tokens, unless the user has set a limit.
 const LEAST_CONTEXT: usize = 2048;
 
-/// The memory that a rank has left.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Room {
-    /// In RAM and on its GPU together.
-    pub total: u64,
-    pub gpu: u64,
-}
-
 pub(super) struct MemoryPlan {
     /// `None` without a model.
     pub capacity: Option<Capacity>,
@@ -39,20 +33,6 @@ pub(super) struct MemoryPlan {
     pub stages: Vec<StagePlan>,
     /// What each address has for experts and the output head.
     pub rooms: Vec<Room>,
-}
-
-/// What a backbone and its cache take.
-#[derive(Clone, Copy, Default)]
-struct Taken {
-    ram: u64,
-    gpu: u64,
-}
-
-/// Where one rank's layers lie: the first `on_gpu` at `site`, and the others in RAM.
-struct Sites {
-    on_gpu: usize,
-    site: DecoderSite,
-    taken: Taken,
 }
 
 /// One member's part of a stage.
@@ -275,141 +255,6 @@ impl Problem {
         }
         capacity
     }
-
-    /// Puts `layers` on a GPU with `gpu_room` if they fit, or as many as do if it `may_cut` them.
-    fn sites(
-        &self,
-        rank: Address,
-        layers: &[Backbone],
-        capacity: Capacity,
-        gpu_room: u64,
-        experts: u64,
-        may_cut: bool,
-    ) -> Sites {
-        let Capacity {
-            pages,
-            sequences: states,
-            ..
-        } = capacity;
-        let ends = layers.iter().scan(0u64, |total, layer| {
-            *total = total.saturating_add(GpuBudget::backbone_bytes(layer, pages, states));
-            Some(*total)
-        });
-        let ends: Vec<u64> = [0].into_iter().chain(ends).collect();
-        let on_gpu = match gpu_budget(self.info(rank)) {
-            Some(_) if ends[layers.len()] <= gpu_room => layers.len(),
-            Some(budget) if may_cut => {
-                let room = gpu_room.saturating_sub(budget.streaming_bytes(&self.workload));
-                ends.partition_point(|&end| end <= room) - 1
-            }
-            _ => 0,
-        };
-        let taken = Taken {
-            gpu: ends[on_gpu],
-            ram: ram_bytes(&layers[on_gpu..], capacity),
-        };
-        let cache = taken
-            .gpu
-            .saturating_sub(layers[..on_gpu].iter().map(Backbone::weight_bytes).sum());
-        let site = match on_gpu {
-            0 => DecoderSite::Cpu,
-            // A cache that grows is copied, and so is there twice for a moment.
-            _ if gpu_room - taken.gpu >= experts + cache => DecoderSite::Gpu,
-            _ => DecoderSite::FullGpu { pages, states },
-        };
-        Sites {
-            on_gpu,
-            site,
-            taken,
-        }
-    }
-
-    /// Each address's room once the coordinator has taken `home`. `steps` gives the size of a rank's
-    /// temporaries on its GPU.
-    fn rooms(&self, home: Taken, steps: impl Fn(Address, GpuBudget) -> u64) -> Vec<Room> {
-        (0..self.addresses())
-            .map(|rank| self.room(rank, home, &steps))
-            .collect()
-    }
-
-    /// Ranks that counted the same free memory divide it.
-    fn room(&self, rank: Address, home: Taken, steps: &dyn Fn(Address, GpuBudget) -> u64) -> Room {
-        let Some(candidate) = self.ranks.get(rank).filter(|it| it.absence.is_none()) else {
-            return Room::default();
-        };
-        let (info, others) = (
-            &candidate.info,
-            self.present().map(|rank| &self.ranks[rank].info),
-        );
-        let (mut gpu, mut beside_ram) = (0, 0);
-        if let Some(offer) = &info.gpu {
-            let budget = GpuBudget(offer.memory);
-            let shares =
-                |other: &RankInfo| other.gpu.as_ref().is_some_and(|it| it.pool == offer.pool);
-            let free =
-                budget
-                    .usable()
-                    .saturating_sub(if shares(&self.home.info) { home.gpu } else { 0 });
-            let sharers = others.clone().filter(|other| shares(other)).count() as u64;
-            gpu = (free / sharers).saturating_sub(steps(rank, budget));
-            // A GPU that does not say how large it is may well be using the RAM too.
-            if !offer.shares_ram && offer.memory < u64::MAX {
-                beside_ram = gpu.saturating_sub(budget.streaming_bytes(&self.workload));
-            }
-        }
-        let mut total = info.memory;
-        if info.memory_pool.is_some() {
-            let sharers = others.filter(|other| other.memory_pool == info.memory_pool);
-            // A rank that was restarted saw less, because the others had loaded by then.
-            let mut free = sharers.clone().map(|other| other.memory).max().unwrap_or(0);
-            if self.home.info.memory_pool == info.memory_pool {
-                let shares_ram = self
-                    .home
-                    .info
-                    .gpu
-                    .as_ref()
-                    .is_some_and(|gpu| gpu.shares_ram);
-                free = free.saturating_sub(home.ram + if shares_ram { home.gpu } else { 0 });
-            }
-            total = (free / sharers.count() as u64).saturating_add(beside_ram);
-        }
-        Room {
-            total: total.min(candidate.bound.unwrap_or(u64::MAX)),
-            gpu,
-        }
-    }
-}
-
-impl Sites {
-    fn into_stages(self, layers: std::ops::Range<usize>, rank: Address) -> Vec<StagePlan> {
-        let cut = layers.start + self.on_gpu;
-        let stage = |layers, site| StagePlan {
-            layers,
-            members: Member::alone(rank),
-            sites: vec![site],
-        };
-        let stages = [
-            stage(layers.start..cut, self.site),
-            stage(cut..layers.end, DecoderSite::Cpu),
-        ];
-        stages
-            .into_iter()
-            .filter(|stage| !stage.layers.is_empty())
-            .collect()
-    }
-}
-
-fn gpu_budget(info: &RankInfo) -> Option<GpuBudget> {
-    info.gpu.as_ref().map(|gpu| GpuBudget(gpu.memory))
-}
-
-/// The size of `layers` and of their part of a full cache.
-fn ram_bytes(layers: &[Backbone], capacity: Capacity) -> u64 {
-    let (pages, states) = (capacity.pages as u64, capacity.sequences as u64);
-    layers
-        .iter()
-        .map(|it| it.weight_bytes() + pages * it.page_bytes() + states * it.state_bytes())
-        .sum()
 }
 
 fn slices(model: &Model, stage: &StageLayout) -> Result<Vec<Slice>> {

@@ -1,10 +1,12 @@
 //! The coordinator actor: schedule batches, send them off, record their tokens, and again.
 
+mod messages;
+mod probe;
+
 use std::{
     collections::VecDeque,
     ops::ControlFlow,
     sync::{Arc, Mutex},
-    time::Duration,
 };
 
 use futures::{
@@ -17,7 +19,9 @@ use kameo::{
     mailbox::{self, Signal},
     prelude::*,
 };
-use partita_engine::{Recording, Routes, Rows};
+pub(crate) use messages::{Apply, Explain, Record, Submit};
+use partita_engine::Rows;
+use probe::probe_when_in_doubt;
 use tokio::sync::oneshot;
 use tracing::Instrument;
 
@@ -27,18 +31,15 @@ use super::{
     recorder::Recorder,
 };
 use crate::{
-    Error, Explanation, Result, Score,
+    Error, Result, Score,
     group::Home,
     limits::{MAILBOX_MESSAGES, SMALL_ROWS},
     planner::Capacity,
     rank::{Loss, Notice},
     runtime::{OwnedActor, Task, lock},
-    scheduler::{Pipelining, Scheduler, Sequence},
+    scheduler::{Pipelining, Scheduler},
     worker::Worker,
 };
-
-/// How often the checkpoint's files are looked at, and a job that fails is tried again.
-const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct CoordinatorActor {
     home: Arc<Home>,
@@ -294,99 +295,6 @@ impl Actor for CoordinatorActor {
                 }
                 Some(notice) = self.worker.notices.recv() => self.heed(notice),
             }
-        }
-    }
-}
-
-/// Without traffic, only a step of its own tells the coordinator whether it could answer.
-async fn probe_when_in_doubt(home: Arc<Home>, actor: WeakActorRef<CoordinatorActor>) {
-    loop {
-        tokio::time::sleep(PROBE_INTERVAL).await;
-        if home.monitor.is_failing()
-            && let Some(actor) = actor.upgrade()
-        {
-            let _ = actor.tell(Probe).try_send();
-        }
-    }
-}
-
-struct Probe;
-
-impl Message<Probe> for CoordinatorActor {
-    type Reply = ();
-
-    async fn handle(&mut self, _: Probe, _: &mut Context<Self, ()>) {
-        if self.with_scheduler(|scheduler| scheduler.is_idle()) == Some(true) {
-            let (sequence, score) = Sequence::probe();
-            self.probe = Some(score);
-            self.with_scheduler(|scheduler| scheduler.add(sequence));
-        }
-    }
-}
-
-/// A sequence to generate or score. It carries the channel for its own results.
-pub(crate) struct Submit(pub Sequence);
-
-impl Message<Submit> for CoordinatorActor {
-    type Reply = ();
-
-    async fn handle(&mut self, Submit(sequence): Submit, _: &mut Context<Self, ()>) {
-        self.with_scheduler(|scheduler| scheduler.add(sequence));
-    }
-}
-
-/// One grouped operation over the ranks.
-pub(crate) struct Apply {
-    pub layer: usize,
-    pub rows: Arc<Rows>,
-    pub routes: Arc<Routes>,
-    pub reply: oneshot::Sender<Result<Rows>>,
-}
-
-impl Message<Apply> for CoordinatorActor {
-    type Reply = ();
-
-    async fn handle(&mut self, apply: Apply, _: &mut Context<Self, ()>) {
-        // Bad operands must be the caller's error, not the failure of a rank.
-        match self
-            .home
-            .workload
-            .layer(apply.layer)
-            .and_then(|layer| layer.check(&apply.rows, &apply.routes))
-        {
-            Ok(()) => self.applies.push_back(apply),
-            Err(cause) => drop(apply.reply.send(Err(cause.into()))),
-        }
-    }
-}
-
-/// Starts the traces of all ranks afresh.
-pub(crate) struct Record(pub Recording);
-
-impl Message<Record> for CoordinatorActor {
-    type Reply = Result<()>;
-
-    async fn handle(
-        &mut self,
-        Record(recording): Record,
-        _: &mut Context<Self, Self::Reply>,
-    ) -> Self::Reply {
-        let ranks = self.epochs.latest()?.ranks();
-        let recorder = Recorder::start(&self.home, ranks, recording).await;
-        self.recorder = (recording != Recording::Off).then_some(recorder);
-        Ok(())
-    }
-}
-
-pub(crate) struct Explain;
-
-impl Message<Explain> for CoordinatorActor {
-    type Reply = Result<Explanation>;
-
-    async fn handle(&mut self, _: Explain, _: &mut Context<Self, Self::Reply>) -> Self::Reply {
-        match &self.recorder {
-            Some(recorder) => Ok(recorder.explain(&self.home).await),
-            None => Ok(Explanation::default()),
         }
     }
 }

@@ -1,0 +1,37 @@
+//! Keeping the health true while no request comes.
+
+use std::{sync::Arc, time::Duration};
+
+use kameo::prelude::*;
+
+use super::CoordinatorActor;
+use crate::{group::Home, scheduler::Sequence};
+
+/// How often the checkpoint's files are looked at, and a job that fails is tried again.
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Without traffic, only a step of its own tells the coordinator whether it could answer.
+pub(super) async fn probe_when_in_doubt(home: Arc<Home>, actor: WeakActorRef<CoordinatorActor>) {
+    loop {
+        tokio::time::sleep(PROBE_INTERVAL).await;
+        if home.monitor.is_failing()
+            && let Some(actor) = actor.upgrade()
+        {
+            let _ = actor.tell(Probe).try_send();
+        }
+    }
+}
+
+struct Probe;
+
+impl Message<Probe> for CoordinatorActor {
+    type Reply = ();
+
+    async fn handle(&mut self, _: Probe, _: &mut Context<Self, ()>) {
+        if self.with_scheduler(|scheduler| scheduler.is_idle()) == Some(true) {
+            let (sequence, score) = Sequence::probe();
+            self.probe = Some(score);
+            self.with_scheduler(|scheduler| scheduler.add(sequence));
+        }
+    }
+}
