@@ -90,7 +90,7 @@ fn main() -> partita::Result<()> {
         1.0 / alone.decode_seconds
     );
     println!(
-        "Speeds as multiples of those, and the planner's predictions as multiples of the speeds:"
+        "Speeds as multiples of those, and the planner's predicted speeds as multiples of these:"
     );
     println!("    Gbit/s  machines   prefill predicted    decode predicted  plan");
     for &link in &arguments.links {

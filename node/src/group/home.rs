@@ -50,6 +50,11 @@ impl Home {
         &*self.loader.rank.executor
     }
 
+    /// Whether the coordinator's thread carries packets.
+    pub(crate) fn has_links(&self) -> bool {
+        self.admission.coordinator.mesh.has_links()
+    }
+
     /// The same devices as one of the cluster's ranks, which can be lost.
     pub(super) fn own_rank(&self) -> RankHandle {
         self.admission.local(self.loader.clone())

@@ -105,6 +105,12 @@ impl Mesh {
         Ok(())
     }
 
+    /// Whether this thread carries packets, and so must never be held up for long.
+    pub(crate) fn has_links(&self) -> bool {
+        let routes = self.routes.read().unwrap_or_else(|it| it.into_inner());
+        routes.values().any(|route| matches!(route, Route::Link(_)))
+    }
+
     /// Lets the packets of what was sent leave, before a computation takes the thread.
     pub(crate) async fn flush(&self) {
         if self.is_sending.load(Relaxed) {

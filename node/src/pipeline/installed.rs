@@ -204,7 +204,7 @@ impl Installed {
     /// Embeddings are read from the checkpoint, and many reads could hold up the packets.
     async fn embed(&self, model: &Arc<Model>, batch: Batch) -> Result<(Batch, Rows)> {
         let (is_quick, model) = (
-            batch.rows() <= SMALL_ROWS || !self.home.executor().is_networked(),
+            batch.rows() <= SMALL_ROWS || !self.home.has_links(),
             model.clone(),
         );
         let embed = move || Ok(model.embed(&batch).map(|rows| (batch, rows))?);

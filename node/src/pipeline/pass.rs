@@ -28,14 +28,18 @@ pub(super) enum End {
 /// Where the decoder's own work has come to.
 enum Pause {
     Mixer(Step, Partial, PostReduce),
-    FeedForward {
-        step: Step,
-        block: usize,
-        rows: Rows,
-        routes: Routes,
-    },
+    FeedForward(Step, Routed),
     /// `None` if there are no rows to hand on.
     End(Option<End>),
+}
+
+/// The input of a feed-forward block.
+struct Routed {
+    block: usize,
+    rows: Arc<Rows>,
+    routes: Arc<Routes>,
+    /// This member's partial for these routes, if it was computed in the same turn.
+    partial: Option<Partial>,
 }
 
 pub(super) struct Pass<'a> {
@@ -104,19 +108,9 @@ impl<'a> Pass<'a> {
                     step,
                     self.all_reduce.sum(partial, bias, &mut self.log).await?,
                 ),
-                Pause::FeedForward {
-                    step,
-                    block,
-                    rows,
-                    routes,
-                } => {
-                    let span = tracing::debug_span!("layer", layer = block);
-                    (
-                        step,
-                        self.feed_forward(block, rows.into(), routes.into())
-                            .instrument(span)
-                            .await?,
-                    )
+                Pause::FeedForward(step, routed) => {
+                    let span = tracing::debug_span!("layer", layer = routed.block);
+                    (step, self.feed_forward(routed).instrument(span).await?)
                 }
                 Pause::End(end) => return Ok((end, self.log)),
             };
@@ -154,14 +148,17 @@ impl<'a> Pass<'a> {
     }
 
     /// The output of a feed-forward block, from all who hold its experts.
-    async fn feed_forward(
-        &mut self,
-        block: usize,
-        rows: Arc<Rows>,
-        mut routes: Arc<Routes>,
-    ) -> Result<Rows> {
-        let decoder = &self.stage.weights.decoder;
-        if self.stage.spec.members.len() == 1 {
+    async fn feed_forward(&mut self, routed: Routed) -> Result<Rows> {
+        let Routed {
+            block,
+            rows,
+            mut routes,
+            mut partial,
+        } = routed;
+        let Weights {
+            decoder, is_alone, ..
+        } = &*self.stage.weights;
+        if *is_alone {
             let partials = self.partials(block, &rows, &routes).await?;
             return Ok(reduce(partials, decoder.post_reduce(block, &routes)?)?);
         }
@@ -170,10 +167,12 @@ impl<'a> Pass<'a> {
         if has_router && rows.count() >= SCATTER_ROWS {
             routes = self.all_reduce.leaders_routes(routes).await?;
         } else if has_router {
-            let partial = self.own_partial(block, &rows, &routes).await?;
+            let own = self
+                .own_partial(block, &rows, &routes, partial.take())
+                .await?;
             let (leaders, partials) = self
                 .all_reduce
-                .try_own_routes(partial, &routes, &mut self.log)
+                .try_own_routes(own, &routes, &mut self.log)
                 .await?;
             routes = leaders.into();
             if let Some(partials) = partials {
@@ -181,10 +180,8 @@ impl<'a> Pass<'a> {
             }
         }
         let post_reduce = self.post_reduce(block, &routes).await?;
-        let partial = self.own_partial(block, &rows, &routes).await?;
-        self.all_reduce
-            .sum(partial, post_reduce, &mut self.log)
-            .await
+        let own = self.own_partial(block, &rows, &routes, partial).await?;
+        self.all_reduce.sum(own, post_reduce, &mut self.log).await
     }
 
     /// The term for the leader's `routes`, which this also checks.
@@ -221,17 +218,19 @@ impl<'a> Pass<'a> {
             .await
     }
 
-    /// What this member brings to the all-reduce.
+    /// What this member brings to the all-reduce, unless that is `ready`.
     async fn own_partial(
         &mut self,
         block: usize,
         rows: &Arc<Rows>,
         routes: &Arc<Routes>,
+        ready: Option<Partial>,
     ) -> Result<Partial> {
-        let (own, before) = (
-            self.stage.exchanger.port.address,
-            self.log.time_of(self.stage.exchanger.port.address),
-        );
+        if let Some(partial) = ready {
+            return Ok(partial);
+        }
+        let own = self.stage.exchanger.port.address;
+        let before = self.log.time_of(own);
         let mut partials = self.partials(block, rows, routes).await?.into_iter();
         self.all_reduce.unreported += self.log.time_of(own) - before;
         let first = partials
@@ -246,20 +245,26 @@ fn advance(mut step: Step, weights: &Weights) -> Result<Pause> {
     loop {
         return Ok(match step.advance()? {
             Stop::FeedForward(block) => {
-                if let Some(whole) =
-                    &weights.whole_blocks[block - weights.decoder.feed_forwards().start]
-                {
+                let own =
+                    weights.own_shards[block - weights.decoder.feed_forwards().start].as_ref();
+                if let Some(whole) = own.filter(|_| weights.is_alone) {
                     tracing::debug_span!("layer", layer = block)
                         .in_scope(|| step.feed_forward(whole))?;
                     continue;
                 }
                 let (rows, routes) = step.route()?;
-                Pause::FeedForward {
+                // A small step does not wait for the leader's routes, so it need not pause yet.
+                let own = own.filter(|_| rows.count() < SCATTER_ROWS);
+                let partial = own.map(|shard| shard.partial(&rows, &routes)).transpose()?;
+                Pause::FeedForward(
                     step,
-                    block,
-                    rows,
-                    routes,
-                }
+                    Routed {
+                        block,
+                        rows: rows.into(),
+                        routes: routes.into(),
+                        partial,
+                    },
+                )
             }
             Stop::Mixer => {
                 let (partial, bias) = step.mixer_partial()?;

@@ -11,7 +11,7 @@ use super::pass::{End, Pass};
 use crate::{
     Error, Result,
     group::{Exchanger, WorkLog},
-    limits::HALVING_ROWS,
+    limits::{HALVING_ROWS, SMALL_ROWS},
     protocol::{
         Address, Forward, Holder, Mail, Message, Output, Precision, StageSpec, Tag, Tensor,
         malformed,
@@ -28,9 +28,11 @@ pub(super) struct Stage {
 /// What a member can compute without asking any actor.
 pub(super) struct Weights {
     pub decoder: Decoder,
-    /// For each of the stage's feed-forward blocks, all its experts if they are here in one shard.
-    pub whole_blocks: Vec<Option<Arc<LoadedShard>>>,
+    /// For each of the stage's feed-forward blocks, this rank's shard if it gathers from no other.
+    pub own_shards: Vec<Option<Arc<LoadedShard>>>,
     pub head: Option<Arc<LoadedHead>>,
+    /// Whether it is the stage's only member, so that such a shard is the whole block.
+    pub is_alone: bool,
     /// Whether this member hands the rows on. The others need not fetch them from their devices.
     pub leads: bool,
 }
@@ -54,23 +56,21 @@ impl Stage {
                 "a stage's members or layers do not match its backbone",
             ));
         }
-        let whole = |holders: &Vec<Holder>| match &holders[..] {
+        let own_shard = |holders: &Vec<Holder>| match &holders[..] {
             [
                 Holder {
                     rank, shards: ids, ..
                 },
-            ] if *rank == own && ids.len() == 1 && spec.members.len() == 1 => {
-                match shards.get(ids[0])? {
-                    Some(Shard::Experts(experts)) => Ok(Some(experts)),
-                    _ => Ok(None),
-                }
-            }
+            ] if *rank == own && ids.len() == 1 => match shards.get(ids[0])? {
+                Some(Shard::Experts(experts)) => Ok(Some(experts)),
+                _ => Ok(None),
+            },
             _ => Ok(None),
         };
-        let whole_blocks = spec
+        let own_shards = spec
             .feed_forwards
             .iter()
-            .map(whole)
+            .map(own_shard)
             .collect::<Result<_>>()?;
         let head = match spec.head.map(|id| shards.get(id)).transpose()?.flatten() {
             Some(Shard::Head(head)) => Some(head),
@@ -78,8 +78,9 @@ impl Stage {
         };
         let weights = Arc::new(Weights {
             decoder,
-            whole_blocks,
+            own_shards,
             head,
+            is_alone: spec.members.len() == 1,
             leads: spec.members[0] == own,
         });
         Ok(Some(Self {
@@ -131,6 +132,10 @@ impl Stage {
         for (end, work) in try_join_all(passes).instrument(span).await? {
             ends.push(end);
             log.merge(work);
+        }
+        if batch.rows() <= SMALL_ROWS && self.exchanger.monitor.is_none() {
+            // The next token's rows may be back within a moment.
+            self.exchanger.rank.executor.expect_packet();
         }
         if !self.weights.leads {
             return Ok(());

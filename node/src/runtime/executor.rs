@@ -24,11 +24,6 @@ pub(crate) trait Executor: Send + Sync {
         self.run_aside(job).map(Ok).boxed()
     }
 
-    /// Whether the actors' thread carries other ranks' messages, and so must never be held up.
-    fn is_networked(&self) -> bool {
-        true
-    }
-
     /// Whether this process has just stood still, which breaks links through no fault of a rank.
     fn was_just_paused(&self) -> bool;
 

@@ -55,7 +55,7 @@ impl Threads {
                 slowest,
                 last_job: Instant::now().into(),
             }),
-            spinner: (networked && spin).then(Spinner::start),
+            spinner: spin.then(Spinner::start),
             pauses: networked.then(PauseWatch::start),
             runtime: tokio::runtime::Handle::current(),
         }))
@@ -109,10 +109,6 @@ impl Executor for Threads {
         // Started from the rank's own thread, a new thread inherits that one's NUMA node.
         let start = async { tokio::task::spawn_blocking(job).await };
         self.runtime.spawn(start).map(drop).boxed()
-    }
-
-    fn is_networked(&self) -> bool {
-        self.compute_thread.is_some()
     }
 
     fn was_just_paused(&self) -> bool {

@@ -1,6 +1,6 @@
 //! Stages and groups of real processes, and the health of a job in trouble.
 
-use std::time::Duration;
+use std::{fs, time::Duration};
 
 use partita::{Coordinator, Health, RankState};
 
@@ -128,4 +128,33 @@ async fn a_slow_constraint_costs_no_rank_its_place() {
     assert_answers(&coordinator, || std::thread::sleep(Duration::from_secs(4))).await;
     assert_all_work(&coordinator).await;
     assert_eq!(coordinator.status().failovers, 0);
+}
+
+#[tokio::test]
+async fn health_tells_of_a_truncated_checkpoint_without_any_request() {
+    let site = Site::new();
+    let file = site.path("model.gguf");
+    fs::copy(format!("{MODEL}/model.gguf"), &file).unwrap();
+    let coordinator = Coordinator::builder()
+        .model(file.to_str().unwrap())
+        .threads(1)
+        .start()
+        .await
+        .unwrap();
+    answer(&coordinator, || ()).await.unwrap();
+    fs::File::options()
+        .write(true)
+        .open(&file)
+        .unwrap()
+        .set_len(100)
+        .unwrap();
+    eventually("it is unavailable", || {
+        coordinator.status().health == Health::Unavailable
+    })
+    .await;
+    assert_says(&coordinator.status().problem.unwrap(), "model.gguf");
+    assert_says(
+        &answer(&coordinator, || ()).await.unwrap_err().to_string(),
+        "model.gguf",
+    );
 }

@@ -197,7 +197,7 @@ impl CoordinatorActor {
         let is_slow = logits.count() > SMALL_ROWS || lock(&scheduler).is_guided();
         let record = move || Ok(lock(&scheduler).record(logits));
         let executor = self.home.executor();
-        let tokens = if is_slow && executor.is_networked() {
+        let tokens = if is_slow && self.home.has_links() {
             executor.aside(record).await?
         } else {
             record()?

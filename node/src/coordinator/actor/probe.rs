@@ -12,9 +12,14 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Without traffic, only a step of its own tells the coordinator whether it could answer.
 pub(super) async fn probe_when_in_doubt(home: Arc<Home>, actor: WeakActorRef<CoordinatorActor>) {
+    let Some(model) = home.workload.model() else {
+        return;
+    };
     loop {
         tokio::time::sleep(PROBE_INTERVAL).await;
-        if home.monitor.is_failing()
+        let model = model.clone();
+        let files = home.executor().aside(move || Ok(model.check_files()?));
+        if (home.monitor.is_failing() || files.await.is_err())
             && let Some(actor) = actor.upgrade()
         {
             let _ = actor.tell(Probe).try_send();

@@ -117,7 +117,7 @@ impl ModelledCluster {
             .collect::<Result<Vec<_>>>()?;
         let link = LinkSpeed {
             round_trip: self.round_trip,
-            bytes_per_second: self.bytes_per_second,
+            bytes_per_second: self.bytes_per_second * switch::GOODPUT,
         };
         let slot = |index: usize| Slot {
             name: index.to_string(),

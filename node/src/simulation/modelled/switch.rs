@@ -31,9 +31,13 @@ use crate::{
 const MAX_PAYLOAD: usize = 1472;
 const FRAMING_BYTES: usize = 66;
 
-/// What a machine spends on turning to another recipient with more than an acknowledgement.
+/// The part of a link's bandwidth that those and QUIC's own header leave to messages.
+pub(super) const GOODPUT: f64 = (MAX_PAYLOAD - 36) as f64 / (MAX_PAYLOAD + FRAMING_BYTES) as f64;
+
+/// What each message adds when it follows another out of a machine.
 const MESSAGE_TIME: Duration = Duration::from_micros(10);
 const ACKNOWLEDGEMENT_BYTES: usize = 100;
+const FULL_PACKET_BYTES: usize = 1400;
 
 pub(super) struct Switch {
     cluster: ModelledCluster,
@@ -50,7 +54,8 @@ struct Port {
     sockets: u16,
     sending_until: Instant,
     receiving_until: Instant,
-    recipient: usize,
+    /// For each recipient, whether the last packet was full, and so likely not a message's last.
+    is_in_message: Vec<bool>,
 }
 
 impl Switch {
@@ -59,7 +64,7 @@ impl Switch {
             sockets: 0,
             sending_until: Instant::now(),
             receiving_until: Instant::now(),
-            recipient: 0,
+            is_in_message: vec![false; cluster.machines],
         };
         Arc::new(Self {
             cluster,
@@ -120,9 +125,12 @@ impl Switch {
         ) * SLOW_MOTION;
 
         let (now, sender) = (Instant::now(), &mut state.ports[from.machine]);
-        let turns = bytes.len() > ACKNOWLEDGEMENT_BYTES
-            && std::mem::replace(&mut sender.recipient, recipient) != recipient;
-        let turning = if turns && sender.sending_until > now {
+        let begins = bytes.len() > ACKNOWLEDGEMENT_BYTES
+            && !std::mem::replace(
+                &mut sender.is_in_message[recipient],
+                bytes.len() > FULL_PACKET_BYTES,
+            );
+        let turning = if begins && sender.sending_until > now {
             MESSAGE_TIME * SLOW_MOTION
         } else {
             Duration::ZERO
