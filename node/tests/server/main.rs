@@ -5,6 +5,7 @@
 
 mod batch;
 mod endurance;
+mod formats;
 mod harness;
 mod limits;
 mod schemas;
