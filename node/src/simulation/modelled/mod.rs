@@ -179,11 +179,13 @@ impl ModelledCluster {
         // The links between ranks come up, and find their packet size.
         tokio::time::sleep(MAX_TIMEOUT / 4).await;
         ask(16, 2).await?;
+        // Timeouts are that much tighter in slow motion, so the load may have had to begin again.
+        let failovers = coordinator.status().failovers;
         let (finish, status) = (
             ask(prompt_tokens, 1 + new_tokens).await?,
             coordinator.status(),
         );
-        if status.failovers > 0 || status.stages != problem.describe(&plan) {
+        if status.failovers > failovers || status.stages != problem.describe(&plan) {
             return Err(Error::Internal(format!(
                 "the modelled cluster has left its plan: {status:?}"
             )));
