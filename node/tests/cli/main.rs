@@ -1,5 +1,6 @@
 //! The `partita` command as a user runs it, on tiny checkpoints.
 
+mod answers;
 mod placement;
 
 use std::{

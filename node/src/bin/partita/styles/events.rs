@@ -17,6 +17,18 @@ pub(crate) enum Event {
     Arguments(String),
 }
 
+impl Event {
+    /// Adds it to the last of these events if that is of its kind, and otherwise after them.
+    pub(crate) fn join(self, events: &mut Vec<Self>) {
+        match (events.last_mut(), self) {
+            (Some(Self::Reasoning(kept)), Self::Reasoning(more))
+            | (Some(Self::Text(kept)), Self::Text(more))
+            | (Some(Self::Arguments(kept)), Self::Arguments(more)) => kept.push_str(&more),
+            (_, event) => events.push(event),
+        }
+    }
+}
+
 /// Collects events, without the white space that only sets a tag apart.
 #[derive(Default)]
 pub(super) struct Events {
@@ -27,14 +39,8 @@ pub(super) struct Events {
 }
 
 impl Events {
-    /// Joins it to the one before, if that is of the same kind.
-    pub(super) fn push(&mut self, event: Event) {
-        match (self.ready.last_mut(), event) {
-            (Some(Event::Reasoning(kept)), Event::Reasoning(more))
-            | (Some(Event::Text(kept)), Event::Text(more))
-            | (Some(Event::Arguments(kept)), Event::Arguments(more)) => kept.push_str(&more),
-            (_, event) => self.ready.push(event),
-        }
+    fn push(&mut self, event: Event) {
+        event.join(&mut self.ready);
     }
 
     pub(super) fn words(&mut self, kind: fn(String) -> Event, text: &str) {

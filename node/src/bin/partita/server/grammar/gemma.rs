@@ -7,11 +7,19 @@ use serde_json::Value;
 use super::{
     lark::{Lark, Result, any_of, literal},
     schema::Normal,
-    values::{branches, json_of_types, keywords, members, string_conditions, text_without, types},
+    strings::Quoting,
+    values::{branches, json_of_types, keywords, members, types},
 };
 use crate::styles::formats::GEMMA_QUOTE;
 
 const ANYTHING: &Value = &Value::Bool(true);
+
+const QUOTING: Quoting = Quoting {
+    open: GEMMA_QUOTE,
+    close: GEMMA_QUOTE,
+    padded: false,
+    no_brackets: false,
+};
 
 pub(super) fn arguments(lark: &mut Lark, normal: &Normal) -> Result<String> {
     let mut writer = Writer {
@@ -62,25 +70,15 @@ impl<'a> Writer<'a> {
         alternatives.extend(numbers);
         for name in types(branch) {
             alternatives.push(match name {
-                "string" => self.string(lark, branch)?,
+                "string" => QUOTING
+                    .string(lark, self.normal, branch)?
+                    .unwrap_or_default(),
                 "array" => self.array(lark, branch)?,
                 "object" => self.object(lark, branch)?,
                 _ => continue,
             });
         }
         Ok(alternatives.join(" | "))
-    }
-
-    fn string(&self, lark: &mut Lark, branch: &Value) -> Result<String> {
-        let quote = literal(GEMMA_QUOTE);
-        let conditions = string_conditions(self.normal, branch)?;
-        Ok(match conditions.is_empty() {
-            true => lark.lazy(&format!("{quote} ANY {quote}")),
-            false => lark.lexeme(&format!(
-                "{quote} {} {quote}",
-                text_without(GEMMA_QUOTE, conditions)
-            )),
-        })
     }
 
     /// A tuple is always written whole.

@@ -4,6 +4,7 @@ mod answer;
 mod gemma;
 mod lark;
 mod schema;
+mod strings;
 mod tagged;
 #[cfg(test)]
 mod tests;

@@ -3,9 +3,10 @@
 use serde_json::{Value, json};
 
 use super::{
-    lark::{Lark, Result, any_of, literal, marker},
+    lark::{Lark, Result, any_of, marker},
     schema::Normal,
-    values::{branches, json_of_types, keywords, members, string_conditions, text_without, types},
+    strings::Quoting,
+    values::{branches, json_of_types, keywords, members, types},
 };
 use crate::styles::formats::Tags;
 
@@ -36,10 +37,17 @@ fn parameter(
                 .iter()
                 .any(|of| ["array", "object"].contains(of))
     };
-    let ambiguous = tags.string == tags.other && normal.strict && branches.iter().any(has_parts);
+    let quoting = Quoting {
+        open: "",
+        close: tags.end,
+        padded: tags.padded,
+        no_brackets: tags.string == tags.other && normal.strict && branches.iter().any(has_parts),
+    };
     let (mut strings, mut others) = (Vec::new(), Vec::new());
     for branch in branches {
-        strings.extend(string(lark, tags, normal, branch, ambiguous)?);
+        if types(branch).contains(&"string") {
+            strings.extend(quoting.string(lark, normal, branch)?);
+        }
         others.extend(other(lark, tags, normal, branch)?);
     }
     let mut alternatives = Vec::new();
@@ -54,37 +62,6 @@ fn parameter(
         }
     }
     Ok(any_of(alternatives).map(|body| lark.rule(&body)))
-}
-
-/// A string and the tag that ends it.
-fn string(
-    lark: &mut Lark,
-    tags: &Tags,
-    normal: &Normal,
-    branch: &Value,
-    ambiguous: bool,
-) -> Result<Option<String>> {
-    if !types(branch).contains(&"string") {
-        return Ok(None);
-    }
-    let mut conditions = string_conditions(normal, branch)?;
-    if let Some(values) = branch["enum"].as_array() {
-        let Some(texts) = any_of(values.iter().filter_map(Value::as_str).map(literal)) else {
-            return Ok(None);
-        };
-        conditions.push(texts);
-    } else if ambiguous {
-        conditions.push(r"~/\s*[\[{](?s:.*)/".into());
-    }
-    if conditions.is_empty() {
-        return Ok(Some(lark.text_until(&[tags.end])));
-    }
-    let pad = if tags.padded { r#""\n""# } else { "" };
-    let text = text_without(tags.end, conditions);
-    Ok(Some(lark.lexeme(&format!(
-        "{pad} {text} {pad} {}",
-        marker(tags.end)
-    ))))
 }
 
 /// Any value but a string, and the tag that ends it.

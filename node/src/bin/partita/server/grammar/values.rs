@@ -1,8 +1,7 @@
-//! What the notations that are not JSON share: parameters in any order, and unescaped strings.
+//! What the notations that are not JSON share: a schema's branches, and properties in any order.
 
 use std::collections::HashSet;
 
-use llguidance::regex_to_lark;
 use serde_json::{Map, Value};
 
 use super::{
@@ -75,65 +74,6 @@ pub(super) fn keywords(branch: &Value) -> Option<String> {
                 .is_none_or(|of| of.contains(value))
     });
     any_of(allowed.map(|(.., words)| words.into()))
-}
-
-/// The terminals that a string's text must all match. There are none for any text.
-pub(super) fn string_conditions(normal: &Normal, branch: &Value) -> Result<Vec<String>> {
-    let mut conditions = Vec::new();
-    let [least, most] = ["minLength", "maxLength"].map(|key| branch[key].as_u64());
-    if least.or(most).is_some() {
-        let most = most.map(|most| most.to_string()).unwrap_or_default();
-        conditions.push(format!("/(?s:.{{{},{most}}})/", least.unwrap_or(0)));
-    }
-    let more = branch["allOf"].as_array().into_iter().flatten();
-    for schema in more.chain([branch]) {
-        conditions.extend(schema["pattern"].as_str().and_then(search));
-        if let Some(name) = schema["format"].as_str() {
-            match format(name) {
-                Some(pattern) => conditions.push(format!("/{pattern}/")),
-                None => normal.pass_over(&format!("the format {name:.100}"))?,
-            }
-        }
-    }
-    Ok(conditions)
-}
-
-/// A pattern is searched for, so any text may stand at an end that has no anchor.
-fn search(pattern: &str) -> Option<String> {
-    let free = |anchored| if anchored { "" } else { "ANY" };
-    let before = free(pattern.replace("[^", "").contains('^'));
-    let after = free(pattern.replace(r"\$", "").contains('$'));
-    let regex = regex_to_lark(pattern, "dw");
-    (!pattern.is_empty()).then(|| format!("({before} /{regex}/ {after})"))
-}
-
-/// Each allows the usual spellings, and none that is invalid but for February 29.
-fn format(name: &str) -> Option<String> {
-    let day = "(0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31";
-    let date = format!("[0-9]{{4}}-({day})");
-    let clock = "([01][0-9]|2[0-3]):[0-5][0-9]";
-    let time = format!(r"{clock}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{clock})");
-    let label = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?";
-    let host = format!(r"{label}(\.{label})*");
-    let byte = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])";
-    let in_uri = r"([A-Za-z0-9._~:\/?@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*";
-    Some(match name {
-        "date" => date,
-        "time" => time,
-        "date-time" => format!("{date}T{time}"),
-        "hostname" => host,
-        "email" => format!(r"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{host}"),
-        "ipv4" => format!(r"({byte}\.){{3}}{byte}"),
-        "uuid" => "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}".into(),
-        "uri" => format!("[a-z][a-z0-9+.-]*:{in_uri}(#{in_uri})?"),
-        _ => return None,
-    })
-}
-
-/// The terminals for text that meets these conditions and does not hold `end`.
-pub(super) fn text_without(end: &str, mut conditions: Vec<String>) -> String {
-    conditions.push(format!("ANY & ~(ANY {} ANY)", literal(end)));
-    format!("({})", conditions.join(" & "))
 }
 
 /// An object's properties, each once and in any order.

@@ -6,10 +6,9 @@ use super::*;
 use crate::styles::{
     Calls, Event,
     tests::{
-        arguments_in, example,
         families::{FAMILIES, Family},
-        is_parallel, question, read, rendered_calls,
         round_trips::published,
+        support::{arguments_in, example, is_parallel, question, read, rendered_calls},
     },
 };
 
@@ -80,7 +79,6 @@ fn holds_calls_to_their_schema(style: &Style) {
 #[test]
 fn every_format_holds_calls_to_their_schema() {
     for family in &FAMILIES {
-        println!("{}", family.name);
         holds_calls_to_their_schema(&style(&family.template()));
     }
 }
@@ -272,5 +270,23 @@ fn tools_that_are_not_strict_are_never_refused() {
                 .compile(&demands(&unmet, true), Some(&turn))
                 .is_err()
         );
+    }
+}
+
+#[test]
+fn a_string_has_its_length_in_every_notation() {
+    for family in ["Qwen3-Coder", "GLM", "Gemma 4"] {
+        let style = style(&Family::named(family).template());
+        for (most, too_long) in [(3, "<éé>"), (1 << 16, "")] {
+            let text = json!({"type": "string", "minLength": 2, "maxLength": most});
+            let parameters = json!({"type": "object", "properties": {"a": text}});
+            let (turn, grammar) = compile(&style, &demands(&parameters, true));
+            for (text, valid) in [("<é>", true), ("ab", true), ("a", false), (too_long, false)] {
+                let calls = [json!({"a": text})];
+                let rendered = rendered_calls(&style, &parameters, &calls);
+                let read = arguments_in(&read(&turn, [grammar.longest_answer(&rendered)]));
+                assert_eq!(read == calls, valid, "{family}: {text}");
+            }
+        }
     }
 }

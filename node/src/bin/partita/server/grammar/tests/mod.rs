@@ -5,7 +5,7 @@ mod schemas;
 use serde_json::{Map, Value, json};
 
 use super::*;
-use crate::styles::tests::{STOP, style, tokenizer};
+use crate::styles::tests::support::{STOP, style, tokenizer};
 
 fn schema(json: Value, strict: bool) -> Schema {
     let Value::Object(json) = json else {
