@@ -14,6 +14,5 @@ pub(crate) use clock::ModelledClock;
 pub use dataflow::DataflowPolicy;
 pub use handle::{Device, DeviceHead, DeviceShard};
 pub use operation::{ShardOperation, WholeOperation};
-#[cfg(feature = "gpu")]
 pub(crate) use resident::Packer;
 pub(crate) use resident::{CopyTask, InRam, ResidentHead, ResidentShard, Strips};
