@@ -44,3 +44,15 @@ fn a_batch_outlives_a_chain_of_references() {
         assert_eq!(result["error"].is_null(), result["custom_id"] == "300");
     }
 }
+
+#[test]
+fn a_format_that_is_not_strict_is_enforced_as_far_as_it_can_be() {
+    let server = Server::serve("");
+    for (strict, expected) in [(true, 400), (false, 200)] {
+        let schema = json!({"type": "array", "uniqueItems": true});
+        let named = json!({"name": "a", "schema": schema, "strict": strict});
+        let format = json!({"type": "json_schema", "json_schema": named});
+        let body = question(4, json!({"response_format": format, "ignore_eos": false}));
+        assert_eq!(server.chat(&body).json().0, expected);
+    }
+}

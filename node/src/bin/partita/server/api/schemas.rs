@@ -70,7 +70,8 @@ pub(super) fn format(parameter: &str, format: &Value) -> Result<Option<Schema>> 
     if format.is_null() {
         return Ok(None);
     }
-    let schema = format.get("json_schema").unwrap_or(format)["schema"].as_object();
+    let named = format.get("json_schema").unwrap_or(format);
+    let (schema, strict) = (named["schema"].as_object(), named["strict"] != false);
     let json = match string(format, "type").map_err(|problem| invalid(&problem))? {
         "text" => return Ok(None),
         "json_object" => {
@@ -83,5 +84,5 @@ pub(super) fn format(parameter: &str, format: &Value) -> Result<Option<Schema>> 
         }
         _ => return Err(invalid("its type must be text, json_object or json_schema")),
     };
-    Ok(Some(Schema { json, strict: true }))
+    Ok(Some(Schema { json, strict }))
 }
