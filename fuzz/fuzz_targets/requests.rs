@@ -63,7 +63,12 @@ fn fuzz(input: &mut Unstructured) -> Result<()> {
     }
     // Generating is slow, so it is rare and short.
     let is_short = |key| body[key] == seed["body"][key];
-    let limits = ["max_tokens", "max_completion_tokens", "max_output_tokens", "n"];
+    let limits = [
+        "max_tokens",
+        "max_completion_tokens",
+        "max_output_tokens",
+        "n",
+    ];
     let generates = input.ratio(1, 32)? && limits.into_iter().all(is_short);
     let answer = async {
         let request = service.admit(endpoint, body.to_string().into()).await?;
@@ -117,7 +122,11 @@ fn value(input: &mut Unstructured, depth: usize) -> Result<Value> {
         0 => choose(input, "values")?.clone(),
         1 => word(input)?.into(),
         2 => json!(input.arbitrary::<i16>()?),
-        3 => length.map(|_| value(input, depth - 1)).collect::<Result<_>>()?,
-        _ => length.map(|_| Ok((word(input)?, value(input, depth - 1)?))).collect::<Result<_>>()?,
+        3 => length
+            .map(|_| value(input, depth - 1))
+            .collect::<Result<_>>()?,
+        _ => length
+            .map(|_| Ok((word(input)?, value(input, depth - 1)?)))
+            .collect::<Result<_>>()?,
     })
 }

@@ -15,11 +15,15 @@
 //! # }
 //! ```
 
+mod frames;
+
 use std::sync::{Arc, LazyLock};
 
 use partita_engine::{Model, Tokenizer, Workload};
 use serde_json::{Map, json};
 
+#[doc(hidden)]
+pub use self::frames::read_frame;
 use crate::{
     Builder,
     api::{Loaded, Source},
