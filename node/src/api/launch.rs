@@ -68,6 +68,42 @@ impl Builder {
         })
     }
 
+    /// The same settings with only the shapes of the model, if that is still to be downloaded.
+    pub(super) async fn outlined(&self) -> Result<Option<Self>> {
+        let name = match &self.source {
+            Some(Source::InMemory(_)) => return Ok(None),
+            Some(Source::Named(name)) => name.clone(),
+            None => DEFAULT_MODEL.into(),
+        };
+        let (asked, options) = (name.clone(), self.options.clone());
+        let outline = tokio::task::spawn_blocking(move || hub::outline(&asked, &options))
+            .await
+            .map_err(|cause| Error::Internal(cause.to_string()))?
+            .map_err(|cause| Error::Download(cause.to_string()))?;
+        Ok(outline.map(|model| Self {
+            source: Some(Source::InMemory(Loaded {
+                name,
+                workload: Workload::of_model(Arc::new(model.with_kv_format(self.kv_format))),
+                tokenizer: Err(Error::Internal("an outline has no tokenizer".into())),
+            })),
+            ..self.clone()
+        }))
+    }
+
+    /// Refuses to download a model for which the ranks have no room, if all of them are there.
+    async fn check_fit(&self) -> Result<()> {
+        let Some(outlined) = self.outlined().await? else {
+            return Ok(());
+        };
+        match outlined.plan().await {
+            Err(error) if matches!(&error, Error::DoesNotFit { absent, .. } if absent.is_empty()) => {
+                Err(error)
+            }
+            // Any other fault may pass, and is met again if it does not.
+            _ => Ok(()),
+        }
+    }
+
     /// Opens the device and the model. It must run on the thread that the coordinator is to have.
     pub(super) async fn prepare(&self) -> Result<Prepared> {
         let Ranks {
@@ -145,6 +181,7 @@ pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
     on_own_thread("partita", async move {
         let (stop, mut stopping) = watch::channel(false);
         let launch = async {
+            builder.check_fit().await?;
             let Prepared {
                 launch,
                 mut options,

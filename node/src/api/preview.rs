@@ -74,13 +74,14 @@ pub struct RankPreview {
 }
 
 impl Builder {
-    /// Starts and measures the ranks, plans, and stops them again. It reads no weights, though it
-    /// downloads a model that is not yet on this machine.
+    /// Starts and measures the ranks, plans, and stops them again. It reads no weights, and of a
+    /// model on the hub it fetches only config.json or the GGUF headers.
     pub async fn plan(self) -> Result<PlanPreview> {
         briefly(async move {
+            let builder = self.outlined().await?.unwrap_or(self);
             let Prepared {
                 launch, options, ..
-            } = self.prepare().await?;
+            } = builder.prepare().await?;
             let mut membership = launch
                 .gather(Planning {
                     always_measures: true,

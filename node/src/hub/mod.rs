@@ -46,7 +46,6 @@ pub(crate) fn resolve(model: &str, config_only: bool, progress: Progress) -> Res
 
 /// The model with its true shapes and formats but random weights, from its config.json or GGUF
 /// headers alone: enough to plan with. `None` if it is on this machine, and can simply be opened.
-#[allow(dead_code, reason = "for callers that plan before they download")]
 pub(crate) fn outline(model: &str, options: &OpenOptions) -> Result<Option<Model>> {
     let outline = |remote: &Remote| remote.outline(options).map(Some);
     find(model, options.random_weights, |_| None, outline)

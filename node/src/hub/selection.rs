@@ -180,7 +180,7 @@ impl<'a> Gguf<'a> {
         let is_format = |word: &&str| {
             let size = word.trim_start_matches(char::is_alphabetic);
             let kind = &word[..word.len() - size.len()];
-            ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP"].contains(&kind) && !size.is_empty()
+            ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP", "NVFP"].contains(&kind) && !size.is_empty()
         };
         match self.key.rsplit('-').find(is_format) {
             Some(format) if self.key.contains("-UD-") => format!("UD-{format}"),
