@@ -84,7 +84,7 @@ async fn many_requests_in_a_small_cache_answer_as_one_rank_does() {
             .ranks(4)
             .split(split)
             .stages(stages)
-            .kv_memory(320 << 10);
+            .kv_memory(160 << 10);
         let coordinator = builder.start().await.unwrap();
         let context = coordinator.model().unwrap().context;
         coordinator.record(Recording::Timeline).await.unwrap();

@@ -131,7 +131,8 @@ pub(crate) async fn time_link(link: &Link) -> Result<LinkSpeed> {
         *trip = echo(0).await?;
     }
     trips.sort();
-    let round_trip = trips[trips.len() / 2];
+    // A busy moment at either end only ever adds time.
+    let round_trip = trips[trips.len() / 4];
 
     let (mut bytes, mut best) = (64 << 10, 0.0f64);
     loop {

@@ -133,8 +133,9 @@ impl Stage {
             ends.push(end);
             log.merge(work);
         }
-        if batch.rows() <= SMALL_ROWS && self.exchanger.monitor.is_none() {
-            // The next token's rows may be back within a moment.
+        // A group's next work, or that from another thread, comes too soon to sleep for.
+        let is_soon = !self.weights.leads || !self.exchanger.port.mesh.has_links();
+        if is_soon && batch.rows() <= SMALL_ROWS && self.exchanger.monitor.is_none() {
             self.exchanger.rank.executor.expect_packet();
         }
         if !self.weights.leads {

@@ -15,7 +15,7 @@ const WORTH_STAGES: f64 = 1.03;
 
 /// A user who gives shares expects ranks to divide the experts. Another split must gain this factor,
 /// and so many seconds a token.
-const WORTH_SURPRISING: (f64, f64) = (1.1, 5e-3);
+const WORTH_SURPRISING: (f64, f64) = (1.1, 10e-3);
 
 /// A layout, with the time by which it is ranked.
 pub(super) struct Proposal {

@@ -26,7 +26,9 @@ pub(crate) use cache::Cache;
 pub(crate) use fallback::{Fallback, side_by_side};
 pub(crate) use handle::{Admission, Connector, Joined, Loss, RankHandle, ShardHandle};
 pub use hardware::DeviceChoice;
-pub(crate) use hardware::{Hardware, best_gpu, cores, describe, real_gpus};
+#[cfg(any(test, feature = "simulation"))]
+pub(crate) use hardware::describe;
+pub(crate) use hardware::{Hardware, best_gpu, cores, real_gpus};
 pub(crate) use loading::Loader;
 pub(crate) use memory::{free_memory, return_memory};
 pub(crate) use numa::numa_cores;

@@ -207,7 +207,12 @@ async fn strike(cluster: &Cluster, coordinator: &Coordinator, blow: Incident) ->
     let has_share = cluster.scenario().ranks[rank]
         .share
         .is_some_and(|share| share > 0.0);
-    if has_share && (victim.shard_bytes + victim.backbone_bytes == 0 || victim.exchanges == 0) {
+    // After another loss, the coordinator may be standing in for the victim's whole stage.
+    let is_undisturbed = coordinator.status().failovers == 0;
+    if has_share
+        && is_undisturbed
+        && (victim.shard_bytes + victim.backbone_bytes == 0 || victim.exchanges == 0)
+    {
         return Err(format!("rank {rank} has a share, but no work: {victim:?}").into());
     }
     cluster.inject(rank, blow.fault);

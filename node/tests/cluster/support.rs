@@ -46,9 +46,18 @@ impl Site {
         )
     }
 
-    /// Writes `cluster.toml`, with the tiny model and a cache of its own.
+    /// Writes `cluster.toml`, with the tiny model and a cache of its own. The split is fixed, since
+    /// on a busy machine loopback can measure as a slow link.
     pub(crate) fn write(&self, tables: &[&str]) {
-        let text = format!("model = '{MODEL}'\ncache = 'cache'\n{}", tables.join("\n"));
+        let split = if tables[0].starts_with("split") {
+            ""
+        } else {
+            "split = 'experts'\n"
+        };
+        let text = format!(
+            "model = '{MODEL}'\ncache = 'cache'\n{split}{}",
+            tables.join("\n")
+        );
         fs::write(self.path("cluster.toml"), text).unwrap();
     }
 
