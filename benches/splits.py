@@ -90,7 +90,7 @@ def llama_decode(bench: Bench, peer: Path, link: Link) -> float:
 def stages(bench: Bench, peer: Path, link: Link) -> Figures:
     """The planner chooses the split."""
     first, second = pinned()
-    figures = {}
+    figures: Figures = {}
     with listening(bench, second, cache="4GiB") as direct, slowed(peer, direct, link) as address:
         for name, arguments in {"decode": DECODE, "prefill": PREFILL, "crowd": CROWD}.items():
             one = alone(bench, arguments, first)
@@ -109,7 +109,7 @@ def stages(bench: Bench, peer: Path, link: Link) -> Figures:
 def heads(bench: Bench, _peer: Path) -> Figures:
     """Decode is compared with one rank on both cores, and prefill with one core."""
     first, second = pinned()
-    figures = {}
+    figures: Figures = {}
     with listening(bench, second, cache="4GiB") as address:
         for name, arguments, cores in [("decode", DECODE, []), ("deep", DEEP, []), ("prefill", PREFILL, first)]:
             one = alone(bench, arguments, cores)

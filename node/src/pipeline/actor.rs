@@ -20,6 +20,8 @@ pub(crate) struct PipelineActor {
     shards: Arc<Shards>,
     notices: Notices,
     stages: BTreeMap<usize, OwnedActor<StageActor>>,
+    /// Whether the epoch's weights were released before it began here, as when a loss cuts it short.
+    is_over: bool,
     /// Batches from a rank that has learnt of the next epoch before this one has.
     early: Vec<Arrival>,
 }
@@ -48,6 +50,7 @@ impl PipelineActor {
             shards,
             notices,
             stages: BTreeMap::new(),
+            is_over: false,
             early: Vec::new(),
         };
         OwnedActor(Self::spawn_with_mailbox(
@@ -74,10 +77,11 @@ impl PipelineActor {
         myself: &ActorRef<Self>,
     ) -> Result<()> {
         self.stages.clear();
-        self.exchanger.port.epoch = epoch;
+        (self.exchanger.port.epoch, self.is_over) = (epoch, false);
         for spec in stages {
             let index = spec.index;
             let Some(stage) = Stage::new(spec, self.exchanger.clone(), &self.shards)? else {
+                self.is_over = true;
                 continue;
             };
             let actor = StageActor {
@@ -106,7 +110,7 @@ impl PipelineActor {
                 return mesh.reject(from, flood());
             }
             self.early.push(arrival);
-        } else if arrival.epoch == self.epoch() {
+        } else if arrival.epoch == self.epoch() && !self.is_over {
             let Some(stage) = self.stages.get(&arrival.forward.stage) else {
                 return mesh.reject(
                     from,

@@ -20,7 +20,7 @@ struct Group {
     model: Arc<Model>,
     port: Port,
     workers: Vec<Worker>,
-    _shards: Vec<ShardHandle>,
+    shards: Vec<ShardHandle>,
 }
 
 impl Group {
@@ -104,7 +104,7 @@ impl Group {
             model,
             port,
             workers,
-            _shards: shards,
+            shards,
         }
     }
 
@@ -214,4 +214,16 @@ async fn a_bad_batch_is_refused_with_its_fault() {
             "`{complaint}` is not in: {cause}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_batch_for_weights_that_are_gone_is_nobodys_fault() {
+    let mut group = Group::start(1, |layer| layer).await;
+    group.shards.clear();
+    group
+        .port
+        .send(0, Message::Forward(group.forward(5)))
+        .unwrap();
+    tokio::task::yield_now().await;
+    assert!(group.workers[0].notices.try_recv().is_err());
 }
