@@ -52,6 +52,8 @@ impl Workspace {
             .args(arguments.split_whitespace())
             .current_dir(self.0.path());
         command.args(["--model", "model", "--device", "cpu", "--threads", "1"]);
+        // With glibc's arena for each thread, memory would also depend on how many threads have run.
+        command.env("MALLOC_ARENA_MAX", "1");
         command.env_remove("PARTITA_API_KEY").env_remove("RUST_LOG");
         command
             .env("XDG_CACHE_HOME", self.path("cache"))
