@@ -124,7 +124,7 @@ def peak_megabytes(pid: int) -> float:
 
 
 def failover(bench: Bench, _peer: Path) -> Figures:
-    """The second stage is killed under a chat of 2,000 tokens, and is not started again in time."""
+    """The second stage is killed under a chat of 2,000 tokens, and does not return."""
     first, second = pinned()
     ask = ["run", "--raw", "--prompt", "1, 2, 3, 4, " * 166, "--max-tokens", "60", "--temperature", "0"]
     with listening(bench, second, cache="4GiB") as address:

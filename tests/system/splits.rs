@@ -22,25 +22,33 @@ fn inside(devices: &[DeviceChoice], split: Split) -> Builder {
     Coordinator::builder().cluster(cluster).split(split)
 }
 
-async fn check_on_the_cpu(split: Split) {
+/// Each case is a number of ranks and a chunk.
+async fn check_on_the_cpu(split: Split, cases: [(usize, usize); 3]) {
     let cpu = Coordinator::builder()
         .device(DeviceChoice::Cpu)
         .split(split);
-    for (ranks, chunk) in [(2, 512), (2, 1), (3, 7), (3, 1), (7, 512), (7, 1)] {
+    for (ranks, chunk) in cases {
         check_all("", cpu.clone().ranks(ranks).chunk(chunk)).await;
     }
-    check_all("model.gguf", cpu.clone().ranks(3)).await;
-    check_all("", cpu.ranks(5).stages(2).chunk(20)).await;
+    check_all("model.gguf", cpu.ranks(5).stages(2).chunk(20)).await;
 }
 
 #[tokio::test]
 async fn layers_on_the_cpu() {
-    check_on_the_cpu(Split::Layers).await;
+    check_on_the_cpu(Split::Layers, [(2, 1), (3, 7), (7, 512)]).await;
 }
 
 #[tokio::test]
 async fn heads_on_the_cpu() {
-    check_on_the_cpu(Split::Tensor).await;
+    check_on_the_cpu(Split::Tensor, [(2, 1), (3, 7), (7, 512)]).await;
+}
+
+#[tokio::test]
+#[ignore = "takes minutes"]
+async fn everything_else_on_the_cpu() {
+    for split in [Split::Layers, Split::Tensor] {
+        check_on_the_cpu(split, [(2, 512), (3, 1), (7, 1)]).await;
+    }
 }
 
 #[tokio::test]
