@@ -50,7 +50,7 @@ pub use grouped::{
     Partial, Piece, PostReduce, Route, Routes, Rows, reduce,
 };
 pub use limits::{MAX_PAGES, MAX_STATES, MAX_STEP_ROWS, PAGE_TOKENS};
-pub use model::{Backbone, Batch, KvFormat, Model, Span};
+pub use model::{Backbone, Batch, CacheSize, KvFormat, Model, Span};
 pub use placement::{
     Calibration, DecisionReason, DecoderSite, ExpertStatistics, ExpertsOn, GpuBudget, Lap,
     LoadedHead, LoadedShard, Measurement, Offload, OpComplexity, Placer, PlacerOptions, Processor,

@@ -19,5 +19,5 @@ pub(crate) const MAX_HEADS: usize = 4096;
 /// Pages of the KV cache: 33 million tokens. Page numbers index a table, so they must be bounded.
 pub const MAX_PAGES: usize = 1 << 20;
 
-/// Slots for recurrent state, of which each running sequence has one.
+/// Slots for recurrent state, of which each running sequence has one, and each snapshot.
 pub const MAX_STATES: usize = 1 << 16;

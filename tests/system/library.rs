@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::{StreamExt, future::join_all};
 use partita::*;
 
-use crate::reference::*;
+use crate::{reference::*, tiny::has_adapter};
 
 fn tiny(name: &str) -> Builder {
     Coordinator::builder().model(fixture("tiny").join(name).to_str().unwrap())
@@ -74,11 +74,7 @@ async fn the_same_seed_gives_the_same_bits_on_every_run() {
 
 #[tokio::test]
 async fn an_answer_is_the_same_alone_among_others_and_after_a_prefix_hit() {
-    for (name, reuses) in [
-        ("granitemoe", true),
-        ("gpt_oss", true),
-        ("nemotron_h_moe", false),
-    ] {
+    for name in ["granitemoe", "gpt_oss", "nemotron_h_moe"] {
         let judge = tiny(name).start().await.unwrap();
         let coordinator = tiny(name).ranks(2).start().await.unwrap();
         // The longest are attended in two halves.
@@ -92,14 +88,52 @@ async fn an_answer_is_the_same_alone_among_others_and_after_a_prefix_hit() {
             assert_judged_alike(&judge, ids.clone(), &answer).await;
         }
         let again = answer(&coordinator, request(prompt(300, 99), 20)).await;
-        assert_eq!(
-            again.finish.cached_tokens,
-            if reuses { 288 } else { 0 },
-            "{name}"
-        );
+        assert_eq!(again.finish.cached_tokens, 288, "{name}");
         assert_judged_alike(&judge, prompt(300, 99), &again).await;
         assert_every_rank_computed(&coordinator, name);
     }
+}
+
+#[tokio::test]
+async fn recurrent_and_windowed_chats_resume_under_every_split() {
+    let cpu = [Split::Layers, Split::Tensor].map(|split| (DeviceChoice::Cpu, 2, split));
+    let gpu = has_adapter().then_some((DeviceChoice::Gpu(None), 1, Split::Experts));
+    for name in ["nemotron_h_moe", "qwen3_5_moe", "gemma4", "gpt_oss"] {
+        let judge = tiny(name).device(DeviceChoice::Cpu).start().await.unwrap();
+        for (device, ranks, split) in cpu.into_iter().chain(gpu) {
+            let builder = tiny(name).device(device).ranks(ranks).split(split);
+            let coordinator = builder.start().await.unwrap();
+            let turn = async |ids: Vec<u32>, cached: usize| {
+                let answer = answer(&coordinator, request(ids.clone(), 24)).await;
+                assert_eq!(
+                    answer.finish.cached_tokens, cached,
+                    "{name} by {split} on {device}"
+                );
+                assert_judged_alike(&judge, ids, &answer).await;
+                answer.tokens.iter().map(|token| token.id).collect()
+            };
+            let reply = turn(prompt(110, 1), 0).await;
+            turn([prompt(110, 1), reply, prompt(3, 2)].concat(), 128).await;
+            turn([prompt(98, 1), prompt(3, 3)].concat(), 96).await;
+            assert_every_rank_computed(&coordinator, name);
+        }
+    }
+}
+
+#[tokio::test]
+async fn sliding_windows_leave_the_memory_to_a_longer_context() {
+    let judge = tiny("gpt_oss").context(4000);
+    // With every page of 4 KiB in both layers, this would hold 3,200 tokens.
+    let memory = 800 << 10;
+    let coordinator = judge
+        .clone()
+        .max_sequences(1)
+        .kv_memory(memory)
+        .start()
+        .await
+        .unwrap();
+    let long = answer(&coordinator, request(prompt(3900, 1), 20)).await;
+    assert_judged_alike(&judge.start().await.unwrap(), prompt(3900, 1), &long).await;
 }
 
 #[tokio::test]

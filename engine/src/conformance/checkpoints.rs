@@ -48,6 +48,7 @@ fn check(model: &Standalone, expected: &Expected, chunks: &[usize], context: &st
                 start,
                 pages,
                 state,
+                ..Span::default()
             })
         };
         let batch = Batch {
@@ -120,6 +121,7 @@ pub(crate) fn sequences_in_one_batch_stay_apart(devices: &[Device]) {
             pages: (3 * state..3 * state + 3).collect(),
             state,
             outputs,
+            ..Span::default()
         };
         let run = |spans| model.logits(&Batch { spans }).unwrap();
         assert_eq!(run(vec![span(0, 0..40, 0)]).count(), 0);
@@ -151,6 +153,7 @@ pub(super) fn some_logits(model: &Standalone) -> Vec<f32> {
         pages: vec![2 * state + 1, 2 * state],
         state,
         outputs,
+        ..Span::default()
     };
     let steps = [
         vec![span(0, 0..18, 0)],
@@ -226,6 +229,7 @@ pub(crate) fn open_steps_do_not_disturb_each_other(devices: &[Device]) {
                 pages: vec![2 * state, 2 * state + 1],
                 state,
                 outputs: rows,
+                ..Span::default()
             }],
         };
         let halves = batch(0, 40).halves();

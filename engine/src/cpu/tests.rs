@@ -90,6 +90,7 @@ fn check(mixer: Mixer, tolerance: f64, naive: impl Fn(&[Vec<f64>]) -> Vec<Vec<f6
                 pages,
                 state: 3,
                 outputs: end - start,
+                ..Span::default()
             };
             let mut step = decoder.begin(&Batch { spans: vec![span] }).unwrap();
             assert_eq!(step.advance().unwrap(), Stop::Head);

@@ -19,6 +19,7 @@ fn span(rows: usize) -> Span {
         pages: vec![0],
         state: 0,
         outputs: 1,
+        ..Span::default()
     }
 }
 

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     error::Result,
     grouped::{GroupedOperationRequirement, LayerShard, Routes, Rows},
-    model::{Backbone, Batch},
+    model::{Backbone, Batch, CacheSize},
     weights::{Format, Matrix},
 };
 
@@ -69,8 +69,8 @@ pub(crate) trait ResidentBackbone: Send + Sync {
     /// Loads the next layer, and keeps no hold on its matrices. A failure changes nothing.
     fn push(&mut self, layer: &Backbone) -> Result<()>;
 
-    /// Takes the memory for this many pages and states at once, where growing would need more.
-    fn reserve(&self, _pages: usize, _states: usize) -> Result<()> {
+    /// Takes the memory for a cache of this size at once, where growing would need more.
+    fn reserve(&self, _size: CacheSize) -> Result<()> {
         Ok(())
     }
 

@@ -99,6 +99,12 @@ impl Backbone {
         self.held_mixers().map(|it| it.page_bytes() as u64).sum()
     }
 
+    /// The part of [`Backbone::page_bytes`] that lies in mixers with a sliding window.
+    pub fn window_page_bytes(&self) -> u64 {
+        let windowed = self.held_mixers().filter(|it| it.window().is_some());
+        windowed.map(|it| it.page_bytes() as u64).sum()
+    }
+
     /// The size of its part of one sequence's recurrent state.
     pub fn state_bytes(&self) -> u64 {
         self.held_mixers().map(|it| it.state_bytes() as u64).sum()

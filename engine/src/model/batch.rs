@@ -10,6 +10,32 @@ use crate::{
     limits::{MAX_PAGES, MAX_STATES, MAX_STEP_ROWS, PAGE_TOKENS},
 };
 
+/// How many pages and recurrent states the spans of all batches may name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CacheSize {
+    /// For [`Span::pages`].
+    pub pages: usize,
+    /// For [`Span::window_pages`].
+    pub window_pages: usize,
+    /// For [`Span::state`] and [`Span::resume`].
+    pub states: usize,
+}
+
+impl CacheSize {
+    /// Whether `span` names nothing beyond it.
+    pub fn holds(&self, span: &Span) -> bool {
+        let below = |ids: &[u32], limit: usize| ids.iter().all(|&id| (id as usize) < limit);
+        below(&span.pages, self.pages)
+            && below(&span.window_pages, self.window_pages)
+            && below(&[span.state, span.resume.unwrap_or(0)], self.states)
+    }
+
+    /// The pages of a layer with that sliding `window`, or none.
+    pub(crate) fn pages_of(&self, window: Option<usize>) -> usize {
+        window.map_or(self.pages, |_| self.window_pages)
+    }
+}
+
 /// Consecutive tokens of one sequence.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Span {
@@ -20,8 +46,13 @@ pub struct Span {
     /// The sequence's page table: position `p` lies in page `pages[p / PAGE_TOKENS]`. Devices grow
     /// their cache up to the highest page named, so low numbers should be used first.
     pub pages: Vec<u32>,
+    /// The same for the layers with a sliding window, which never read the entries before it. If it
+    /// is empty they use `pages`.
+    pub window_pages: Vec<u32>,
     /// The slot of the sequence's recurrent state, which is cleared when `start` is 0.
     pub state: u32,
+    /// A slot that is first copied to `state`, and so keeps the state as it was at `start`.
+    pub resume: Option<u32>,
     /// How many of the last tokens need logits.
     pub outputs: usize,
 }
@@ -53,6 +84,7 @@ impl Batch {
                 tokens: later,
                 start,
                 outputs,
+                resume: span.resume.filter(|_| span.tokens.is_empty()),
                 ..span.clone()
             });
             first.spans.push(span);
@@ -91,9 +123,9 @@ impl Batch {
         self.spans.iter().try_for_each(Span::check)
     }
 
-    /// Fails if two spans would write to the same recurrent state.
+    /// Fails if a span would write to a recurrent state that another writes or copies.
     pub(crate) fn check_states_differ(&self) -> Result<()> {
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::<u32>::from_iter(self.spans.iter().filter_map(|span| span.resume));
         ensure(
             self.spans.iter().all(|span| seen.insert(span.state)),
             "two spans of a step cannot share a slot for recurrent state",
@@ -105,6 +137,14 @@ impl Span {
     /// The position after its last token.
     pub(crate) fn end(&self) -> usize {
         self.start.saturating_add(self.tokens.len())
+    }
+
+    /// Its page table in a layer with that sliding `window`, or none.
+    pub(crate) fn page_table(&self, window: Option<usize>) -> &[u32] {
+        match window {
+            Some(_) if !self.window_pages.is_empty() => &self.window_pages,
+            _ => &self.pages,
+        }
     }
 
     /// The span as a step of its own.
@@ -121,25 +161,31 @@ impl Span {
             !self.tokens.is_empty() && self.outputs <= self.tokens.len(),
             "a span needs a token, and one for each of its outputs",
         )?;
+        self.check_table(&self.pages)?;
+        if !self.window_pages.is_empty() {
+            self.check_table(&self.window_pages)?;
+        }
+        let state = self.state.max(self.resume.unwrap_or(0));
         ensure(
-            self.end().div_ceil(PAGE_TOKENS) <= self.pages.len(),
+            (state as usize) < MAX_STATES,
+            format_args!("state slot {state} is past the limit of {MAX_STATES}"),
+        )
+    }
+
+    fn check_table(&self, pages: &[u32]) -> Result<()> {
+        ensure(
+            self.end().div_ceil(PAGE_TOKENS) <= pages.len(),
             "a span's page table is shorter than its sequence",
         )?;
         ensure(
-            self.pages.len() <= MAX_PAGES,
+            pages.len() <= MAX_PAGES,
             format_args!("a page table has at most {MAX_PAGES} pages"),
         )?;
-        if let Some(page) = self.pages.iter().find(|&&page| page as usize >= MAX_PAGES) {
-            return Err(Error::Input(format!(
+        match pages.iter().find(|&&page| page as usize >= MAX_PAGES) {
+            Some(page) => Err(Error::Input(format!(
                 "page {page} is past the limit of {MAX_PAGES}"
-            )));
+            ))),
+            None => Ok(()),
         }
-        ensure(
-            (self.state as usize) < MAX_STATES,
-            format_args!(
-                "state slot {} is past the limit of {MAX_STATES}",
-                self.state
-            ),
-        )
     }
 }

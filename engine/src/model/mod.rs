@@ -19,7 +19,7 @@ use std::{collections::BTreeSet, ops::Range, path::Path};
 pub use backbone::Backbone;
 pub(crate) use backbone::BackboneBlock;
 use backbone::Description;
-pub use batch::{Batch, Span};
+pub use batch::{Batch, CacheSize, Span};
 pub(crate) use feed_forward::{ExpertGroups, FeedForward, Router, Routing, Scoring};
 use heads::HeadShare;
 pub use mixers::KvFormat;
@@ -262,6 +262,17 @@ impl Model {
     /// The size of one page of the KV cache, over all layers.
     pub fn page_bytes(&self) -> usize {
         self.mixer_blocks().map(|it| it.page_bytes()).sum()
+    }
+
+    /// The part of [`Model::page_bytes`] that lies in layers with a sliding window.
+    pub fn window_page_bytes(&self) -> usize {
+        let windowed = self.mixer_blocks().filter(|it| it.window().is_some());
+        windowed.map(|it| it.page_bytes()).sum()
+    }
+
+    /// The widest sliding window of any layer.
+    pub fn window(&self) -> Option<usize> {
+        self.mixer_blocks().filter_map(|it| it.window()).max()
     }
 
     /// The size of one sequence's recurrent state, over all layers. Zero for most families.

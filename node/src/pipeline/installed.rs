@@ -131,8 +131,7 @@ impl Installed {
             head,
             next: next.map(|stage| stage.members()).unwrap_or_default(),
             exact: self.exact,
-            pages: capacity.pages,
-            states: capacity.sequences,
+            cache: capacity.cache,
             exchanges: members.len() > 1
                 || blocks
                     .iter()

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::future::try_join_all;
-use partita_engine::{Batch, Decoder, LoadedHead, LoadedShard, Rows, Span};
+use partita_engine::{Batch, CacheSize, Decoder, LoadedHead, LoadedShard, Rows, Span};
 use tokio::sync::watch;
 use tracing::Instrument;
 
@@ -158,12 +158,8 @@ impl Stage {
 
     /// Keeps a peer within the memory that was planned. The decoder checks all else.
     fn check(&self, batch: &Batch) -> Result<()> {
-        let StageSpec { pages, states, .. } = self.spec;
-        let fits = |span: &Span| {
-            span.outputs <= span.tokens.len()
-                && (span.state as usize) < states
-                && span.pages.iter().all(|&page| (page as usize) < pages)
-        };
+        let cache @ CacheSize { pages, states, .. } = self.spec.cache;
+        let fits = |span: &Span| span.outputs <= span.tokens.len() && cache.holds(span);
         match batch.spans.iter().all(fits) {
             true => Ok(()),
             false => Err(malformed(format!(

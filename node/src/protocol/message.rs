@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use partita_engine::{Batch, Partial, Routes, Rows};
+use partita_engine::{Batch, CacheSize, Partial, Routes, Rows};
 use serde::{Deserialize, Serialize};
 
 use super::{Address, Epoch, ShardId, Tensor, malformed, tensor::Payload};
@@ -51,8 +51,7 @@ pub(crate) struct StageSpec {
     /// The next stage's members. After the last stage, rows go back to the coordinator.
     pub next: Vec<Address>,
     /// The pages of KV cache and the recurrent states that the plan has left room for.
-    pub pages: usize,
-    pub states: usize,
+    pub cache: CacheSize,
     /// Whether rows travel in full precision, however many they are.
     pub exact: bool,
     /// Whether rows leave the rank within the stage, so that halving a batch hides their travel.

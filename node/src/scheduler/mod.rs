@@ -3,19 +3,23 @@
 //! Several batches may be in flight. Every stage takes them in the order in which they were made, so
 //! a page that one gives up can go straight to a later one.
 
-mod pages;
+mod allocation;
+mod cache;
+mod pool;
 mod request_kind;
 mod results;
 mod sequence;
+mod state;
 #[cfg(test)]
 mod tests;
+mod window;
 
 use std::{
     collections::{HashMap, VecDeque},
     ops::Range,
 };
 
-use pages::Pages;
+use cache::Cache;
 use partita_engine::{Batch, PAGE_TOKENS, Rows};
 pub(crate) use request_kind::{Answering, RequestKind, Sampled};
 pub use results::{Constraint, FinishReason, Score, Token};
@@ -48,7 +52,7 @@ pub(crate) struct Scheduler {
     /// Oldest first.
     running: Vec<Sequence>,
     in_flight: VecDeque<Vec<Sent>>,
-    pages: Pages,
+    cache: Cache,
     admissions: u64,
     computed: u64,
     generated: u64,
@@ -58,13 +62,12 @@ pub(crate) struct Scheduler {
 impl Scheduler {
     pub(crate) fn new(capacity: Capacity) -> Self {
         let (waiting, running, in_flight) = Default::default();
-        let pages = Pages::new(capacity.pages);
         Self {
             capacity,
             waiting,
             running,
             in_flight,
-            pages,
+            cache: Cache::new(&capacity),
             admissions: 0,
             computed: 0,
             generated: 0,
@@ -73,7 +76,6 @@ impl Scheduler {
     }
 
     pub(crate) fn add(&mut self, mut sequence: Sequence) {
-        sequence.shares_prefix &= self.capacity.reuses_prefixes;
         sequence.hash_full_pages();
         self.waiting.push_back(sequence);
     }
@@ -99,23 +101,24 @@ impl Scheduler {
         self.waiting
             .retain(|sequence| !sequence.kind.is_abandoned());
         for mut abandoned in self.running.extract_if(.., |it| it.kind.is_abandoned()) {
-            abandoned.vacate(&mut self.pages);
+            abandoned.vacate(&mut self.cache);
         }
         self.grow_or_preempt();
         self.admit();
         let (mut batch, mut sent) = (Batch::default(), Vec::new());
+        let others = self.running.len().saturating_sub(1);
         for (rows, sequence) in self
             .divide_rows(pipelining)
             .into_iter()
             .zip(&mut self.running)
         {
-            if rows > 0 {
-                let outputs = batch.spans.push_mut(sequence.send(rows)).outputs;
+            if let Some(span) = sequence.send(rows, &mut self.cache, others) {
                 sent.push(Sent {
                     admission: sequence.admission,
-                    rows,
-                    outputs,
+                    rows: span.tokens.len(),
+                    outputs: span.outputs,
                 });
+                batch.spans.push(span);
             }
         }
         (!sent.is_empty())
@@ -127,7 +130,7 @@ impl Scheduler {
     fn grow_or_preempt(&mut self) {
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
-            if sequence.grow(&mut self.pages) {
+            if sequence.grow(&mut self.cache) {
                 index += 1;
             } else {
                 self.preempt(self.running.len() - 1);
@@ -139,7 +142,7 @@ impl Scheduler {
     /// Sends a running sequence back to wait. What is not cached by then will be recomputed.
     fn preempt(&mut self, index: usize) {
         let mut sequence = self.running.remove(index);
-        sequence.vacate(&mut self.pages);
+        sequence.vacate(&mut self.cache);
         sequence.hash_full_pages();
         self.waiting.push_front(sequence);
     }
@@ -148,7 +151,7 @@ impl Scheduler {
     /// waits for a twin's prefix lets others pass.
     fn admit(&mut self) {
         // The cache can shrink when a rank is lost.
-        let room = self.capacity.pages * PAGE_TOKENS;
+        let room = self.capacity.cache.pages * PAGE_TOKENS;
         while let Some(index) = self
             .waiting
             .iter()
@@ -187,7 +190,7 @@ impl Scheduler {
             let follows = |it: &Sequence| {
                 self.running
                     .iter()
-                    .any(|other| it.should_follow(other, &self.pages))
+                    .any(|other| it.should_follow(other, &self.cache))
             };
             let Some(next) = order
                 .into_iter()
@@ -196,7 +199,7 @@ impl Scheduler {
                 return;
             };
             // A page is left for each that runs, or this one would be preempted at once.
-            if !is_full && self.waiting[next].start(&mut self.pages, self.running.len()) {
+            if !is_full && self.waiting[next].start(&mut self.cache, self.running.len()) {
                 self.run(next);
             } else if most > places_of(&self.waiting[next]) + 1 {
                 let victim = self.running.iter().rposition(|it| places_of(it) == most);
@@ -222,8 +225,6 @@ impl Scheduler {
         let Some(mut sequence) = self.waiting.remove(index) else {
             return;
         };
-        let is_taken = |state: &u32| self.running.iter().any(|other| other.state == *state);
-        sequence.state = (0..).find(|state| !is_taken(state)).unwrap_or_default();
         self.admissions += 1;
         sequence.admission = self.admissions;
         self.running.push(sequence);
@@ -285,10 +286,10 @@ impl Scheduler {
             if matches!(self.running[index].kind, RequestKind::Answer(_)) {
                 self.generated += sent.outputs as u64;
             }
-            let outcome = self.running[index].record(sent.rows, logits, &mut self.pages);
+            let outcome = self.running[index].record(sent.rows, logits, &mut self.cache);
             if !matches!(outcome, Ok(false)) {
                 let mut ended = self.running.remove(index);
-                ended.vacate(&mut self.pages);
+                ended.vacate(&mut self.cache);
                 ended.kind.end(outcome.map(drop));
             }
         }
@@ -296,11 +297,11 @@ impl Scheduler {
     }
 
     /// Forgets the batches in flight, which may have passed some layers. Writing keys and values
-    /// twice does no harm, but a recurrent state cannot go back and is computed afresh.
+    /// twice does no harm, but a recurrent state cannot go back but to its last snapshot.
     pub(crate) fn roll_back(&mut self) {
         self.in_flight.clear();
         for index in (0..self.running.len()).rev() {
-            if self.running[index].take_back() && !self.capacity.reuses_prefixes {
+            if self.running[index].take_back() && self.capacity.is_recurrent {
                 self.preempt(index);
             }
         }
@@ -311,13 +312,13 @@ impl Scheduler {
         (0..self.running.len())
             .rev()
             .for_each(|index| self.preempt(index));
-        (self.pages, self.capacity) = (Pages::new(capacity.pages), capacity);
+        (self.cache, self.capacity) = (Cache::new(&capacity), capacity);
     }
 
     /// Ends every request with `cause`. Nothing may be in flight.
     pub(crate) fn fail_all(&mut self, cause: &Error) {
         for mut sequence in self.running.drain(..).chain(self.waiting.drain(..)) {
-            sequence.vacate(&mut self.pages);
+            sequence.vacate(&mut self.cache);
             sequence.kind.end(Err(cause.clone()));
         }
     }
@@ -327,8 +328,8 @@ impl Scheduler {
             waiting: self.waiting.len(),
             running: self.running.len(),
             preemptions: self.preemptions,
-            pages_used: self.pages.used(),
-            pages: self.capacity.pages,
+            pages_used: self.cache.pages.used(),
+            pages: self.capacity.cache.pages,
             computed_tokens: self.computed,
             generated_tokens: self.generated,
         }

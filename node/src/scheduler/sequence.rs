@@ -7,7 +7,9 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::{
     RequestKind, Sampled, Score,
-    pages::{Pages, PrefixKey, prefix_key},
+    allocation::Allocation,
+    cache::Cache,
+    pool::{PrefixKey, prefix_key},
 };
 use crate::Result;
 
@@ -30,16 +32,15 @@ pub(crate) struct Sequence {
     in_flight: usize,
     /// How many were found in the cache when it first started.
     cached: Option<usize>,
-    pages: Vec<u32>,
+    allocation: Allocation,
     /// Of each full page of `tokens`.
     keys: Vec<PrefixKey>,
-    pub(super) state: u32,
 }
 
 impl Sequence {
     /// `tokens` are in the vocabulary, at least one, and no more than the context.
     pub(crate) fn new(tokens: Vec<u32>, kind: RequestKind) -> Self {
-        let (pages, keys, group, place, cached) = Default::default();
+        let (allocation, keys, group, place, cached) = Default::default();
         Self {
             tokens,
             kind,
@@ -51,9 +52,8 @@ impl Sequence {
             computed: 0,
             in_flight: 0,
             cached,
-            pages,
+            allocation,
             keys,
-            state: 0,
         }
     }
 
@@ -103,57 +103,57 @@ impl Sequence {
         &self.keys[..if self.shares_prefix { pages } else { 0 }]
     }
 
-    /// Whether `other` is about to fill a page that this one could then reuse.
-    pub(super) fn should_follow(&self, other: &Self, pages: &Pages) -> bool {
-        let first_missing = self.reusable().iter().position(|key| !pages.knows(key));
-        first_missing.is_some_and(|page| {
-            let unfilled = other.computed < (page + 1) * PAGE_TOKENS;
-            other.shares_prefix && unfilled && other.keys.get(page) == Some(&self.keys[page])
-        })
+    /// Whether `other` is about to fill a page, or keep a state, that this one could then reuse.
+    pub(super) fn should_follow(&self, other: &Self, cache: &Cache) -> bool {
+        let (reusable, hit) = (self.reusable(), cache.find(self.reusable()));
+        let shares = |end: usize| {
+            let last = end / PAGE_TOKENS - 1;
+            last < reusable.len() && other.keys.get(last) == Some(&reusable[last])
+        };
+        let next_page = hit.shared + PAGE_TOKENS;
+        let fills = other.shares_prefix && other.computed < next_page && shares(next_page);
+        let is_further = |point| point > hit.resumable && point <= hit.shared && shares(point);
+        fills || other.allocation.will_keep(other.computed, is_further)
     }
 
     /// Takes cached pages and new ones for all its tokens, or none at all, leaving `spare` free.
-    pub(super) fn start(&mut self, pages: &mut Pages, spare: usize) -> bool {
-        self.pages = self
-            .reusable()
-            .iter()
-            .map_while(|key| pages.reuse(key))
-            .collect();
-        self.computed = self.pages.len() * PAGE_TOKENS;
-        if self.tokens.len().div_ceil(PAGE_TOKENS) - self.pages.len() + spare > pages.free() {
-            self.vacate(pages);
+    pub(super) fn start(&mut self, cache: &mut Cache, spare: usize) -> bool {
+        let hit = cache.find(self.reusable());
+        let keys = self.shares_prefix.then_some(&*self.keys);
+        let Some(allocation) = Allocation::start(self.length(), keys, hit, cache, spare) else {
             return false;
-        }
+        };
+        (self.allocation, self.computed) = (allocation, hit.resumable);
         self.cached.get_or_insert(self.computed);
         self.prompt_rows = self.pending();
-        self.grow(pages)
+        true
     }
 
     /// Takes a page for each token that has none. Says `false` if they run out.
-    pub(super) fn grow(&mut self, pages: &mut Pages) -> bool {
-        let missing = self.tokens.len().div_ceil(PAGE_TOKENS) - self.pages.len();
-        self.pages
-            .extend((0..missing).map_while(|_| pages.allocate()));
-        self.pages.len() * PAGE_TOKENS >= self.tokens.len()
+    pub(super) fn grow(&mut self, cache: &mut Cache) -> bool {
+        (self.allocation).grow(self.tokens.len(), self.computed, cache)
     }
 
     /// Gives up its pages. If it starts again, what is no longer cached is recomputed.
-    pub(super) fn vacate(&mut self, pages: &mut Pages) {
-        pages.release(std::mem::take(&mut self.pages));
+    pub(super) fn vacate(&mut self, cache: &mut Cache) {
+        std::mem::take(&mut self.allocation).vacate(cache);
         (self.computed, self.in_flight) = (0, 0);
     }
 
-    /// Gives its next `rows` tokens to a batch.
-    pub(super) fn send(&mut self, rows: usize) -> Span {
-        let (start, outputs) = (self.unsent(), self.outputs(rows));
-        self.in_flight += rows;
-        Span {
-            tokens: self.tokens[start..start + rows].to_vec(),
-            start,
-            pages: self.pages[..(start + rows).div_ceil(PAGE_TOKENS)].to_vec(),
-            state: self.state,
-            outputs,
+    /// Gives its next tokens to a batch: as many of `rows` as it has room for, leaving `spare`
+    /// window pages free.
+    pub(super) fn send(&mut self, rows: usize, cache: &mut Cache, spare: usize) -> Option<Span> {
+        let start = self.unsent();
+        let end = self.allocation.reserve(start..start + rows, cache, spare);
+        if end == start {
+            return None;
         }
+        let outputs = self.outputs(end - start);
+        self.in_flight += end - start;
+        Some(Span {
+            outputs,
+            ..self.allocation.span(&self.tokens[start..end], start, cache)
+        })
     }
 
     /// Forgets its tokens in flight, and says whether there were any.
@@ -166,16 +166,13 @@ impl Sequence {
         &mut self,
         rows: usize,
         logits: Vec<&mut [f32]>,
-        pages: &mut Pages,
+        cache: &mut Cache,
     ) -> Result<bool> {
-        let first = self.computed / PAGE_TOKENS;
+        let positions = self.computed..self.computed + rows;
         self.computed += rows;
         self.in_flight -= rows;
-        if self.shares_prefix {
-            self.hash_full_pages();
-            (first..self.computed / PAGE_TOKENS)
-                .for_each(|i| pages.publish(self.pages[i], self.keys[i]));
-        }
+        self.hash_full_pages();
+        self.allocation.advance(positions, &self.keys, cache);
         let mut finished = false;
         for logits in logits {
             finished = match &mut self.kind {

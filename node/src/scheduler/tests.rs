@@ -1,7 +1,8 @@
 //! The scheduler against a stand-in model whose next token is a hash of all that its page table
-//! leads to, so that any wrong, shared or stale page changes the answer.
+//! leads to, so that any wrong, shared or stale page changes the answer. Its window pages and its
+//! recurrent state must tell the same history.
 
-use partita_engine::{PAGE_TOKENS, Sampler, Sampling};
+use partita_engine::{CacheSize, PAGE_TOKENS, Sampler, Sampling, Span};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
@@ -17,6 +18,8 @@ fn next_token(history: &[u32]) -> u32 {
 struct Bench {
     scheduler: Scheduler,
     cache: Vec<[u32; PAGE_TOKENS]>,
+    windows: HashMap<u32, [u32; PAGE_TOKENS]>,
+    states: HashMap<u32, Vec<u32>>,
     stages: usize,
     /// Those that the model has not run yet.
     batches: VecDeque<Batch>,
@@ -29,15 +32,68 @@ impl Bench {
             context,
             chunk,
             sequences: 6,
-            pages,
+            cache: CacheSize {
+                pages,
+                window_pages: 0,
+                states: 1,
+            },
             bytes: 0,
-            reuses_prefixes: true,
+            window: None,
+            is_recurrent: false,
+            sparsity: 4,
         };
         Self {
             scheduler: Scheduler::new(capacity),
             cache: vec![[0; PAGE_TOKENS]; pages],
+            windows: HashMap::new(),
+            states: HashMap::new(),
             stages: 1,
             batches: VecDeque::new(),
+        }
+    }
+
+    fn with_window(mut self, tokens: usize, pages: usize) -> Self {
+        let mut capacity = self.scheduler.capacity;
+        (capacity.window, capacity.cache.window_pages) = (Some(tokens), pages);
+        self.scheduler = Scheduler::new(capacity);
+        self
+    }
+
+    fn with_states(mut self, states: usize) -> Self {
+        let mut capacity = self.scheduler.capacity;
+        (capacity.is_recurrent, capacity.cache.states) = (true, states);
+        self.scheduler = Scheduler::new(capacity);
+        self
+    }
+
+    /// How many tokens of `prompt` are cached. Its answer of `tokens` is added to it.
+    fn turn(&mut self, prompt: &mut Vec<u32>, tokens: usize) -> usize {
+        let answer = self.ask(prompt, tokens);
+        self.finish();
+        let answer = drain(answer);
+        prompt.extend(answer.iter().map(|it| it.token.id));
+        answer[0].cached_tokens
+    }
+
+    fn check_window_and_state(&mut self, span: &Span, history: &[u32]) {
+        let capacity = self.scheduler.capacity;
+        assert!(capacity.cache.holds(span));
+        if let Some(window) = capacity.window {
+            for at in (span.start + 1).saturating_sub(window)..history.len() {
+                let page = self.windows.entry(span.window_pages[at / PAGE_TOKENS]);
+                let kept = &mut page.or_default()[at % PAGE_TOKENS];
+                // It stands for the keys of a later layer, which depend on all tokens so far.
+                let key = history[..=at]
+                    .iter()
+                    .fold(7, |key: u32, it| key.wrapping_mul(31) ^ it);
+                assert!(at >= span.start || *kept == key);
+                *kept = key;
+            }
+        }
+        if capacity.is_recurrent {
+            let before = &history[..span.start];
+            assert!(before.is_empty() || self.states[&span.resume.unwrap_or(span.state)] == before);
+            self.states.insert(span.state, history.to_vec());
         }
     }
 
@@ -82,6 +138,7 @@ impl Bench {
         self.scheduler.roll_back();
         if loses_cache {
             self.cache.fill([0; PAGE_TOKENS]);
+            (self.windows, self.states) = Default::default();
             self.scheduler.lose_cache(self.scheduler.capacity);
         }
     }
@@ -107,6 +164,7 @@ impl Bench {
                 .map(slot)
                 .map(|(page, offset)| self.cache[page][offset])
                 .collect();
+            self.check_window_and_state(&span, &history);
             for length in end + 1 - span.outputs..=end {
                 let next = next_token(&history[..length]);
                 logits.extend((0..VOCABULARY as u32).map(|id| f32::from(id == next)));
@@ -121,7 +179,13 @@ impl Bench {
             .take_while(|_| (self.step(), !self.scheduler.is_idle()).1)
             .for_each(drop);
         assert!(self.scheduler.is_idle());
-        assert_eq!(self.scheduler.pages.used(), 0);
+        let Cache {
+            pages,
+            window_pages,
+            states,
+            ..
+        } = &self.scheduler.cache;
+        assert_eq!(pages.used() + window_pages.used() + states.used(), 0);
     }
 }
 
@@ -134,9 +198,19 @@ fn drain(mut answer: UnboundedReceiver<Result<Sampled>>) -> Vec<Sampled> {
 #[test]
 fn answers_survive_sharing_preemption_cancelling_and_lost_stages() {
     let (mut pauses, mut cached) = (0, 0);
-    for seed in 0..40 {
+    for seed in 0..80 {
         let rng = &mut ChaCha8Rng::seed_from_u64(seed);
         let mut bench = Bench::new(rng.random_range(6..20), rng.random_range(1..200));
+        if seed % 2 == 1 {
+            let window: usize = rng.random_range(1..100);
+            bench = bench.with_window(
+                window,
+                window.div_ceil(PAGE_TOKENS) + rng.random_range(1..12),
+            );
+        }
+        if seed % 4 >= 2 {
+            bench = bench.with_states(rng.random_range(1..12));
+        }
         bench.stages = rng.random_range(1..5);
         let mut asked = Vec::new();
         for _ in 0..25 {
@@ -182,6 +256,40 @@ fn twins_compute_their_prompt_once() {
 }
 
 #[test]
+fn a_recurrent_chat_resumes_after_its_answer_or_before_dropped_reasoning() {
+    let mut bench = Bench::new(200, 512).with_states(8);
+    let mut chat = vec![7; 1000];
+    assert_eq!(bench.turn(&mut chat, 500), 0);
+    chat.extend([8; 40]);
+    assert_eq!(bench.turn(&mut chat, 1), 1472);
+    chat.truncate(997);
+    chat.extend([9; 50]);
+    assert_eq!(bench.turn(&mut chat, 1), 992);
+}
+
+#[test]
+fn the_point_where_prompts_part_is_kept_for_the_next() {
+    let fresh = || Bench::new(200, 512);
+    for mut bench in [fresh().with_states(8), fresh().with_window(64, 20)] {
+        let cached =
+            [1, 2, 3].map(|own| bench.turn(&mut [vec![7; 330], vec![own; 900]].concat(), 1));
+        assert_eq!(cached, [0, 0, 320]);
+    }
+}
+
+#[test]
+fn a_window_holds_few_pages_and_outlives_long_reasoning() {
+    let mut bench = Bench::new(200, 512).with_window(64, 10);
+    let mut chat = vec![7; 1000];
+    assert_eq!(bench.turn(&mut chat, 1000), 0);
+    assert_eq!(bench.windows.len(), 10);
+    chat.truncate(997);
+    chat.extend([9; 50]);
+    assert_eq!(bench.turn(&mut chat, 1), 992);
+    assert_eq!(bench.scheduler.preemptions, 0);
+}
+
+#[test]
 fn a_long_prompt_does_not_stall_a_short_one() {
     let mut bench = Bench::new(200, 512);
     let (long, short) = (bench.ask(&[1; 5000], 1), bench.ask(&[2; 20], 3));
@@ -200,7 +308,7 @@ fn every_stage_has_a_chunk_of_a_prompt_or_a_group_of_answers() {
         ..Bench::new(200, 512)
     };
     let long = bench.ask(&[1; 2048], 1);
-    assert_eq!(rows_in_flight(&mut bench), [256; 3]);
+    assert_eq!(rows_in_flight(&mut bench), [160; 3]);
     bench.finish();
     let short = [2, 3, 4, 5, 6, 7].map(|token| bench.ask(&[token; 5], 50));
     (0..9).for_each(|_| bench.step());
@@ -248,10 +356,9 @@ fn a_constraint_that_panics_fails_only_its_own_request() {
 fn a_sequence_that_outgrows_a_shrunken_cache_is_refused() {
     let mut bench = Bench::new(20, 512);
     let mut answer = bench.ask(&[1; 5 * PAGE_TOKENS], 5);
-    bench.scheduler.lose_cache(Capacity {
-        pages: 4,
-        ..bench.scheduler.capacity
-    });
+    let mut capacity = bench.scheduler.capacity;
+    capacity.cache.pages = 4;
+    bench.scheduler.lose_cache(capacity);
     bench.finish();
     assert!(matches!(
         answer.try_recv(),

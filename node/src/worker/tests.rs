@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use partita_engine::{
-    Backbone, Batch, CpuOptions, DecoderSite, Device, Division, ExpertCut, ExpertPlan, Matrix,
-    Model, Offload, Placer, Rows, Span, Workload,
+    Backbone, Batch, CacheSize, CpuOptions, DecoderSite, Device, Division, ExpertCut, ExpertPlan,
+    Matrix, Model, Offload, Placer, Rows, Span, Workload,
 };
 
 use super::Worker;
@@ -93,8 +93,11 @@ impl Group {
                 feed_forwards,
                 head: None,
                 next: Vec::new(),
-                pages: 4,
-                states: 1,
+                cache: CacheSize {
+                    pages: 4,
+                    window_pages: 0,
+                    states: 1,
+                },
                 exact: true,
                 exchanges: true,
             };
@@ -115,6 +118,7 @@ impl Group {
             pages: vec![0, 1],
             state: 0,
             outputs: tokens as usize,
+            ..Span::default()
         };
         let batch = Batch { spans: vec![span] };
         let rows = Tensor::new(self.model.embed(&batch).unwrap(), Precision::Full);
@@ -185,9 +189,11 @@ async fn members_that_route_otherwise_follow_their_leader() {
 #[tokio::test]
 async fn a_bad_batch_is_refused_with_its_fault() {
     type Spoil = fn(&mut Forward);
-    let cases: [(Spoil, &str); 8] = [
+    let cases: [(Spoil, &str); 10] = [
         (|it| it.batch.spans[0].pages[0] = 4, "4 pages"),
         (|it| it.batch.spans[0].state = 1, "1 states"),
+        (|it| it.batch.spans[0].resume = Some(1), "1 states"),
+        (|it| it.batch.spans[0].window_pages = vec![0, 1], "4 pages"),
         (|it| it.batch.spans[0].outputs = 9, "its rows"),
         (
             |it| it.batch.spans[0].start = usize::MAX - 2,

@@ -30,6 +30,9 @@ impl<T: Clone + Default> States<T> {
     pub(super) fn update(&mut self, batch: &Batch, update: impl FnOnce(&mut [Vec<T>])) {
         let take = |span: &Span| {
             let mut state = self.slots.remove(&span.state).unwrap_or_default();
+            if let Some(saved) = span.resume.and_then(|slot| self.slots.get(&slot)) {
+                state.clone_from(saved);
+            }
             if span.start == 0 {
                 state.clear();
             }

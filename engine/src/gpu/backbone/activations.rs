@@ -4,9 +4,9 @@ use std::{ops::Range, sync::Arc, time::Duration};
 
 use super::{
     layers::{GpuBackbone, StepBuffers},
-    pool::Growth,
+    mixers::LoadedMixer,
     routing::add,
-    table::{BatchTable, Slots},
+    table::BatchTable,
 };
 use crate::{
     device::{
@@ -18,7 +18,7 @@ use crate::{
         runtime::{Buffer, Scratch, View, Work, padded, slabs},
     },
     grouped::{Route, Routes, Rows},
-    model::{Backbone, Batch},
+    model::{Backbone, Batch, CacheSize},
     sync::lock,
 };
 
@@ -27,20 +27,30 @@ impl ResidentBackbone for GpuBackbone {
         self.load(layer)
     }
 
-    fn reserve(&self, pages: usize, states: usize) -> Result<()> {
-        let [pages, states] = [pages, states].map(|ample| Growth { needed: 1, ample });
-        self.grow(&mut self.gpu.work()?, pages, states)
+    fn reserve(&self, size: CacheSize) -> Result<()> {
+        self.grow(&mut self.gpu.work()?, size, size)
     }
 
     fn begin(self: Arc<Self>, batch: &Batch, input: Rows) -> Result<Box<dyn Activations>> {
         let gpu = self.gpu.clone();
-        let (mut work, slots) = (gpu.work()?, Slots::of(batch));
-        self.make_room(&mut work, &slots)?;
-
-        let (rows, width, words) = (input.count(), input.width(), BatchTable::words(batch));
+        let (mut work, rows, width) = (gpu.work()?, input.count(), input.width());
         let mut idle = lock(&self.idle).pop();
         let outputs = idle.as_mut().and_then(|idle| idle.outputs.take());
+        let window_table = idle.as_mut().and_then(|idle| idle.window_table.take());
         let (residual, table) = idle.map(|idle| (idle.residual, idle.table)).unzip();
+
+        let table = write_table(&mut work, table, batch, None)?;
+        let window_table = match self.window() {
+            None => None,
+            window => Some(write_table(&mut work, window_table, batch, window)?),
+        };
+        let needed = CacheSize {
+            pages: table.slots.pages.end,
+            window_pages: window_table.as_ref().map_or(0, |it| it.slots.pages.end),
+            states: table.slots.states.end,
+        };
+        self.make_room(&mut work, needed)?;
+
         let residual = View {
             buffer: reuse(&work, residual, rows * padded(width) * size_of::<f32>())?,
             rows: 0..rows,
@@ -57,17 +67,29 @@ impl ResidentBackbone for GpuBackbone {
         outputs
             .iter()
             .for_each(|it| work.clear(&it.buffer, residual.span()));
-        let table = reuse(&work, table, size_of_val(&*words))?;
         work.write_rows(&residual, input.values())?;
-        work.write(&table, &words)?;
         Ok(Box::new(GpuActivations {
             backbone: self,
             residual,
             outputs,
             diverted: None,
-            table: BatchTable::new(batch, slots, table),
+            table,
+            window_table,
         }))
     }
+}
+
+/// The table of `batch` for layers with that sliding `window`, in `idle` if it fits there.
+fn write_table(
+    work: &mut Work,
+    idle: Option<Buffer>,
+    batch: &Batch,
+    window: Option<usize>,
+) -> Result<BatchTable> {
+    let words = BatchTable::words(batch, window);
+    let buffer = reuse(work, idle, size_of_val(&*words))?;
+    work.write(&buffer, &words)?;
+    Ok(BatchTable::new(batch, window, buffer))
 }
 
 /// `idle` if it has `bytes`, or else a new buffer.
@@ -95,9 +117,18 @@ struct GpuActivations {
     /// The part of it that takes the residual's place.
     diverted: Option<View>,
     table: BatchTable,
+    /// For the mixers with a sliding window, if there are any.
+    window_table: Option<BatchTable>,
 }
 
 impl GpuActivations {
+    fn table_of(&self, mixer: &LoadedMixer) -> &BatchTable {
+        mixer
+            .window
+            .and(self.window_table.as_ref())
+            .unwrap_or(&self.table)
+    }
+
     /// The place that a block adds its output to.
     fn sum(&self) -> Output<'_> {
         self.diverted
@@ -126,13 +157,18 @@ impl GpuActivations {
 impl Activations for GpuActivations {
     fn mix(&mut self, mixer: usize) -> Result<()> {
         let (mixer, mut work) = (&self.backbone.mixers[mixer], self.backbone.gpu.work()?);
-        mixer.apply(&mut work, &self.table, &self.residual, self.sum())
+        mixer.apply(&mut work, self.table_of(mixer), &self.residual, self.sum())
     }
 
     fn mixer_output(&mut self, mixer: usize) -> Result<Rows> {
         let (mixer, mut work) = (&self.backbone.mixers[mixer], self.backbone.gpu.work()?);
         let output = work.rows(Scratch::Normed, self.residual.count(), self.residual.width)?;
-        mixer.apply(&mut work, &self.table, &self.residual, output.overwritten())?;
+        mixer.apply(
+            &mut work,
+            self.table_of(mixer),
+            &self.residual,
+            output.overwritten(),
+        )?;
         Ok(read(work, &output, &[])?.0)
     }
 
@@ -251,6 +287,7 @@ impl Drop for GpuActivations {
         lock(&self.backbone.idle).push(StepBuffers {
             residual,
             table,
+            window_table: self.window_table.take().map(|it| it.buffer),
             outputs,
         });
     }

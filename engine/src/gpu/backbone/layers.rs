@@ -3,11 +3,7 @@
 use std::sync::Mutex;
 
 use super::{
-    mixers::LoadedMixer,
-    output_norm::LoadedOutputNorm,
-    pool::{Growth, Pool},
-    routing::LoadedRouting,
-    table::Slots,
+    mixers::LoadedMixer, output_norm::LoadedOutputNorm, pool::Growth, routing::LoadedRouting,
 };
 use crate::{
     error::Result,
@@ -15,7 +11,7 @@ use crate::{
         products::Gain,
         runtime::{Buffer, Gpu, Work},
     },
-    model::Backbone,
+    model::{Backbone, CacheSize},
 };
 
 /// Pages that a KV cache starts with if memory is plentiful, so that short answers never grow it.
@@ -35,6 +31,7 @@ pub(in crate::gpu) struct GpuBackbone {
 pub(super) struct StepBuffers {
     pub residual: Buffer,
     pub table: Buffer,
+    pub window_table: Option<Buffer>,
     pub outputs: Option<Buffer>,
 }
 
@@ -70,29 +67,41 @@ impl GpuBackbone {
         Ok(())
     }
 
-    /// Makes room for the pages and states that a step uses.
-    pub(super) fn make_room(&self, work: &mut Work, slots: &Slots) -> Result<()> {
-        let pages = self.growth(slots.pages.end, FIRST_PAGES, |mixer| &mixer.pages);
-        let states = self.growth(slots.states.end, 1, |mixer| &mixer.states);
-        self.grow(work, pages, states)
+    /// The sliding window of one of its mixers, if any has one.
+    pub(super) fn window(&self) -> Option<usize> {
+        self.mixers.iter().find_map(|mixer| mixer.window)
     }
 
-    pub(super) fn grow(&self, work: &mut Work, pages: Growth, states: Growth) -> Result<()> {
+    /// Makes room for the pages and states that a step uses. It takes half as much again, unless
+    /// that could crowd out what a later mixer needs.
+    pub(super) fn make_room(&self, work: &mut Work, needed: CacheSize) -> Result<()> {
+        let more = |needed: usize, least: usize| (needed + needed / 2).max(least);
+        let ample = CacheSize {
+            pages: more(needed.pages, FIRST_PAGES),
+            window_pages: more(needed.window_pages, FIRST_PAGES),
+            states: more(needed.states, 1),
+        };
+        let bytes = |mixer: &LoadedMixer| {
+            mixer.pages.slot_bytes() * ample.pages_of(mixer.window)
+                + mixer.states.slot_bytes() * ample.states
+        };
+        let fits = self.mixers.iter().map(bytes).sum::<usize>() < self.gpu.memory.room() / 2;
+        self.grow(work, needed, if fits { ample } else { needed })
+    }
+
+    /// A pool that has less than is `needed` grows to be `ample`.
+    pub(super) fn grow(&self, work: &mut Work, needed: CacheSize, ample: CacheSize) -> Result<()> {
         self.mixers.iter().try_for_each(|mixer| {
+            let pages = Growth {
+                needed: needed.pages_of(mixer.window),
+                ample: ample.pages_of(mixer.window),
+            };
+            let states = Growth {
+                needed: needed.states,
+                ample: ample.states,
+            };
             mixer.pages.grow(work, pages)?;
             mixer.states.grow(work, states)
         })
-    }
-
-    /// Half as much again as is `needed`, and at `least` so much, unless that could crowd out
-    /// what a later mixer's `pool` needs.
-    fn growth(&self, needed: usize, least: usize, pool: fn(&LoadedMixer) -> &Pool) -> Growth {
-        let slot_bytes: usize = self.mixers.iter().map(|it| pool(it).slot_bytes()).sum();
-        let ample = (needed + needed / 2).max(least);
-        let fits = ample.saturating_mul(slot_bytes) < self.gpu.memory.room() / 2;
-        Growth {
-            needed,
-            ample: if fits { ample } else { needed },
-        }
     }
 }

@@ -2,9 +2,10 @@
 
 use std::{ops::Range, sync::Mutex};
 
+use super::table::Resumed;
 use crate::{
     error::Result,
-    gpu::runtime::{Buffer, Work},
+    gpu::runtime::{Buffer, Scratch, Work},
     sync::lock,
 };
 
@@ -56,6 +57,21 @@ impl Pool {
             .filter(overlaps)
             .cloned()
             .collect()
+    }
+
+    /// Copies one slot to another, by way of a temporary since both may lie in one buffer.
+    pub(super) fn copy(&self, work: &mut Work, Resumed { from, to }: Resumed) -> Result<()> {
+        let (segments, bytes) = (lock(&self.segments), self.slot_bytes);
+        let place = |slot: usize| {
+            let segment = segments.iter().find(|it| it.slots.contains(&slot))?;
+            Some((&segment.buffer, (slot - segment.slots.start) * bytes))
+        };
+        if let Some(((source, start), (target, at))) = place(from).zip(place(to)) {
+            let temporary = work.scratch(Scratch::Partials, bytes)?;
+            work.copy(source, start..start + bytes, &temporary, 0);
+            work.copy(&temporary, 0..bytes, target, at);
+        }
+        Ok(())
     }
 
     /// Grows unless it has the needed slots. A failure changes nothing.

@@ -16,6 +16,14 @@ pub(super) struct BatchTable {
     pub spans: Vec<Range<usize>>,
     pub rows: usize,
     pub slots: Slots,
+    pub resumed: Vec<Resumed>,
+}
+
+/// A recurrent state that starts as a copy of another.
+#[derive(Clone, Copy)]
+pub(super) struct Resumed {
+    pub from: usize,
+    pub to: usize,
 }
 
 /// From the lowest to the highest page, and state slot, that a batch uses.
@@ -25,22 +33,30 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub(super) fn of(batch: &Batch) -> Self {
+    fn of(batch: &Batch, window: Option<usize>) -> Self {
+        let spans = batch.spans.iter();
         Self {
-            pages: hull(batch.spans.iter().flat_map(used_pages).copied()),
-            states: hull(batch.spans.iter().map(|span| span.state)),
+            pages: hull(spans.clone().flat_map(|it| used_pages(it, window)).copied()),
+            states: hull(spans.flat_map(|it| it.resume.into_iter().chain([it.state]))),
         }
     }
 }
 
 impl BatchTable {
-    /// `buffer` holds the [`BatchTable::words`] of `batch`.
-    pub(super) fn new(batch: &Batch, slots: Slots, buffer: Buffer) -> Self {
+    /// For the layers with that sliding `window`, or none. `buffer` holds its [`BatchTable::words`].
+    pub(super) fn new(batch: &Batch, window: Option<usize>, buffer: Buffer) -> Self {
+        let resumed = |span: &Span| {
+            Some(Resumed {
+                from: span.resume? as usize,
+                to: span.state as usize,
+            })
+        };
         Self {
             buffer,
             spans: batch.spans.iter().map(|it| it.start..it.end()).collect(),
             rows: batch.rows(),
-            slots,
+            slots: Slots::of(batch, window),
+            resumed: batch.spans.iter().filter_map(resumed).collect(),
         }
     }
 
@@ -49,21 +65,21 @@ impl BatchTable {
         2 * self.rows as u32
     }
 
-    pub(super) fn words(batch: &Batch) -> Vec<u32> {
+    pub(super) fn words(batch: &Batch, window: Option<usize>) -> Vec<u32> {
         let (mut rows, mut spans, mut pages) = (Vec::new(), Vec::new(), Vec::new());
         let pages_start = 2 * batch.rows() + 3 * batch.spans.len();
         for span in &batch.spans {
             let (first_row, table) = (rows.len(), (pages_start + pages.len()) as u32);
             rows.extend((span.start..span.end()).map(|position| [position as u32, table]));
             spans.push([first_row as u32, rows.len() as u32, span.state]);
-            pages.extend_from_slice(used_pages(span));
+            pages.extend_from_slice(used_pages(span, window));
         }
         [rows.as_flattened(), spans.as_flattened(), &pages].concat()
     }
 }
 
-fn used_pages(span: &Span) -> &[u32] {
-    &span.pages[..span.end().div_ceil(PAGE_TOKENS)]
+fn used_pages(span: &Span, window: Option<usize>) -> &[u32] {
+    &span.page_table(window)[..span.end().div_ceil(PAGE_TOKENS)]
 }
 
 /// The shortest range that holds all of `numbers`, of which there is at least one.

@@ -95,6 +95,7 @@ pub(super) fn span(sequence: u32, positions: Range<usize>) -> Span {
             .collect(),
         state: sequence,
         outputs: positions.len(),
+        ..Span::default()
     }
 }
 

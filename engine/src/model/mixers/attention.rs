@@ -248,6 +248,10 @@ impl MixerKind for Attention {
         PAGE_TOKENS * self.token_bytes()
     }
 
+    fn window(&self) -> Option<usize> {
+        self.window
+    }
+
     fn demand(&self, shape: BatchShape) -> Demand {
         let seen = |tokens: usize| tokens.min(self.window.unwrap_or(usize::MAX)) as f64;
         // A sequence's cache is read once, up to its last row.

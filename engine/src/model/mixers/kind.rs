@@ -42,6 +42,12 @@ pub(crate) trait MixerKind {
         0
     }
 
+    /// How many of the latest tokens a row reads, if not all. Its pages are then those of
+    /// [`Span::window_pages`](crate::Span::window_pages).
+    fn window(&self) -> Option<usize> {
+        None
+    }
+
     /// What it keeps for each sequence.
     fn state_bytes(&self) -> usize {
         0

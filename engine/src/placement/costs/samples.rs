@@ -104,6 +104,7 @@ pub(super) fn batch(start: usize, count: usize) -> Result<(Batch, Rows)> {
         pages,
         state: 0,
         outputs: count,
+        ..Span::default()
     };
     Ok((
         Batch { spans: vec![span] },

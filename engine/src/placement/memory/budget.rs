@@ -7,7 +7,7 @@ use crate::{
     },
     grouped::{Expert, ExpertLayer, Route},
     limits::MAX_STEP_ROWS,
-    model::{Backbone, Mixer, Model, Routing},
+    model::{Backbone, CacheSize, Mixer, Model, Routing},
     sharding::Workload,
     weights::Shape,
 };
@@ -22,12 +22,13 @@ impl GpuBudget {
         self.0 - overhead_bytes(self.0)
     }
 
-    /// One layer of a decoder, with so many pages of KV cache and recurrent states.
-    pub fn backbone_bytes(layer: &Backbone, pages: usize, states: usize) -> u64 {
+    /// One layer of a decoder, with its part of a cache of that size.
+    pub fn backbone_bytes(layer: &Backbone, cache: CacheSize) -> u64 {
         let row = row_bytes(layer.0.hidden);
         let mixer = |mixer: &Mixer| {
+            let pages = cache.pages_of(mixer.window());
             let pages = (mixer.gpu_page_bytes() as u64).saturating_mul(pages as u64);
-            let states = (mixer.state_bytes() as u64).saturating_mul(states as u64);
+            let states = (mixer.state_bytes() as u64).saturating_mul(cache.states as u64);
             (mixer.gpu_constant_bytes() as u64)
                 .saturating_add(pages)
                 .saturating_add(states)
@@ -142,7 +143,7 @@ struct Temporaries {
     projected: u64,
     /// The input of a mixer's output matrix.
     mixed: u64,
-    /// What a mixer needs between the two.
+    /// What a mixer needs between the two, or to copy its state.
     scratch: u64,
 }
 
@@ -161,7 +162,8 @@ impl Temporaries {
                 .max(rows * row_bytes(mixer.output().weight.columns()));
             most.scratch = most
                 .scratch
-                .max(mixer.gpu_scratch_bytes(rows, model.context));
+                .max(mixer.gpu_scratch_bytes(rows, model.context))
+                .max(mixer.state_bytes() as u64);
         }
         most
     }

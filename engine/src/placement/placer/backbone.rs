@@ -8,7 +8,7 @@ use super::machine::Machine;
 use crate::{
     device::ResidentBackbone,
     error::Result,
-    model::{Backbone, Mixer, Routing},
+    model::{Backbone, CacheSize, Mixer, Routing},
     placement::Processor,
 };
 
@@ -20,12 +20,7 @@ pub enum DecoderSite {
     /// On the GPU, with a cache that grows as it is used.
     Gpu,
     /// On a GPU that has no room to copy a growing cache, which is therefore taken at once.
-    FullGpu {
-        /// The number of pages of the KV cache.
-        pages: usize,
-        /// The number of recurrent states.
-        states: usize,
-    },
+    FullGpu(CacheSize),
 }
 
 /// Some layers' description, without their weights.
@@ -92,9 +87,9 @@ impl BackboneLoader {
     }
 
     pub(crate) fn finish(self) -> Result<PlacedBackbone> {
-        if let DecoderSite::FullGpu { pages, states } = self.site {
+        if let DecoderSite::FullGpu(size) = self.site {
             let _busy = self.machine.loading();
-            self.resident.reserve(pages, states)?;
+            self.resident.reserve(size)?;
         }
         Ok(PlacedBackbone {
             machine: self.machine,

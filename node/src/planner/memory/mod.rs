@@ -267,13 +267,19 @@ fn slices(model: &Model, stage: &StageLayout) -> Result<Vec<Slice>> {
             .map(|layer| model.backbone(layer, &shares, index));
         let layers = layers.collect::<Result<Vec<_>, _>>()?;
         let sum = |bytes: fn(&Backbone) -> u64| layers.iter().map(bytes).sum::<u64>();
-        let pages = sum(Backbone::page_bytes) as f64 / model.page_bytes().max(1) as f64;
-        let states = sum(Backbone::state_bytes) as f64 / model.state_bytes().max(1) as f64;
+        let part = |own: u64, all: usize| own as f64 / all.max(1) as f64;
+        let (windowed, all_windowed) =
+            (sum(Backbone::window_page_bytes), model.window_page_bytes());
+        let pages = part(
+            sum(Backbone::page_bytes) - windowed,
+            model.page_bytes() - all_windowed,
+        );
+        let states = part(sum(Backbone::state_bytes), model.state_bytes());
         let weights = sum(Backbone::weight_bytes);
         slices.push(Slice {
             rank: member.rank,
             weights,
-            cache_part: pages.max(states),
+            cache_part: pages.max(states).max(part(windowed, all_windowed)),
             layers,
         });
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use partita_engine::{Backbone, DecoderSite, GpuBudget};
+use partita_engine::{Backbone, CacheSize, DecoderSite, GpuBudget};
 
 use crate::{
     planner::{Capacity, Member, Problem, StagePlan},
@@ -34,13 +34,8 @@ impl Problem {
         experts: u64,
         may_cut: bool,
     ) -> Sites {
-        let Capacity {
-            pages,
-            sequences: states,
-            ..
-        } = capacity;
         let ends = layers.iter().scan(0u64, |total, layer| {
-            *total = total.saturating_add(GpuBudget::backbone_bytes(layer, pages, states));
+            *total = total.saturating_add(GpuBudget::backbone_bytes(layer, capacity.cache));
             Some(*total)
         });
         let ends: Vec<u64> = [0].into_iter().chain(ends).collect();
@@ -63,7 +58,7 @@ impl Problem {
             0 => DecoderSite::Cpu,
             // A cache that grows is copied, and so is there twice for a moment.
             _ if gpu_room - taken.gpu >= experts + cache => DecoderSite::Gpu,
-            _ => DecoderSite::FullGpu { pages, states },
+            _ => DecoderSite::FullGpu(capacity.cache),
         };
         Sites {
             on_gpu,
@@ -98,9 +93,16 @@ pub(super) fn gpu_budget(info: &RankInfo) -> Option<GpuBudget> {
 
 /// The size of `layers` and of their part of a full cache.
 pub(super) fn ram_bytes(layers: &[Backbone], capacity: Capacity) -> u64 {
-    let (pages, states) = (capacity.pages as u64, capacity.sequences as u64);
-    layers
-        .iter()
-        .map(|it| it.weight_bytes() + pages * it.page_bytes() + states * it.state_bytes())
-        .sum()
+    let CacheSize {
+        pages,
+        window_pages,
+        states,
+    } = capacity.cache;
+    let bytes = |it: &Backbone| {
+        it.weight_bytes()
+            + pages as u64 * (it.page_bytes() - it.window_page_bytes())
+            + window_pages as u64 * it.window_page_bytes()
+            + states as u64 * it.state_bytes()
+    };
+    layers.iter().map(bytes).sum()
 }

@@ -171,21 +171,16 @@ impl Pass<'_> {
     fn store(&mut self, caches: &mut [HeadCache]) {
         let ([query_width, key_width, width], window) = (self.widths(), self.window());
         let (size, batch, projected) = (self.shape.head_size, self.batch, &self.buffers.projected);
+        let sliding = self.shape.window;
         self.team
             .for_each(caches.iter_mut().enumerate(), |(head, cache), _| {
                 let mut rows = projected
                     .chunks(width)
                     .map(|row| &row[query_width + head * size..]);
-                for Span {
-                    tokens,
-                    start,
-                    pages,
-                    ..
-                } in &batch.spans
-                {
-                    let end = start + tokens.len();
+                for span in &batch.spans {
+                    let (pages, start, end) = (span.page_table(sliding), span.start, span.end());
                     cache.allocate(pages, (start + 1).saturating_sub(window)..end);
-                    for (position, row) in (*start..end).zip(&mut rows) {
+                    for (position, row) in (start..end).zip(&mut rows) {
                         let value = row[key_width..].get(..size).unwrap_or_default();
                         cache.store(pages, position, &row[..size], value);
                     }
@@ -272,7 +267,8 @@ impl Pass<'_> {
                     lines[strip * rows + row] = Line::padded(values);
                 }
             }
-            let (cache, table) = (&caches[kv_head], &batch.spans[tile.span].pages);
+            let cache = &caches[kv_head];
+            let table = batch.spans[tile.span].page_table(shape.window);
             let first_position = tile.first_position;
             let queries = Queries {
                 lines,

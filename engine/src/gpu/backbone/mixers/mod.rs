@@ -40,6 +40,7 @@ pub(super) struct LoadedMixer {
     projections: Dense,
     core: Box<dyn GpuMixer>,
     output: Dense,
+    pub window: Option<usize>,
     pub pages: Pool,
     pub states: Pool,
 }
@@ -51,6 +52,7 @@ impl LoadedMixer {
             projections: Dense::load(gpu, &mixer.projections())?,
             core: load_core(gpu, mixer)?,
             output: Dense::load(gpu, &[mixer.output()])?,
+            window: mixer.window(),
             pages: Pool::new(mixer.gpu_page_bytes(), "a layer's KV cache"),
             states: Pool::new(mixer.state_bytes(), "a layer's states"),
         })
@@ -63,6 +65,9 @@ impl LoadedMixer {
         residual: &View,
         output: Output,
     ) -> Result<()> {
+        for &resumed in &table.resumed {
+            self.states.copy(work, resumed)?;
+        }
         let projected = work.rows(Scratch::Projected, table.rows, self.projections.width)?;
         let input = residual.normed(&self.norm);
         self.projections
