@@ -13,6 +13,10 @@ use crate::{Error, Result, Split, protocol::Address};
 /// Ranks with heads hold state, which a loss costs. So they must gain at least this factor.
 const WORTH_STAGES: f64 = 1.03;
 
+/// Ranks that share a layer's heads wait for the slowest of them at every reduce, and spend processor
+/// time on the rows that they exchange. Forecasts leave that out, so they must gain this factor too.
+const WORTH_ALL_REDUCES: f64 = 1.08;
+
 /// A user who gives shares expects ranks to divide the experts. Another split must gain this factor,
 /// and so many seconds a token.
 const WORTH_SURPRISING: (f64, f64) = (1.1, 10e-3);
@@ -130,7 +134,9 @@ impl Problem {
         let propose = |layout: Layout| {
             let seconds = match &staged {
                 Some((capacity, rooms)) if !layout.is_central(self.home.address) => {
+                    let all_reduces = layout.stages.iter().any(|stage| stage.members.len() > 1);
                     Forecaster::new(self, &layout, Some(*capacity), rooms).request_seconds()
+                        * if all_reduces { WORTH_ALL_REDUCES } else { 1.0 }
                         * factor
                         + ANSWER_TOKENS * per_token
                 }
