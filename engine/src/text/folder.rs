@@ -150,7 +150,11 @@ fn read_templates(folder: &Path, config: &Map<String, Value>) -> Result<Template
                     tool_use: named("tool_use"),
                 }
             }
-            _ => TemplateSources::default(),
+            _ => {
+                let model = read_object(&folder.join("config.json")).unwrap_or_default();
+                let model_type = model.get("model_type").and_then(Value::as_str);
+                TemplateSources::built_in(model_type.unwrap_or_default())
+            }
         },
     )
 }

@@ -72,7 +72,7 @@ impl Family {
                 whole_words: true,
                 ..splitting(words(THREE_DIGITS))
             },
-            "deepseek-v3" => splitting(DEEPSEEK.map(String::from).into()),
+            "deepseek-v3" | "joyai-llm" => splitting(DEEPSEEK.map(String::from).into()),
             "kimi-k2" => Self {
                 whole_words: true,
                 ..splitting(cased_words_and_han())

@@ -25,6 +25,17 @@ pub(in crate::text) struct TemplateSources {
     pub(in crate::text) tool_use: Option<String>,
 }
 
+impl TemplateSources {
+    /// For a family whose checkpoints come without a template.
+    pub(in crate::text) fn built_in(model_type: &str) -> Self {
+        let source = (model_type == "deepseek_v4").then_some(include_str!("deepseek_v4.jinja"));
+        Self {
+            default: source.map(String::from),
+            tool_use: None,
+        }
+    }
+}
+
 /// Compiled templates. A fault in one is kept until it is used, since raw prompts do not need it.
 pub(in crate::text) struct Template {
     default: Compiled,

@@ -32,6 +32,33 @@ fn templates_are_found_wherever_they_are_kept() {
 }
 
 #[test]
+fn deepseek_v4_gets_the_template_that_it_is_published_without() {
+    let config = ("config.json", r#"{"model_type": "deepseek_v4"}"#);
+    let tokenizer = open(&[config]).unwrap().unwrap();
+    let mut answer = Message::assistant("b");
+    (answer.extra).insert("reasoning_content".into(), "hm".into());
+    let mut chat = Chat::new([
+        Message::system("s"),
+        Message::user("a"),
+        answer,
+        Message::user("c"),
+    ]);
+    chat.variables = object(json!({"enable_thinking": true}));
+    assert_eq!(
+        tokenizer.render_chat(&chat).unwrap(),
+        "s<｜User｜>a<｜Assistant｜></think>b<｜end▁of▁sentence｜><｜User｜>c<｜Assistant｜><think>"
+    );
+    chat.tools = vec![json!({"function": {"name": "f"}})];
+    let text = tokenizer.render_chat(&chat).unwrap();
+    assert!(
+        text.contains("Schemas\n\n{\"name\": \"f\"}\n\nYou") && text.contains("<think>hm</think>b")
+    );
+
+    let own = open(&[config, ("chat_template.jinja", "own")]);
+    assert_eq!(own.unwrap().unwrap().template_source(), Some("own"));
+}
+
+#[test]
 fn the_config_names_tokens_and_templates() {
     let config = json!({
         "bos_token": {"content": "<|im_start|>"}, "eos_token": "<|im_end|>", "pad_token": null,

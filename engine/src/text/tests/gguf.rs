@@ -79,6 +79,7 @@ fn each_family_splits_in_its_own_way() {
         ("qwen35", "qwen35", "aB/ / /1/1/1/a/'/s"),
         ("glm4", "glm4moe", "aB/ / /11/1/a/'/s"),
         ("deepseek-v3", "deepseek2", "aB/  /11/1/a/'/s"),
+        ("joyai-llm", "deepseek4", "aB/  /11/1/a/'/s"),
         ("kimi-k2", "deepseek2", "a/B/ / /11/1/a'/s"),
         ("minimax-m2", "minimax-m2", "a/B/ / /11/1/a'/s"),
         ("llama-bpe", "arcee", "<|end|>/aB/ / /11/1/a/'/s"),

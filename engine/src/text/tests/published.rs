@@ -73,20 +73,27 @@ fn templates_render_as_in_transformers() {
 #[ignore = "needs PARTITA_VOCABULARIES, the models folder of the llama.cpp source"]
 fn gguf_vocabularies_give_the_expected_ids() {
     let folder = variable("PARTITA_VOCABULARIES");
-    let names = [
-        "qwen2",
-        "qwen35",
-        "gemma-4",
-        "llama-spm",
-        "llama-bpe",
-        "refact",
-        "starcoder",
-        "gpt-2",
-        "mpt",
-        "command-r",
-    ];
-    for name in names {
-        let path = format!("{folder}/ggml-vocab-{name}.gguf");
+    let mut compared = 0;
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path().display().to_string();
+        let Some(path) = path.strip_suffix(".out") else {
+            continue;
+        };
+        let name = path.rsplit("ggml-vocab-").next().unwrap();
+        let name = name.trim_end_matches(".gguf");
+        // Partita runs no model that has these.
+        if [
+            "bert-bge",
+            "deepseek-coder",
+            "deepseek-llm",
+            "falcon",
+            "phi-3",
+        ]
+        .contains(&name)
+        {
+            continue;
+        }
+        compared += 1;
         let tokenizer = Tokenizer::open(path.as_ref()).unwrap().unwrap();
         let read = |ending| fs::read_to_string(format!("{path}.{ending}")).unwrap();
         let (texts, answers) = (read("inp"), read("out"));
@@ -110,4 +117,5 @@ fn gguf_vocabularies_give_the_expected_ids() {
             );
         }
     }
+    assert!(compared > 0);
 }

@@ -34,11 +34,14 @@ def call(city, **extra):
 SYSTEM, ASK = say("system", "Be brief. "), say("user", " Weather in Zürich?\n")
 THOUGHT = say("assistant", "<think>\nHm.\n</think>\n\nCold.")
 REASONED = call("Bern", reasoning_content="Look.", thinking="Look.")
+THINKING = {"enable_thinking": True, "reasoning_effort": "max"}
 CHATS = {
     "one turn": ([ASK], None, {}),
     "turns": ([SYSTEM, ASK, THOUGHT, ASK], None, {}),
     "variables": ([ASK], None, {"enable_thinking": False, "reasoning_effort": "high"}),
     "tools": ([ASK], TOOLS, {}),
+    "thinking": ([SYSTEM, ASK, say("assistant", "Cold.", reasoning_content="Hm."), ASK], None, THINKING),
+    "agent": ([SYSTEM, ASK, *REASONED, ASK], TOOLS, THINKING),
     "calls": ([SYSTEM, ASK, *call("Zürich"), THOUGHT, ASK, *REASONED, *call("Chur")], TOOLS, {}),
 }
 

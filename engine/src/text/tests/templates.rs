@@ -35,6 +35,7 @@ fn templates_behave_as_in_python() {
             "{{ ' a '.strip().upper() }}{{ nothing | length }}{{ tools is iterable }}",
             "A0False",
         ),
+        ("{{ [x].0.b.0 }}{{ x.a.0.output is defined }}", "1False"),
         ("{{ strftime_now('%Y-%m-%d') | length }}", "10"),
     ] {
         assert_eq!(render(template).unwrap(), expected, "{template}");
