@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::{
     Calls, Event, Style,
+    effort::Efforts,
     formats::{CallFormat, FORMATS, HERMES, REASONINGS, THINK},
 };
 
@@ -24,13 +25,21 @@ impl Style {
         let source = tokenizer.template_source().unwrap_or_default();
         let has_all = |texts: &[&str]| texts.iter().all(|text| source.contains(text));
         let reasoning = REASONINGS.iter().find(|one| has_all(&one.markers()));
+        let is_harmony = has_all(&["<|channel|>", "<|message|>"]);
+        let efforts = match is_harmony {
+            true => Efforts::of_harmony(),
+            false => Efforts::of(tokenizer),
+        };
+        let shows_null = shows_null(tokenizer);
         let style = |calls, shows_calls| Self {
             tokenizer: tokenizer.clone(),
             reasoning: reasoning.unwrap_or(&THINK),
             calls,
             shows_calls,
+            shows_null,
+            efforts: efforts.clone(),
         };
-        if has_all(&["<|channel|>", "<|message|>"]) {
+        if is_harmony {
             return style(Calls::Harmony, true);
         }
         let mut known = FORMATS.iter().map(|one| style(Calls::Inline(one), true));
@@ -82,6 +91,13 @@ impl Style {
             _ => false,
         })
     }
+}
+
+/// Hermes' templates take the name of a type that they do not know for a list of types.
+fn shows_null(tokenizer: &Tokenizer) -> bool {
+    let mut chat = probe(false);
+    chat.tools[0]["function"]["parameters"]["properties"]["count"]["type"] = "null".into();
+    tokenizer.render_verbatim(&chat).is_ok() || tokenizer.render_verbatim(&probe(false)).is_err()
 }
 
 /// Some templates, such as SmolLM3's, ask for JSON in `<tool_call>` tags and never render one so.

@@ -48,6 +48,10 @@ impl Messages {
         }
     }
 
+    pub(super) fn is_in_text(&self) -> bool {
+        matches!(self.part, Part::Text)
+    }
+
     pub(super) fn step(&mut self, input: &mut Input, out: &mut Events) -> Step {
         let is_json = match &mut self.part {
             Part::Header { words, has_tag } => {

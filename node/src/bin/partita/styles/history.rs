@@ -17,7 +17,7 @@ pub(super) fn prepare(style: &Style, chat: &mut Chat) {
         .iter_mut()
         .filter_map(|tool| tool.get_mut("function"))
     {
-        complete_tool(function, matches!(style.calls, Calls::Harmony));
+        complete_tool(function, style);
     }
     // DeepSeek and Granite call it so.
     if let Some(wanted) = chat.variables.get("enable_thinking").cloned() {
@@ -48,7 +48,7 @@ pub(super) fn prepare_messages(style: &Style, chat: &mut Chat) {
 }
 
 /// Templates fail without some fields that are optional.
-fn complete_tool(function: &mut Value, is_harmony: bool) {
+fn complete_tool(function: &mut Value, style: &Style) {
     let Some(fields) = function.as_object_mut() else {
         return;
     };
@@ -66,15 +66,50 @@ fn complete_tool(function: &mut Value, is_harmony: bool) {
         .and_then(Value::as_object_mut)
         .into_iter()
         .flatten();
-    for (_, schema) in properties.filter(|_| is_harmony) {
-        // gpt-oss's template joins these defaults to a string.
-        let is_choice = schema.get("enum").or(schema.get("oneOf")).is_some();
-        if let Some(default) = schema.get_mut("default")
-            && is_choice
-            && !default.is_string()
-        {
-            *default = default.to_string().into();
+    for (_, schema) in properties {
+        if matches!(style.calls, Calls::Harmony) {
+            quote_default(schema);
         }
+        if !style.shows_null {
+            hide_null(schema);
+        }
+    }
+}
+
+/// gpt-oss's template joins the default of a choice to a string.
+fn quote_default(schema: &mut Value) {
+    let is_choice = schema.get("enum").or(schema.get("oneOf")).is_some();
+    if let Some(default) = schema.get_mut("default")
+        && is_choice
+        && !default.is_string()
+    {
+        *default = default.to_string().into();
+    }
+}
+
+/// Moves a type that allows null, or that is no JSON type, into `anyOf` or `allOf`. That means the
+/// same, and a template does not look there.
+fn hide_null(schema: &mut Value) {
+    let Some(fields) = schema.as_object_mut() else {
+        return;
+    };
+    if let Some(values) = fields.get_mut("additionalProperties") {
+        hide_null(values);
+    }
+    let known = ["string", "number", "integer", "boolean", "array", "object"];
+    let types = match fields.get("type") {
+        Some(Value::Array(types)) => types.clone(),
+        one => one.into_iter().cloned().collect(),
+    };
+    if types.iter().all(|one| known.iter().any(|name| one == name)) {
+        return;
+    }
+    fields.shift_remove("type");
+    let union: Value = types.iter().map(|one| json!({"type": one})).collect();
+    if !fields.contains_key("anyOf") {
+        fields.insert("anyOf".into(), union);
+    } else if let Value::Array(all) = fields.entry("allOf").or_insert(json!([])) {
+        all.push(json!({"anyOf": union}));
     }
 }
 
@@ -82,13 +117,6 @@ fn for_harmony(chat: &mut Chat) {
     for message in &mut chat.messages {
         if let Some(reasoning) = message.extra.remove("reasoning_content") {
             message.extra.insert("thinking".into(), reasoning);
-        }
-    }
-    if let Some(effort) = chat.variables.get_mut("reasoning_effort") {
-        match effort.as_str() {
-            Some("none" | "minimal") => *effort = "low".into(),
-            Some("xhigh" | "max") => *effort = "high".into(),
-            _ => {}
         }
     }
 }

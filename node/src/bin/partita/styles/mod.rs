@@ -5,6 +5,7 @@
 
 mod calls;
 mod detect;
+mod effort;
 mod events;
 pub(crate) mod formats;
 mod harmony;
@@ -21,8 +22,11 @@ use std::{collections::HashMap, sync::Arc};
 use partita::{Chat, Tokenizer};
 use serde_json::Value;
 
-use self::formats::{CallFormat, Reasoning};
-pub(crate) use self::{events::Event, parser::Parser};
+pub(crate) use self::{effort::EFFORTS, events::Event, parameter::may_be_string, parser::Parser};
+use self::{
+    effort::Efforts,
+    formats::{CallFormat, Reasoning},
+};
 
 /// Enough of a prompt's end to hold a tag and the line breaks after it, a letter to a token.
 const PROMPT_TAIL: usize = 32;
@@ -35,6 +39,9 @@ pub(crate) struct Style {
     pub calls: Calls,
     /// Whether the template renders earlier calls. If not, they are written into the messages.
     shows_calls: bool,
+    /// Whether the template can describe a parameter of the type `null`.
+    shows_null: bool,
+    efforts: Efforts,
 }
 
 #[derive(Clone, Copy)]
@@ -47,6 +54,15 @@ pub(crate) enum Calls {
 }
 
 impl Calls {
+    /// What ends a text and begins a call.
+    pub(crate) fn opening(self) -> &'static str {
+        match self {
+            Self::Unknown => "",
+            Self::Inline(format) => format.open[0].trim(),
+            Self::Harmony => "<|end|><|start|>assistant to=",
+        }
+    }
+
     fn name(self) -> &'static str {
         match self {
             Self::Unknown => "unknown",
@@ -70,6 +86,7 @@ impl Style {
         };
         let tools = Arc::new(chat.tools.iter().filter_map(schema).collect());
         history::prepare(self, chat);
+        self.efforts.apply(chat);
         let begun = (chat.messages.last())
             .map(|last| last.content.as_str())
             .filter(|begun| chat.continue_final_message && !begun.is_empty());

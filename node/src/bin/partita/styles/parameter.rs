@@ -95,6 +95,11 @@ impl Types {
     }
 }
 
+/// Whether a parameter's text is a string unless it is plain JSON. `None` is any unlisted one.
+pub(crate) fn may_be_string(parameters: &Value, key: Option<&str>) -> bool {
+    key.is_none_or(|key| Types::of(parameters, key).allow("string"))
+}
+
 /// These schemas, and those that they name through `$ref`, `anyOf`, `oneOf` and `allOf`.
 fn reachable<'a>(document: &'a Value, mut schemas: Vec<&'a Value>) -> Vec<&'a Value> {
     let mut next = 0;

@@ -88,6 +88,15 @@ impl Parser {
         }
     }
 
+    /// Whether the answer is outside its reasoning and its calls.
+    pub(crate) fn is_in_text(&self) -> bool {
+        match &self.state {
+            State::Start { .. } | State::Text(_) => true,
+            State::Reasoning | State::Calls(..) => false,
+            State::Harmony(messages) => messages.is_in_text(),
+        }
+    }
+
     /// Reads a character or a marker. If it needs more text, it has changed nothing.
     fn step(&mut self, input: &mut Input) -> Step {
         let reasoning = self.turn.style.reasoning;

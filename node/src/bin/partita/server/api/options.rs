@@ -11,11 +11,11 @@ use crate::server::{
     error::{ApiError, Result},
     generation::Options,
 };
+use crate::styles::EFFORTS;
 
 pub(super) const MAX_ALTERNATIVES: usize = 20;
 const MAX_STOP_TOKENS: usize = 1024;
 const MAX_BIASES: usize = 16_384;
-const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a string or a list of strings")]

@@ -5,7 +5,7 @@ use partita::{Chat, Prompt};
 use super::{Generator, Input, Options, Query, Tools, fill_in::FillIn};
 use crate::server::{
     error::{ApiError, Result},
-    grammar::{Demands, Grammar, Grammars},
+    grammar::{Demands, Grammar, Grammars, MIN_ANSWER_TOKENS},
 };
 use crate::styles::Turn;
 
@@ -72,8 +72,11 @@ impl Generator {
                 let mut turn = self.shape_for_template(&mut chat, &tools)?;
                 turn.json_answer = query.format.is_some();
                 turn.whole_calls = !stream;
-                let demands = tools.demands(query.format)?;
+                let mut demands = tools.demands(query.format)?;
                 self.add_prompt(&mut prepared, chat.into())?;
+                let room = self.model.context - prepared.prompt_tokens();
+                let room = prepared.options.max_tokens.unwrap_or(room).min(room);
+                demands.preamble &= room >= MIN_ANSWER_TOKENS;
                 prepared.turn = Some(turn.after(&prepared.prompts[0]));
                 demands
             }

@@ -108,11 +108,13 @@ impl Tools {
             let problem = "it asks for a tool that is not in tools";
             return Err(ApiError::invalid("tool_choice", problem));
         }
+        let is_named = matches!(self.choice, ToolChoice::Named(_));
         Ok(Demands {
             format,
             tools,
             must_call,
-            parallel: self.parallel && !matches!(self.choice, ToolChoice::Named(_)),
+            preamble: !is_named,
+            parallel: self.parallel && !is_named,
         })
     }
 }

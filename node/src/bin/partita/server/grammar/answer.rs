@@ -1,37 +1,61 @@
 //! The grammar of a whole answer: its reasoning, its text and its calls.
 
-use serde_json::Value;
-
 use super::{
-    Demands, Schema, gemma,
+    Demands, Schema,
     lark::{Lark, Result, any_marker, any_of, literal, marker},
+    literals,
+    notation::Notation,
     schema::Normal,
     tagged,
+    values::Name,
 };
 use crate::styles::{
     Calls, Thinking, Turn,
-    formats::{Arguments, Call, CallFormat, OBJECT_HEADS},
+    formats::{ARGUMENT_KEYS, Arguments, Call, CallFormat, OBJECT_HEADS},
 };
 
 pub(super) struct Writer<'a> {
     lark: Lark,
     demands: &'a Demands,
-    /// Whether the tools that are not strict may have any arguments.
-    loose: bool,
+    attempt: Attempt,
+}
+
+/// What a grammar gives up if the one before it does not compile.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Attempt {
+    Full,
+    /// Arguments are plain JSON in the schema's order.
+    Ordered,
+    /// Also, the tools that are not strict may have any arguments.
+    Loose,
+}
+
+/// The lexemes that begin an object with its name, and with its arguments.
+struct Heads {
+    name: String,
+    arguments: String,
+}
+
+/// The rule for one call, and that for a [bare](CallFormat::bare) one.
+struct AnyCall {
+    marked: String,
+    bare: String,
 }
 
 struct Tool<'a> {
     name: &'a str,
+    sent: &'a Schema,
     schema: Normal,
 }
 
 /// `turn` is `None` for a raw prompt, whose answer has no style.
-pub(super) fn grammar(demands: &Demands, turn: Option<&Turn>, loose: bool) -> Result<String> {
+pub(super) fn grammar(demands: &Demands, turn: Option<&Turn>, attempt: Attempt) -> Result<String> {
     let mut writer = Writer {
         lark: Lark::default(),
         demands,
-        loose,
+        attempt,
     };
+    writer.lark.keeps_order = attempt != Attempt::Full;
     let start = match turn.map(|turn| (turn, turn.style.calls)) {
         None => writer.text()?,
         Some((turn, Calls::Harmony)) => writer.harmony(turn)?,
@@ -39,6 +63,20 @@ pub(super) fn grammar(demands: &Demands, turn: Option<&Turn>, loose: bool) -> Re
         Some((turn, Calls::Unknown)) => writer.inline(turn, None)?,
     };
     Ok(writer.lark.finish(&start))
+}
+
+/// A grammar that compiles only if no value meets two branches of a strict tool's `oneOf`.
+///
+/// The grammar of calls takes `oneOf` for `anyOf`, but llguidance's JSON checks it.
+pub(super) fn exclusive_unions(demands: &Demands) -> Result<Option<String>> {
+    let (mut lark, mut checks) = (Lark::default(), Vec::new());
+    for (_, schema) in demands.tools.iter().filter(|(_, schema)| schema.strict) {
+        let normal = Normal::new(schema, &mut lark.budget)?;
+        if normal.has_one_of {
+            checks.push(lark.json(&normal, &normal.root)?);
+        }
+    }
+    Ok(any_of(checks).map(|start| lark.finish(&start)))
 }
 
 impl<'a> Writer<'a> {
@@ -53,15 +91,16 @@ impl<'a> Writer<'a> {
 
     fn tools(&mut self) -> Result<Vec<Tool<'a>>> {
         let mut tools = Vec::new();
-        for (name, schema) in &self.demands.tools {
+        for (name, sent) in &self.demands.tools {
             let budget = &mut self.lark.budget;
-            let own = (schema.strict || !self.loose).then(|| Normal::new(schema, budget));
+            let is_held = sent.strict || self.attempt != Attempt::Loose;
+            let own = is_held.then(|| Normal::new(sent, budget));
             let schema = match own {
-                Some(normal) if normal.is_ok() || schema.strict => normal,
+                Some(normal) if normal.is_ok() || sent.strict => normal,
                 _ => Normal::new(&Schema::any_object(), budget),
             };
             let schema = schema.map_err(|problem| format!("{name}: {problem}"))?;
-            tools.push(Tool { name, schema });
+            tools.push(Tool { name, sent, schema });
         }
         Ok(tools)
     }
@@ -98,26 +137,28 @@ impl<'a> Writer<'a> {
         })
     }
 
-    /// A model that must call, and may talk first, might never stop talking.
     fn allows_prose(&self) -> bool {
-        !self.demands.must_call && self.demands.format.is_none()
+        self.demands.format.is_none() && (!self.demands.must_call || self.demands.preamble)
     }
 
     /// An answer with at least one call.
     fn runs(&mut self, format: &CallFormat) -> Result<String> {
-        let call = self.any_call(&format.call)?;
+        let AnyCall { marked: call, bare } = self.any_call(&format.call)?;
         let [first, next, close] =
             [format.first, format.next, format.close].map(|part| self.lark.markers(part));
-        let run = match self.demands.parallel && !format.next.is_empty() {
-            true => format!("{first} {call} ({next} {call})* {close}"),
-            false => format!("{first} {call} {close}"),
+        let rest = match self.demands.parallel && !format.next.is_empty() {
+            true => format!("({next} {call})* {close}"),
+            false => close,
         };
+        let run = format!("{first} {call} {rest}");
         let open = match self.allows_prose() {
             true => self.lark.text_until(format.open),
             false => self.lark.markers(format.open),
         };
-        let is_bare = format.bare && self.demands.format.is_none();
-        let start = format!("{open}{} {run}", if is_bare { "?" } else { "" });
+        let start = match format.bare && self.demands.format.is_none() {
+            true => format!("({open} {run} | {bare} {rest})"),
+            false => format!("{open} {run}"),
+        };
         Ok(match (self.demands.parallel, self.allows_prose()) {
             (true, true) => format!("{start} ({open} {run})* TEXT?"),
             (true, false) => format!("{start} ({open} {run})* GAP?"),
@@ -125,7 +166,7 @@ impl<'a> Writer<'a> {
         })
     }
 
-    fn any_call(&mut self, call: &Call) -> Result<String> {
+    fn any_call(&mut self, call: &Call) -> Result<AnyCall> {
         let tools = self.tools()?;
         let Call::Named {
             after_name,
@@ -136,13 +177,14 @@ impl<'a> Writer<'a> {
             return self.any_object(&tools);
         };
         let after_name = any_marker(after_name).map(|after| format!("GAP? {after}"));
+        let spaced = |rule| format!("GAP? {rule}");
         let mut calls = Vec::new();
-        for Tool { name, schema } in &tools {
+        for Tool { name, sent, schema } in &tools {
             let lark = &mut self.lark;
             let arguments = match arguments {
-                Arguments::Json => (lark.json(schema, &schema.root)).map(|it| format!("GAP? {it}")),
-                Arguments::Gemma => gemma::arguments(lark, schema),
-                Arguments::Tagged(tags) => tagged::arguments(lark, tags, schema),
+                Arguments::Json => literals::arguments(lark, schema, Notation::Python).map(spaced),
+                Arguments::Gemma => literals::arguments(lark, schema, Notation::Gemma).map(spaced),
+                Arguments::Tagged(tags) => tagged::arguments(lark, tags, sent, schema),
             };
             let arguments = arguments.map_err(|problem| format!("{name}: {problem}"))?;
             let after_name = after_name.as_deref().unwrap_or_default();
@@ -151,33 +193,53 @@ impl<'a> Writer<'a> {
         }
         let calls = any_of(calls).unwrap_or_default();
         let end = self.lark.markers(&[end]);
-        Ok(self.lark.rule(&format!("{calls} {end}")))
+        let marked = self.lark.rule(&format!("{calls} {end}"));
+        let bare = marked.clone();
+        Ok(AnyCall { marked, bare })
     }
 
-    /// `{"name": ..., "arguments": ...}`, in either order.
-    fn any_object(&mut self, tools: &[Tool]) -> Result<String> {
+    /// `{"name": ..., "arguments": ...}` in either order, perhaps with an `id` and a `type`.
+    fn any_object(&mut self, tools: &[Tool]) -> Result<AnyCall> {
+        const NOTATION: Notation = Notation::Python;
         let lark = &mut self.lark;
-        let (name_heads, arguments_heads) = OBJECT_HEADS.split_at(2);
-        let arguments_keys = any_marker(&[r#", "arguments" :"#, r#", "parameters" :"#]);
-        let arguments_key = lark.spaced(&format!("{} GAP?", arguments_keys.unwrap_or_default()));
-        let name_key = lark.markers(&[r#", "name" :"#]);
+        let mut key = |name| NOTATION.key(lark, Name::Listed(name));
+        let (name_key, arguments_key) = (key("name"), ARGUMENT_KEYS.map(&mut key).join(" | "));
+        let (id, kind, function) = (key("id"), key("type"), NOTATION.string("function"));
+        let extra = lark.lexeme(&format!(
+            r#"{id} ("\"" ID "\"" | "'" ID "'") | {kind} {function}"#
+        ));
+        let extras = lark.lexeme(&format!(r#"({extra} GAP? "," GAP?){{0,2}}"#));
+        let after = |mark, key: &str| format!(r#"GAP? "{mark}" GAP? {extras} ({key})"#);
+        let [then_name, then_arguments] =
+            [&name_key, &arguments_key].map(|key| lark.lexeme(&after(",", key)));
         let (mut name_first, mut name_last) = (Vec::new(), Vec::new());
-        for Tool { name, schema } in tools {
-            let name = lark.spaced(&literal(&Value::from(*name).to_string()));
-            let arguments = lark.json(schema, &schema.root)?;
-            let needs_none = schema.root["required"]
-                .as_array()
-                .is_some_and(Vec::is_empty);
+        for Tool { name, schema, .. } in tools {
+            let arguments = literals::arguments(lark, schema, NOTATION);
+            let arguments = arguments.map_err(|problem| format!("{name}: {problem}"))?;
+            let name = lark.spaced(&NOTATION.string(name));
+            let needs_none = (schema.root["required"].as_array()).is_some_and(Vec::is_empty);
             let optional = if needs_none { "?" } else { "" };
-            name_first.push(format!("{name} ({arguments_key} {arguments}){optional}"));
-            name_last.push(format!("{arguments} {name_key} {name}"));
+            name_first.push(format!("{name} ({then_arguments} {arguments}){optional}"));
+            name_last.push(format!("{arguments} {then_name} {name}"));
         }
-        let [name_first, name_last] = [name_first, name_last].map(|all| all.join(" | "));
-        let [name_head, arguments_head] = [name_heads, arguments_heads].map(|it| lark.markers(it));
-        let end = lark.markers(&["}", r#", "id" : "*" }"#]);
-        Ok(lark.rule(&format!(
-            "({name_head} ({name_first}) | {arguments_head} GAP? ({name_last})) {end}"
-        )))
+        let [name_first, name_last] =
+            [name_first, name_last].map(|all| lark.rule(&all.join(" | ")));
+        let end = lark.lazy(&format!(r#"(GAP? "," GAP? {extra}){{0,2}} GAP? "}}""#));
+        let (name_heads, arguments_heads) = OBJECT_HEADS.split_at(2);
+        let bare = Heads {
+            name: lark.markers(name_heads),
+            arguments: lark.markers(arguments_heads),
+        };
+        let marked = Heads {
+            name: lark.lazy(&after("{", &name_key)),
+            arguments: lark.lazy(&after("{", &arguments_key)),
+        };
+        let [marked, bare] = [marked, bare].map(|Heads { name, arguments }| {
+            lark.rule(&format!(
+                "({name} {name_first} | {arguments} GAP? {name_last}) {end}"
+            ))
+        });
+        Ok(AnyCall { marked, bare })
     }
 
     /// A call ends the answer, so there is never more than one.
@@ -186,11 +248,14 @@ impl<'a> Writer<'a> {
         let header = |channel: &str| format!(r#""<|channel|>" GAP? {channel}"#);
         let for_calls = header(r#"("commentary" | "analysis")"#);
         let mut endings = Vec::new();
-        for Tool { name, schema } in self.tools()? {
-            let to = literal(&format!("to=functions.{name}"));
+        for Tool { name, schema, .. } in self.tools()? {
+            let to = format!(r#""to=" "functions."? {}"#, literal(name));
             let addressed = format!("({for_calls} GAP {to} | {to} GAP? {for_calls}) {kind}");
-            let arguments = self.lark.json(&schema, &schema.root)?;
-            endings.push(format!("{} {arguments}", self.lark.spaced(&addressed)));
+            let arguments = literals::arguments(&mut self.lark, &schema, Notation::Json)?;
+            endings.push(format!(
+                "{} GAP? {arguments} GAP?",
+                self.lark.spaced(&addressed)
+            ));
         }
         let text = self.text()?;
         if !self.demands.must_call {

@@ -20,6 +20,8 @@ pub(super) struct Lark {
     names: HashMap<String, String>,
     count: usize,
     pub budget: Budget,
+    /// Whether arguments in JSON keep to the schema's order, which makes a smaller grammar.
+    pub keeps_order: bool,
 }
 
 impl Lark {

@@ -1,8 +1,10 @@
 //! Holding an answer to a JSON schema or to its tools while it is sampled, with llguidance.
 
 mod answer;
-mod gemma;
 mod lark;
+mod literals;
+mod notation;
+mod preamble;
 mod schema;
 mod strings;
 mod tagged;
@@ -19,7 +21,11 @@ use llguidance::{
 };
 use partita::Constraint;
 
-pub(super) use self::schema::Schema;
+use self::{
+    answer::Attempt,
+    preamble::{Preamble, Progress},
+};
+pub(super) use self::{preamble::MIN_ANSWER_TOKENS, schema::Schema};
 use crate::styles::{Style, Turn};
 
 /// Where a call's arguments come before its name, every tool is a candidate at once.
@@ -35,6 +41,8 @@ pub(super) struct Demands {
     /// By name. The names have been checked, so they can be written into a grammar.
     pub tools: Vec<(String, Schema)>,
     pub must_call: bool,
+    /// Whether a model that must call may write a little text too.
+    pub preamble: bool,
     pub parallel: bool,
 }
 
@@ -57,6 +65,7 @@ pub(super) struct Grammars {
     factory: ParserFactory,
     /// Those control tokens. The answer to a raw prompt would lose them.
     tags: Vec<u32>,
+    stops: Vec<u32>,
 }
 
 impl Grammars {
@@ -90,7 +99,11 @@ impl Grammars {
         let limits = factory.quiet().limits_mut();
         limits.verbose_errors = false;
         limits.max_items_in_row = MAX_ITEMS_IN_ROW;
-        Ok(Self { factory, tags })
+        Ok(Self {
+            factory,
+            tags,
+            stops,
+        })
     }
 
     /// `turn` is `None` for a raw prompt, whose answer has no style.
@@ -99,32 +112,47 @@ impl Grammars {
         demands: &Demands,
         turn: Option<&Turn>,
     ) -> Result<Grammar, String> {
-        let attempt = |loose| {
-            let banned = turn.map_or(self.tags.clone(), |_| Vec::new());
-            self.start(answer::grammar(demands, turn, loose)?, banned)
-        };
-        let may_loosen = demands.tools.iter().any(|(_, schema)| !schema.strict);
-        let compile = || match attempt(false) {
-            Err(_) if may_loosen => attempt(true),
-            grammar => grammar,
-        };
-        thread::scope(|scope| {
+        let matcher = thread::scope(|scope| {
             let compiler = thread::Builder::new()
                 .name("grammar".into())
                 .stack_size(STACK_BYTES)
-                .spawn_scoped(scope, compile)
+                .spawn_scoped(scope, || self.matcher(demands, turn))
                 .map_err(|cause| format!("no thread can be started for it: {cause}"))?;
             let panicked = |_| Err("llguidance fails on it".into());
             compiler.join().unwrap_or_else(panicked)
+        })?;
+        let talks = demands.must_call && demands.preamble && demands.format.is_none();
+        let tokens = self.factory.tok_env().tok_trie();
+        Ok(Grammar {
+            matcher,
+            banned: turn.map_or(self.tags.clone(), |_| Vec::new()),
+            preamble: (turn.filter(|_| talks)).map(|turn| Preamble::new(turn, tokens, &self.stops)),
         })
     }
 
-    fn start(&self, lark: String, banned: Vec<u32>) -> Result<Grammar, String> {
+    /// Takes the first attempt that compiles.
+    fn matcher(&self, demands: &Demands, turn: Option<&Turn>) -> Result<Matcher, String> {
+        let attempt = |attempt| self.start(answer::grammar(demands, turn, attempt)?);
+        let mut matcher = attempt(Attempt::Full);
+        if matcher.is_err() && !demands.tools.is_empty() {
+            matcher = attempt(Attempt::Ordered);
+        }
+        if matcher.is_err() && demands.tools.iter().any(|(_, schema)| !schema.strict) {
+            matcher = attempt(Attempt::Loose);
+        }
+        let matcher = matcher?;
+        if let Some(unions) = answer::exclusive_unions(demands)? {
+            self.start(unions)?;
+        }
+        Ok(matcher)
+    }
+
+    fn start(&self, lark: String) -> Result<Matcher, String> {
         let grammar = TopLevelGrammar::from_lark(lark);
         let mut matcher = Matcher::new(self.factory.create_parser(grammar));
         // The first mask is the dearest, and here it holds up nobody else's step.
         match matcher.compute_mask_or_eos() {
-            Ok(_) => Ok(Grammar { matcher, banned }),
+            Ok(_) => Ok(matcher),
             Err(cause) => Err(without_listing(&cause.to_string())),
         }
     }
@@ -135,27 +163,43 @@ fn without_listing(error: &str) -> String {
     error.lines().next().unwrap_or_default().into()
 }
 
-/// One answer's progress through a grammar.
+/// A compiled grammar, at its start.
 pub(super) struct Grammar {
     matcher: Matcher,
     banned: Vec<u32>,
+    preamble: Option<Preamble>,
 }
 
 impl Grammar {
     pub(super) fn for_one_answer(&self) -> Box<dyn Constraint> {
-        Box::new(Self {
+        Box::new(Answer {
             matcher: self.matcher.deep_clone(),
             banned: self.banned.clone(),
+            preamble: self.preamble.as_ref().map(Preamble::follow),
         })
     }
 }
 
-impl Constraint for Grammar {
+/// One answer's progress through a grammar.
+struct Answer {
+    matcher: Matcher,
+    banned: Vec<u32>,
+    preamble: Option<Progress>,
+}
+
+impl Constraint for Answer {
     fn mask(&mut self, logits: &mut [f32]) -> Result<(), String> {
         let allowed = self
             .matcher
             .compute_mask_or_eos()
             .map_err(|cause| failure(&cause))?;
+        if let Some(preamble) = &mut self.preamble
+            && let Some(forced) = preamble.forced(logits, &allowed)
+        {
+            logits.fill(f32::NEG_INFINITY);
+            logits[forced as usize] = 0.0;
+            return Ok(());
+        }
         for (id, logit) in (0..).zip(&mut *logits) {
             if !allowed.is_allowed(id) {
                 *logit = f32::NEG_INFINITY;
@@ -168,6 +212,9 @@ impl Constraint for Grammar {
     }
 
     fn accept(&mut self, token: u32) -> Result<(), String> {
+        if let Some(preamble) = &mut self.preamble {
+            preamble.accept(token);
+        }
         self.matcher
             .consume_token(token)
             .map_err(|cause| failure(&cause))

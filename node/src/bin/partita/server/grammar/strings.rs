@@ -20,9 +20,47 @@ pub(super) struct Quoting {
     pub padded: bool,
     /// Whether text that begins with a bracket would be read as JSON.
     pub no_brackets: bool,
+    pub escapes: Escapes,
+}
+
+#[derive(PartialEq)]
+pub(super) enum Escapes {
+    None,
+    /// A backslash would begin one. A pattern cannot see through it, so the string has none.
+    Avoided,
+}
+
+/// Whether a branch says more of a string than an enum does.
+pub(super) fn has_conditions(branch: &Value) -> bool {
+    let keywords = ["minLength", "maxLength", "pattern", "format"];
+    keywords.iter().any(|keyword| branch.get(keyword).is_some())
+}
+
+/// How many characters a branch's strings have, as in `{1,5}`, if it says nothing else of them.
+pub(super) fn only_length(branch: &Value) -> Result<Option<String>> {
+    let others = ["enum", "pattern", "format"];
+    let (least, most) = length(branch)?;
+    let most = most.map(|most| most.to_string()).unwrap_or_default();
+    let is_all = others.iter().all(|keyword| branch.get(keyword).is_none());
+    Ok(is_all.then(|| format!("{{{least},{most}}}")))
+}
+
+fn length(branch: &Value) -> Result<(u64, Option<u64>)> {
+    let least = branch["minLength"].as_u64().unwrap_or(0);
+    match branch["maxLength"].as_u64() {
+        Some(most) if most < least => Err("a string's minLength is over its maxLength".into()),
+        most => Ok((least, most)),
+    }
 }
 
 impl Quoting {
+    /// Whether [`string`](Self::string) would pass over nothing.
+    pub(super) fn enforces_all_of(branch: &Value) -> bool {
+        let mut names = with_all_of(branch).filter_map(|schema| schema["format"].as_str());
+        branch["maxLength"].as_u64() <= Some(MAX_CHEAP_LENGTH)
+            && names.all(|name| format(name).is_some())
+    }
+
     /// `None` if the branch's enum has no string.
     pub(super) fn string(
         &self,
@@ -37,11 +75,10 @@ impl Quoting {
             };
             conditions.push(texts);
         }
-        let least = branch["minLength"].as_u64().unwrap_or(0);
-        let mut most = branch["maxLength"].as_u64();
-        if most.is_some_and(|most| most < least) {
-            return Err("a string's minLength is over its maxLength".into());
+        if self.escapes == Escapes::Avoided {
+            conditions.push(r"/[^\\]*/".into());
         }
+        let (least, mut most) = length(branch)?;
         if most > Some(MAX_CHEAP_LENGTH) && !(normal.strict && conditions.is_empty()) {
             normal.pass_over(&format!(
                 "a maxLength over {MAX_CHEAP_LENGTH} beside a pattern"
@@ -52,15 +89,15 @@ impl Quoting {
             return Ok(Some(lark.lazy(&self.any_text(least, most))));
         }
         let [open, close] = [self.open, self.close].map(literal);
-        let pad = if self.padded { r#""\n""# } else { "" };
-        let text = format!(
+        let mut text = lark.lexeme(&format!(
             "{} & {} & ~(ANY {close} ANY)",
             conditions.join(" & "),
             characters(least, most)
-        );
-        Ok(Some(
-            lark.lexeme(&format!("{open} {pad} ({text}) {pad} {close}")),
-        ))
+        ));
+        if self.padded {
+            text = format!(r#"("\n" {text} "\n" | "\n"? ({text} & /[^\n]*/) "\n"?)"#);
+        }
+        Ok(Some(lark.lexeme(&format!("{open} {text} {close}"))))
     }
 
     /// For a lazy lexeme. Each exclusion is decided within a few characters, and then costs nothing.
@@ -84,11 +121,16 @@ fn characters(least: u64, most: Option<u64>) -> String {
     format!("/(?s:.{{{least},{most}}})/")
 }
 
+/// The normal form keeps a second pattern or format in `allOf`.
+fn with_all_of(branch: &Value) -> impl Iterator<Item = &Value> {
+    let more = branch["allOf"].as_array().into_iter().flatten();
+    more.chain([branch])
+}
+
 /// The terminals for a branch's patterns and formats.
 fn patterns(normal: &Normal, branch: &Value) -> Result<Vec<String>> {
     let mut patterns = Vec::new();
-    let more = branch["allOf"].as_array().into_iter().flatten();
-    for schema in more.chain([branch]) {
+    for schema in with_all_of(branch) {
         patterns.extend(schema["pattern"].as_str().and_then(search));
         if let Some(name) = schema["format"].as_str() {
             match format(name) {

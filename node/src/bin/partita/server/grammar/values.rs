@@ -1,19 +1,36 @@
-//! What the notations that are not JSON share: a schema's branches, and properties in any order.
+//! What tagged parameters and literals share: a schema's branches, and properties in any order.
 
 use std::collections::HashSet;
 
 use serde_json::{Map, Value};
 
 use super::{
-    lark::{Lark, Result, any_of, literal},
+    lark::{Lark, Result, any_of},
     schema::{Normal, TYPES},
 };
 
 /// The bits of a rule's parameter, which records the properties that have been written.
-const MAX_TRACKED: usize = 64;
+pub(super) const MAX_TRACKED: usize = 64;
 
-/// The name of a property that the schema does not list.
-const OTHER_NAME: &str = r"/[A-Za-z0-9_$.\-]{1,128}/";
+/// The keywords that cannot be enforced on properties in any order.
+const IRREGULAR: [&str; 3] = ["minProperties", "maxProperties", "patternProperties"];
+
+/// A property's name.
+#[derive(Clone, Copy)]
+pub(super) enum Name<'a> {
+    Listed(&'a str),
+    /// Any but these.
+    Other(&'a [&'a str]),
+}
+
+impl<'a> Name<'a> {
+    pub(super) fn listed(self) -> Option<&'a str> {
+        match self {
+            Self::Listed(name) => Some(name),
+            Self::Other(_) => None,
+        }
+    }
+}
 
 /// The schemas that are neither unions nor references, of which a value must meet one.
 pub(super) fn branches<'a>(
@@ -60,36 +77,26 @@ pub(super) fn json_of_types(
     lark.json(normal, &narrowed.into()).map(Some)
 }
 
-/// The terminals for a branch's booleans and null, as JSON and as Python write them.
-pub(super) fn keywords(branch: &Value) -> Option<String> {
-    let all = [
-        (Value::Null, "null", r#""null" | "None""#),
-        (true.into(), "boolean", r#""true" | "True""#),
-        (false.into(), "boolean", r#""false" | "False""#),
-    ];
-    let allowed = all.into_iter().filter(|(value, name, _)| {
-        types(branch).contains(name)
-            && branch["enum"]
-                .as_array()
-                .is_none_or(|of| of.contains(value))
-    });
-    any_of(allowed.map(|(.., words)| words.into()))
+/// Whether [`members`] enforces all that a branch says of an object.
+pub(super) fn is_regular(object: &Value) -> bool {
+    let listed = object["properties"].as_object().map_or(0, Map::len);
+    listed <= MAX_TRACKED && IRREGULAR.iter().all(|key| object.get(key).is_none())
 }
 
 /// An object's properties, each once and in any order.
 ///
-/// `member` gets the terminals of a name and its schema, and gives `None` if no value meets it.
+/// `member` gets a name and its schema, and gives `None` if no value meets it.
 pub(super) fn members<'a>(
     lark: &mut Lark,
     normal: &Normal,
     object: &'a Value,
     separator: &str,
-    mut member: impl FnMut(&mut Lark, &str, &'a Value) -> Result<Option<String>>,
+    mut member: impl FnMut(&mut Lark, Name, &'a Value) -> Result<Option<String>>,
 ) -> Result<String> {
     let mut others = object
         .get("additionalProperties")
         .unwrap_or(&Value::Bool(true));
-    for keyword in ["minProperties", "maxProperties", "patternProperties"] {
+    for keyword in IRREGULAR {
         if object.get(keyword).is_some() {
             normal.pass_over(keyword)?;
         }
@@ -103,7 +110,7 @@ pub(super) fn members<'a>(
     let (mut required, mut optional) = (Vec::new(), Vec::new());
     for (name, schema) in properties.into_iter().flatten() {
         match (
-            member(lark, &literal(name), schema)?,
+            member(lark, Name::Listed(name), schema)?,
             names.contains(name.as_str()),
         ) {
             (Some(rule), true) => required.push(rule),
@@ -112,11 +119,8 @@ pub(super) fn members<'a>(
         }
     }
     let listed = properties.into_iter().flat_map(Map::keys);
-    let other_name = match any_of(listed.map(|name| literal(name))) {
-        Some(listed) => format!("({OTHER_NAME} & ~{listed})"),
-        None => OTHER_NAME.into(),
-    };
-    let mut repeatable = Vec::from_iter(member(lark, &other_name, others)?);
+    let listed: Vec<_> = listed.map(String::as_str).collect();
+    let mut repeatable = Vec::from_iter(member(lark, Name::Other(&listed), others)?);
     if required.len() + optional.len() > MAX_TRACKED {
         normal.pass_over(&format!("an object of over {MAX_TRACKED} properties"))?;
         repeatable.extend(required.drain(required.len().min(MAX_TRACKED)..));
@@ -131,7 +135,7 @@ pub(super) fn members<'a>(
     ))
 }
 
-fn any_order(
+pub(super) fn any_order(
     lark: &mut Lark,
     required: &[String],
     optional: &[String],

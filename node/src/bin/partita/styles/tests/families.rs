@@ -56,7 +56,7 @@ pub(crate) static FAMILIES: [Family; 18] = [
         name: "Seed-OSS",
         around: ["", ""],
         call: "<seed:tool_call>\n<function={{ name }}>\n{% for k, v in arguments | items %}\
-            <parameter={{ k }}>{{ json(v) }}</parameter>\n{% endfor %}</function>\n</seed:tool_call>",
+            <parameter={{ k }}>{{ v }}</parameter>\n{% endfor %}</function>\n</seed:tool_call>",
     },
     Family {
         name: "Qwen3-Coder",

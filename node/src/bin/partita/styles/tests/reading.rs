@@ -178,3 +178,29 @@ fn gpt_oss_is_given_defaults_that_it_can_print() {
     let parameters = &chat.tools[0]["function"]["parameters"];
     assert_eq!(parameters["properties"]["n"]["default"], "1");
 }
+
+#[test]
+fn a_level_of_effort_becomes_the_nearest_that_the_template_knows() {
+    let refusing = "{{ reasoning_effort if reasoning_effort in ('xhigh', 'medium', 'low') \
+        else raise_exception('no') }}";
+    let highest = "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}";
+    let lowest = "{{ reasoning_effort if reasoning_effort in ['high', 'max'] else '-' }}";
+    let any = "{{ reasoning_effort or 'medium' }}";
+    let harmony = "{{ reasoning_effort }}{# <|channel|><|message|> #}";
+    for (template, expected) in [
+        (refusing, "low low low medium xhigh xhigh xhigh"),
+        (highest, "low low low high high max max"),
+        (lowest, "- - - - high max max"),
+        (any, "none minimal low medium high xhigh max"),
+        (harmony, "low low low medium high high high"),
+    ] {
+        let style = style(template);
+        let shown = EFFORTS.map(|level| {
+            let mut chat = Chat::new([Message::user("")]);
+            (chat.variables).insert("reasoning_effort".into(), level.into());
+            style.prepare(&mut chat).unwrap();
+            style.tokenizer.render_verbatim(&chat).unwrap()
+        });
+        assert_eq!(shown.join(" "), expected);
+    }
+}

@@ -56,6 +56,25 @@ fn tools_that_a_template_does_not_show_are_in_the_system_message() {
     );
 }
 
+#[test]
+fn a_template_that_fails_on_the_type_null_is_shown_the_same_schema_in_other_words() {
+    let picky = "{% for p in tools[0].function.parameters.properties.values() %}\
+        {{ raise_exception('null') if 'null' in (p.type or '') }}{% endfor %}";
+    let template = families::Family::named("Hermes").template();
+    let parameters = json!({"properties": {"a": {"type": ["string", "null"]}}});
+    for (before, shown) in [
+        ("", r#"{"type": ["string", "null"]}"#),
+        (
+            picky,
+            r#"{"anyOf": [{"type": "string"}, {"type": "null"}]}"#,
+        ),
+    ] {
+        let (style, mut chat) = (style(&format!("{before}{template}")), question(&parameters));
+        style.prepare(&mut chat).unwrap();
+        assert!(style.tokenizer.render_chat(&chat).unwrap().contains(shown));
+    }
+}
+
 /// Each published template's file name and text.
 pub(crate) fn published() -> Vec<[String; 2]> {
     let folder = env::var("PARTITA_TEMPLATES").expect("PARTITA_TEMPLATES");
@@ -134,7 +153,5 @@ fn published_templates_are_read_back() {
             failed.extend((!passed).then(|| name.clone()));
         }
     }
-    // These recurse without end on the type `null`.
-    failed.retain(|name| !name.starts_with("NousResearch-Hermes"));
     assert_eq!(failed, [""; 0]);
 }

@@ -45,6 +45,7 @@ pub(super) struct Normal {
     pub root: Value,
     definitions: Vec<Value>,
     pub strict: bool,
+    pub has_one_of: bool,
 }
 
 impl Normal {
@@ -58,6 +59,7 @@ impl Normal {
             numbers: HashMap::new(),
             depth: 0,
             deepest: 0,
+            has_one_of: false,
         };
         let root = rewriter.conjunction(&[&document])?;
         let root = rewriter.inline(&root)?;
@@ -77,6 +79,7 @@ impl Normal {
             root,
             definitions,
             strict: schema.strict,
+            has_one_of: rewriter.has_one_of,
         })
     }
 
@@ -128,6 +131,7 @@ struct Rewriter<'a> {
     depth: usize,
     /// The most that `depth` has been in this definition.
     deepest: usize,
+    has_one_of: bool,
 }
 
 impl<'a> Rewriter<'a> {
@@ -182,6 +186,7 @@ impl<'a> Rewriter<'a> {
                 false => self.inline_or_refer(all)?,
             });
         }
+        self.has_one_of |= union.exclusive;
         let keyword = if union.exclusive { "oneOf" } else { "anyOf" };
         Ok(json!({keyword: branches}))
     }

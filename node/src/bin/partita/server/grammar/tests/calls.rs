@@ -12,18 +12,19 @@ use crate::styles::{
     },
 };
 
-fn demands(parameters: &Value, strict: bool) -> Demands {
+pub(super) fn demands(parameters: &Value, strict: bool) -> Demands {
     let other = schema(json!({"type": "object"}), false);
     let edit = schema(parameters.clone(), strict);
     Demands {
         format: None,
         tools: vec![("edit".into(), edit), ("edit_all".into(), other)],
         must_call: true,
+        preamble: false,
         parallel: true,
     }
 }
 
-fn compile(style: &Style, demands: &Demands) -> (Turn, Grammar) {
+pub(super) fn compile(style: &Style, demands: &Demands) -> (Turn, Grammar) {
     let parameters = Value::Object(demands.tools[0].1.json.clone());
     let mut turn = style.prepare(&mut question(&parameters)).unwrap();
     turn.json_answer = demands.format.is_some();
@@ -34,7 +35,7 @@ fn compile(style: &Style, demands: &Demands) -> (Turn, Grammar) {
 
 impl Grammar {
     /// The longest start of `text` that is a whole answer.
-    fn longest_answer<'a>(&self, text: &'a str) -> &'a str {
+    pub(super) fn longest_answer<'a>(&self, text: &'a str) -> &'a str {
         let (mut matcher, mut length) = (self.matcher.deep_clone(), 0);
         for (at, byte) in text.bytes().enumerate() {
             if matcher.consume_token(byte.into()).is_err() {
@@ -95,8 +96,6 @@ fn published_templates_write_calls_that_are_allowed() {
             failed.push(name);
         }
     }
-    // It prints lists as Python does, and a grammar holds them to JSON.
-    failed.retain(|name| name != "ByteDance-Seed-OSS");
     assert_eq!(failed, [""; 0]);
 }
 
@@ -256,8 +255,8 @@ fn tools_that_are_not_strict_are_never_refused() {
         let turn = style.prepare(&mut question(&unmet)).unwrap();
         let grammars = Grammars::new(style.tokenizer.len(), &[STOP], &style).unwrap();
         for (name, parameters) in &schemas {
-            let lark = answer::grammar(&demands(parameters, false), Some(&turn), false).unwrap();
-            let enforced = grammars.start(lark, Vec::new());
+            let lark = answer::grammar(&demands(parameters, false), Some(&turn), Attempt::Full);
+            let enforced = grammars.start(lark.unwrap());
             assert_eq!(enforced.err(), None, "{family}: {name}");
         }
         assert!(

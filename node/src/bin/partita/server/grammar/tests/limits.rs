@@ -1,6 +1,7 @@
 //! Small schemas that are costly: each gives a grammar or an error, and soon.
 
 use super::*;
+use crate::styles::tests::families::Family;
 
 /// `d0` is `link("#/$defs/d1")`, and so on.
 fn chain(length: usize, link: impl Fn(&str) -> Value) -> Value {
@@ -118,4 +119,35 @@ fn whatever_compiles_can_be_followed_on_a_small_stack() {
         let thread = thread::Builder::new().stack_size(1 << 20).spawn(follow);
         assert!(thread.unwrap().join().is_ok());
     }
+}
+
+#[test]
+fn a_tool_may_have_a_long_chain_of_references() {
+    let hermes = style(&Family::named("Hermes").template());
+    let parameters = chain(schema::MAX_LEVELS / 2 - 2, property);
+    let (_, grammar) = calls::compile(&hermes, &calls::demands(&parameters, true));
+    let call =
+        |a| format!(r#"<tool_call>{{"name": "edit", "arguments": {{"a": {a}}}}}</tool_call>"#);
+    assert!(grammar.allows(&call("{'a': {}}")) && !grammar.allows(&call("1")));
+}
+
+#[test]
+fn hundreds_of_tools_can_be_candidates_at_once() {
+    let tool = |at| {
+        let field = |of| {
+            (
+                format!("field_{}", (at + of) % 900),
+                json!({"type": "string"}),
+            )
+        };
+        let properties: Map<_, _> = (0..20).map(field).collect();
+        let json =
+            json!({"type": "object", "properties": properties, "additionalProperties": false});
+        (format!("tool_{at}"), schema(json, true))
+    };
+    let mut demands = calls::demands(&json!({}), true);
+    demands.tools = (0..512).map(tool).collect();
+    let (_, grammar) = calls::compile(&style(&Family::named("Hermes").template()), &demands);
+    let call = r#"{"arguments": {"field_30": "", "field_21": ""}, "name": "tool_20"}"#;
+    assert!(grammar.allows(&format!("<tool_call>{call}</tool_call>")));
 }

@@ -1,6 +1,8 @@
 mod calls;
 mod limits;
+mod required;
 mod schemas;
+mod spellings;
 
 use serde_json::{Map, Value, json};
 
@@ -20,6 +22,7 @@ fn for_format(json: Value, strict: bool) -> Result<Grammar, String> {
         format: Some(schema(json, strict)),
         tools: Vec::new(),
         must_call: false,
+        preamble: false,
         parallel: true,
     };
     Grammars::new(style.tokenizer.len(), &[STOP], &style)?.compile(&demands, None)
