@@ -61,7 +61,7 @@ fn fuzz(input: &mut Unstructured) -> Result<()> {
     for _ in 0..input.int_in_range(0..=MAX_EDITS)? {
         edit(&mut body, input)?;
     }
-    // Generating is slow, so it is rare and short.
+    // Generating is slow, so it is rare and short. An input that has run out gives zeros.
     let is_short = |key| body[key] == seed["body"][key];
     let limits = [
         "max_tokens",
@@ -69,7 +69,7 @@ fn fuzz(input: &mut Unstructured) -> Result<()> {
         "max_output_tokens",
         "n",
     ];
-    let generates = input.ratio(1, 32)? && limits.into_iter().all(is_short);
+    let generates = input.arbitrary::<u8>()? == 1 && limits.into_iter().all(is_short);
     let answer = async {
         let request = service.admit(endpoint, body.to_string().into()).await?;
         if generates {
