@@ -40,7 +40,7 @@ mod conformance;
 pub use checkpoint::{OpenOptions, RemoteFiles, SamplingDefaults};
 pub use cost::{BatchShape, Cost, Demand};
 pub use cpu::CpuOptions;
-pub use decoder::{Decoder, DecoderLoader, Step, Stop};
+pub use decoder::{Decoder, DecoderLoader, DraftDecoder, DraftOutput, Step, Stop};
 pub use device::{DataflowPolicy, Device, DeviceHead, DeviceShard, ShardOperation, WholeOperation};
 pub use error::{Error, Result};
 #[cfg(feature = "gpu")]
@@ -49,8 +49,8 @@ pub use grouped::{
     Activation, Expert, ExpertLayer, Gate, GatedProduct, GroupedOperationRequirement, LayerShard,
     Partial, Piece, PostReduce, Route, Routes, Rows, reduce,
 };
-pub use limits::{MAX_PAGES, MAX_STATES, MAX_STEP_ROWS, PAGE_TOKENS};
-pub use model::{Backbone, Batch, CacheSize, KvFormat, Model, Span};
+pub use limits::{MAX_PAGES, MAX_STATES, MAX_STEP_ROWS, PAGE_TOKENS, SHORT_SPAN_ROWS};
+pub use model::{Backbone, Batch, CacheSize, DraftModel, KvFormat, Model, Span};
 pub use placement::{
     Calibration, DecisionReason, DecoderSite, ExpertStatistics, ExpertsOn, GpuBudget, Lap,
     LoadedHead, LoadedShard, Measurement, Offload, OpComplexity, Placer, PlacerOptions, Processor,

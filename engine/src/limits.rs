@@ -10,6 +10,10 @@ pub(crate) const MAX_EXPERTS: usize = 4096;
 /// Rows in one step, which bounds the memory that activations take.
 pub const MAX_STEP_ROWS: usize = 8192;
 
+/// A step of one span with up to this many tokens gives, on the CPU, the same bits as a step for
+/// each token does. So the number of drafts that are checked together changes no result.
+pub const SHORT_SPAN_ROWS: usize = 8;
+
 /// Layers in one model. The largest published models have 126.
 pub(crate) const MAX_LAYERS: usize = 1024;
 

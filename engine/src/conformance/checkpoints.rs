@@ -8,22 +8,25 @@ use std::{
 use crate::{decoder::Standalone, *};
 
 #[derive(serde::Deserialize)]
-struct Expected {
-    ids: Vec<u32>,
-    logprobs: Vec<f32>,
+pub(super) struct Expected {
+    pub ids: Vec<u32>,
+    pub logprobs: Vec<f32>,
+}
+
+pub(super) fn fixtures() -> PathBuf {
+    let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures");
+    std::env::var_os("PARTITA_FIXTURES").map_or_else(beside, PathBuf::from)
 }
 
 fn folders() -> Vec<PathBuf> {
-    let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures");
-    let fixtures = std::env::var_os("PARTITA_FIXTURES").map_or_else(beside, PathBuf::from);
-    let entries = fixtures.join("tiny").read_dir().unwrap();
+    let entries = fixtures().join("tiny").read_dir().unwrap();
     let mut folders: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
     folders.sort();
     assert!(!folders.is_empty());
     folders
 }
 
-fn open(path: &Path, folder: &Path) -> (Arc<Model>, Expected) {
+pub(super) fn open(path: &Path, folder: &Path) -> (Arc<Model>, Expected) {
     let expected = std::fs::read(folder.join("expected.json")).unwrap();
     let model = Model::open(path, &OpenOptions::default()).unwrap();
     (Arc::new(model), serde_json::from_slice(&expected).unwrap())
@@ -77,7 +80,7 @@ fn check(model: &Standalone, expected: &Expected, chunks: &[usize], context: &st
     }
 }
 
-fn error(logits: &[f32], expected: &Expected, position: usize) -> f32 {
+pub(super) fn error(logits: &[f32], expected: &Expected, position: usize) -> f32 {
     let total = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
     (logits[expected.ids[position + 1] as usize] - total - expected.logprobs[position]).abs()
 }
@@ -142,6 +145,52 @@ pub(crate) fn sequences_in_one_batch_stay_apart(devices: &[Device]) {
             "{context}: {errors:?}"
         );
     });
+}
+
+/// Only the CPU promises this. A prompt of 300 tokens has enough pages for threads to share them.
+pub(crate) fn short_spans_give_the_bits_of_single_tokens(devices: &[Device]) {
+    let tokens = Vec::from_iter((0..360).map(|at| (at * at + 3) % 61));
+    let logits = |model: &Standalone, rows: std::ops::Range<usize>| {
+        let span = Span {
+            start: rows.start,
+            outputs: rows.len(),
+            tokens: tokens[rows].to_vec(),
+            pages: Vec::from_iter(0..12),
+            ..Span::default()
+        };
+        model
+            .logits(&Batch { spans: vec![span] })
+            .unwrap()
+            .into_values()
+    };
+    let in_steps = |model: &Standalone, lengths: &[usize]| {
+        let (mut all, mut start) = (logits(model, 0..300), 300);
+        for length in lengths.iter().cycle() {
+            let end = tokens.len().min(start + length);
+            all.extend(logits(model, start..end));
+            if end == tokens.len() {
+                break;
+            }
+            start = end;
+        }
+        all
+    };
+    for (index, (folder, device)) in folders().iter().zip(devices.iter().cycle()).enumerate() {
+        let options = OpenOptions {
+            quantize: (index % 3 == 0).then_some(Format::Q8_0),
+            ..OpenOptions::default()
+        };
+        let format = [KvFormat::F16, KvFormat::Q8][index % 2];
+        let model = Model::open(folder, &options)
+            .unwrap()
+            .with_kv_format(format);
+        let model = Standalone::load(device, &model.into()).unwrap();
+        assert!(
+            in_steps(&model, &[SHORT_SPAN_ROWS, 3, 7, 2, 5, 4, 6]) == in_steps(&model, &[1]),
+            "{} on {device:?}",
+            folder.display()
+        );
+    }
 }
 
 /// The logits of a prompt that needs none, of two sequences together, and of a decoding step.

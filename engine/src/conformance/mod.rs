@@ -4,6 +4,7 @@
 pub(crate) mod checkpoints;
 pub(crate) mod grouped;
 pub(crate) mod mixers;
+pub(crate) mod mtp;
 
 macro_rules! suite {
     ($devices:path) => {
@@ -18,6 +19,7 @@ macro_rules! suite {
             checkpoints::stages_and_divided_heads_equal_the_whole => stages_and_heads,
             checkpoints::open_steps_do_not_disturb_each_other => interleaved_steps,
             checkpoints::quantised_heads_are_cut_between_blocks => quantised_heads,
+            mtp::layers_agree_with_llama_cpp => mtp_layers,
             mixers::q8_caches_are_small_and_close_to_f16 => q8_cache,
             mixers::delta_rules_divide_by_key_heads => divided_delta_rules,
         );

@@ -8,6 +8,9 @@ use super::test_devices;
 use crate::{decoder::Standalone, grouped::naive, model::*, *};
 
 crate::conformance::suite!(test_devices);
+crate::conformance::suite!(test_devices;
+    checkpoints::short_spans_give_the_bits_of_single_tokens => short_spans,
+);
 
 const HIDDEN: usize = 24;
 const TOKENS: usize = 300;
@@ -56,6 +59,7 @@ fn check(mixer: Mixer, tolerance: f64, naive: impl Fn(&[Vec<f64>]) -> Vec<Vec<f6
         family: "test",
         files: Default::default(),
         logit_cap: None,
+        mtp: None,
         context: TOKENS,
         stop_tokens: Vec::new(),
         sampling: Default::default(),

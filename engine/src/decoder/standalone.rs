@@ -121,7 +121,7 @@ impl Standalone {
 }
 
 /// A machine that computes on `device`.
-pub(super) fn placer(device: &Device) -> Result<Placer> {
+pub(crate) fn placer(device: &Device) -> Result<Placer> {
     if device.0.accelerator().is_none() {
         return Ok(Placer::new(device.clone(), PlacerOptions::default()));
     }

@@ -106,7 +106,7 @@ impl Batch {
     }
 
     /// The rows that need logits.
-    pub(crate) fn output_rows(&self) -> Vec<usize> {
+    pub fn output_rows(&self) -> Vec<usize> {
         let spans = self.spans.iter().zip(self.span_rows());
         spans
             .flat_map(|(span, rows)| rows.end - span.outputs..rows.end)

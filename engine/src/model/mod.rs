@@ -3,6 +3,7 @@
 
 mod backbone;
 mod batch;
+mod draft;
 mod families;
 mod feed_forward;
 mod heads;
@@ -20,6 +21,8 @@ pub use backbone::Backbone;
 pub(crate) use backbone::BackboneBlock;
 use backbone::Description;
 pub use batch::{Batch, CacheSize, Span};
+pub use draft::DraftModel;
+pub(crate) use draft::MtpInput;
 pub(crate) use feed_forward::{ExpertGroups, FeedForward, Router, Routing, Scoring};
 use heads::HeadShare;
 pub use mixers::KvFormat;
@@ -59,6 +62,7 @@ pub struct Model {
     /// Logits are `cap * tanh(head(x) / cap)`.
     pub(crate) logit_cap: Option<f32>,
     pub(crate) files: WeightFiles,
+    pub(crate) mtp: Option<DraftModel>,
 }
 
 #[derive(Clone, Debug)]

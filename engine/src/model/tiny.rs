@@ -42,6 +42,7 @@ impl Model {
             head: weights.matrix(vocabulary, HIDDEN)?,
             files: Default::default(),
             logit_cap: None,
+            mtp: None,
         })
     }
 }

@@ -66,6 +66,7 @@ fn model(block: Block) -> Arc<Model> {
         family: "test",
         files: Default::default(),
         logit_cap: None,
+        mtp: None,
         context: 4096,
         stop_tokens: Vec::new(),
         sampling: Default::default(),

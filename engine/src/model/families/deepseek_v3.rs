@@ -25,7 +25,7 @@ pub(super) const FAMILY: Family = Family {
 pub(super) fn build(parts: &Parts) -> Result<Model> {
     let attention = LatentParts::new(parts)?;
     let feed_forward = FeedForwardParts::gated(parts)?;
-    parts.model(&Names::USUAL, parts.layers()?, |index, layer| {
+    parts.model_with_mtp(|index, layer| {
         Ok(vec![
             Block::Mixer(Mixer::Latent(attention.load(layer)?)),
             Block::FeedForward(feed_forward.dense_then_shared(index, layer)?),

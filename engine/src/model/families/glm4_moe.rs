@@ -3,7 +3,7 @@
 use super::Family;
 use crate::{
     error::Result,
-    model::{Model, parts::*},
+    model::{Block, Mixer, Model, parts::*},
 };
 
 pub(super) const FAMILY: Family = Family {
@@ -26,12 +26,15 @@ fn build(parts: &Parts) -> Result<Model> {
     let attention = AttentionParts::with_partial_rope(parts)?.with_input_biases(biased);
     let mut feed_forward = FeedForwardParts::gated(parts)?;
     feed_forward.norm = ["post_attention_layernorm", "post_attention_norm"];
-    parts.transformer(|index, layer| {
+    parts.model_with_mtp(|index, layer| {
         let attention = if has_norms || layer.at(["", "attn_q_norm"]).weight().exists() {
             attention.load_normalized(layer, true)?
         } else {
             attention.load(layer)?
         };
-        Ok((attention, feed_forward.dense_then_shared(index, layer)?))
+        Ok(vec![
+            Block::Mixer(Mixer::Attention(attention)),
+            Block::FeedForward(feed_forward.dense_then_shared(index, layer)?),
+        ])
     })
 }

@@ -50,11 +50,11 @@ pub(super) fn hybrid(
     let delta_rule = DeltaParts::new(parts, layout)?;
     let mut feed_forward = FeedForwardParts::gated(parts)?;
     feed_forward.norm = ["post_attention_layernorm", "post_attention_norm"];
-    let is_recurrent = recurrent_layers(parts)?;
-    // These layers only draft further tokens.
+    let (is_recurrent, layers) = (recurrent_layers(parts)?, parts.layers()?);
+    // Only the first of these layers is used.
     parts.root.at(["mtp", ""]).skip();
-    parts.model(&Names::USUAL, parts.layers()?, |index, layer| {
-        let mixer = Block::Mixer(match is_recurrent[index] {
+    parts.model_with_mtp(|index, layer| {
+        let mixer = Block::Mixer(match index < layers && is_recurrent[index] {
             true => Mixer::DeltaRule(delta_rule.load(layer)?),
             false => Mixer::Attention(attention.load_normalized(layer, true)?),
         });

@@ -5,6 +5,7 @@ mod delta;
 mod feed_forward;
 mod latent;
 mod mamba;
+mod mtp;
 mod rope;
 
 pub(super) use attention::{AttentionParts, KV_HEADS};
@@ -184,6 +185,7 @@ impl<'a> Parts<'a> {
             head: head.packed(&[vocabulary, *hidden])?,
             files: self.checkpoint.files.clone(),
             logit_cap: None,
+            mtp: None,
         })
     }
 

@@ -78,6 +78,7 @@ pub(super) fn layer() -> Result<Backbone> {
     let model = Model {
         files: Default::default(),
         logit_cap: None,
+        mtp: None,
         family: "sample",
         context: usize::MAX,
         stop_tokens: Vec::new(),

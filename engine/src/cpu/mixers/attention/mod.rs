@@ -21,6 +21,7 @@ use crate::{
         simd::{Isa, LINE, Line, Simd, sigmoid, vectorized},
         tasks::{Team, even_parts, reuse, take},
     },
+    limits::SHORT_SPAN_ROWS,
     model::{Attention, AttentionShape, Batch, MixerKind, Span},
 };
 
@@ -95,6 +96,26 @@ struct Tile {
     pages: Range<usize>,
     /// The tokens in all earlier tiles, which places this one's results.
     earlier: usize,
+}
+
+/// The pages that the queries at `positions` attend to.
+fn pages_seen(positions: Range<usize>, window: usize) -> Range<usize> {
+    (positions.start + 1).saturating_sub(window) / LINE..positions.end.div_ceil(LINE)
+}
+
+/// Cuts a short span wherever its tokens begin to see other pages. Each token's pages are then
+/// shared out, and so its sums rounded, as they would be in a step of its own.
+fn runs_of(mut positions: Range<usize>, window: usize) -> impl Iterator<Item = Range<usize>> {
+    let is_short = positions.len() <= SHORT_SPAN_ROWS;
+    let seen = move |position: usize| pages_seen(position..position + 1, window);
+    std::iter::from_fn(move || {
+        let start = positions.next()?;
+        let change = positions
+            .clone()
+            .find(|&at| is_short && seen(at) != seen(start));
+        positions.start = change.unwrap_or(positions.end);
+        Some(start..positions.start)
+    })
 }
 
 #[derive(Default)]
@@ -197,19 +218,18 @@ impl Pass<'_> {
             ..
         } = self.shape;
         let (window, most_tokens) = (self.window(), (SLAB_ROWS / group.min(heads)).max(1));
-        let slabs = self
-            .batch
-            .spans
-            .iter()
-            .map(|span| span.tokens.len().div_ceil(most_tokens));
+        let slabs = self.batch.spans.iter().map(|span| match span.tokens.len() {
+            ..=SHORT_SPAN_ROWS => 1,
+            tokens => tokens.div_ceil(most_tokens),
+        });
         let parts = (4 * self.team.threads() - 3).div_ceil(slabs.sum::<usize>() * kv_heads);
         self.buffers.tiles.clear();
         let (mut row, mut earlier) = (0, 0);
         for (span, Span { tokens, start, .. }) in self.batch.spans.iter().enumerate() {
-            for positions in even_parts(*start..start + tokens.len(), most_tokens) {
+            let runs = runs_of(*start..start + tokens.len(), window);
+            for positions in runs.flat_map(|run| even_parts(run, most_tokens)) {
                 let (first_position, rows) = (positions.start, row..row + positions.len());
-                let first_key = (first_position + 1).saturating_sub(window);
-                let pages = first_key / LINE..positions.end.div_ceil(LINE);
+                let pages = pages_seen(positions.clone(), window);
                 let most_pages = pages.len().div_ceil(parts).max(PART_PAGES);
                 for pages in even_parts(pages, most_pages) {
                     let rows = rows.clone();

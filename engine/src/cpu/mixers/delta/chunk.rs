@@ -18,6 +18,7 @@ use crate::{
         simd::{LINE, Line, MAX_VECTORS, Simd, vectorized},
         tasks::Core,
     },
+    limits::SHORT_SPAN_ROWS,
     model::{DeltaRule, MAX_KEY_SIZE},
 };
 
@@ -71,10 +72,12 @@ impl Head<'_> {
         state: &mut [Line],
         out: &mut [Line],
     ) {
-        let (chunked, strips) = (
-            rows.len() / CHUNK_TOKENS * CHUNK_TOKENS,
-            out.len() / rows.len(),
-        );
+        // Chunks round differently from single tokens.
+        let chunked = match rows.len() {
+            ..=SHORT_SPAN_ROWS => 0,
+            tokens => tokens / CHUNK_TOKENS * CHUNK_TOKENS,
+        };
+        let strips = out.len() / rows.len();
         let (middle, (first, rest)) = (rows.start + chunked, out.split_at_mut(chunked * strips));
         if chunked > 0 {
             self.scan_by::<CHUNK_TOKENS>(core, rows.start..middle, state, first);
