@@ -36,6 +36,7 @@ mod monitor;
 
 mod planner;
 mod rank;
+mod speculation;
 
 mod group;
 
@@ -79,6 +80,7 @@ pub use partita_engine::{
 pub use partita_transport::{Error as TransportError, Version};
 pub use rank::{DeviceChoice, numa_nodes};
 pub use scheduler::{Constraint, FinishReason, Score, Token};
+pub use speculation::Speculate;
 pub use split::{Split, StageInfo};
 pub use worker::Listener;
 

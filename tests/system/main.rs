@@ -5,5 +5,6 @@ mod library;
 mod placement;
 mod published;
 mod reference;
+mod speculation;
 mod splits;
 mod tiny;

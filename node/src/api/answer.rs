@@ -28,6 +28,10 @@ pub struct Finish {
     pub cached_tokens: usize,
     /// The answer's length, a final stop token included.
     pub generated_tokens: usize,
+    /// How many tokens were guessed for it, and checked by the model.
+    pub drafted_tokens: usize,
+    /// How many of those were right.
+    pub accepted_tokens: usize,
     /// From the request to its first token, any wait in the queue included.
     pub prefill_time: Duration,
     /// From the first token to the last.
@@ -122,6 +126,7 @@ impl Answer {
             token,
             finish,
             cached_tokens,
+            drafts,
             at,
         }: Sampled,
     ) -> Delta {
@@ -138,6 +143,8 @@ impl Answer {
                 prompt_tokens: self.prompt_ids.len(),
                 cached_tokens,
                 generated_tokens: self.generated,
+                drafted_tokens: drafts.drafted,
+                accepted_tokens: drafts.accepted,
                 prefill_time: first - self.asked,
                 decode_time: at - first,
             });

@@ -6,7 +6,7 @@ use partita_engine::{ExpertLayer, ExpertsOn, Format, KvFormat, OpenOptions};
 
 use super::{Coordinator, Loaded};
 use crate::{
-    Cluster, DeviceChoice, Progress, Result, Split,
+    Cluster, DeviceChoice, Progress, Result, Speculate, Split,
     cluster::{Machine, Simulated, ThisMachine, Topology},
     coordinator::Fault,
     monitor::OnProgress,
@@ -45,6 +45,10 @@ pub struct Builder {
     pub(crate) split: Option<Split>,
     pub(crate) stages: Option<usize>,
     pub(crate) waits_for_ranks: bool,
+    pub(crate) speculate: Speculate,
+    pub(crate) draft_model: Option<String>,
+    #[cfg(feature = "testing")]
+    pub(crate) scripted_drafts: Option<crate::speculation::Scripted>,
 }
 
 impl Default for Builder {
@@ -63,6 +67,10 @@ impl Default for Builder {
             split: None,
             stages: None,
             waits_for_ranks: false,
+            speculate: Speculate::Auto,
+            draft_model: None,
+            #[cfg(feature = "testing")]
+            scripted_drafts: None,
         }
     }
 }
@@ -202,6 +210,20 @@ impl Builder {
     pub fn kv_format(mut self, format: KvFormat) -> Self {
         self.kv_format = format;
         self
+    }
+
+    /// Where drafts for speculative decoding come from. By default [`Speculate::Auto`].
+    pub fn speculate(self, speculate: Speculate) -> Self {
+        Self { speculate, ..self }
+    }
+
+    /// A smaller model with the same vocabulary, named as for [`Builder::model`]. It runs on the
+    /// coordinator, and drafts tokens for the model to check.
+    pub fn draft_model(self, model: impl Into<String>) -> Self {
+        Self {
+            draft_model: Some(model.into()),
+            ..self
+        }
     }
 
     /// Quantises matrices of floats as they are loaded.

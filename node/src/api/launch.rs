@@ -5,9 +5,9 @@ use std::sync::Arc;
 use partita_engine::{ExpertLayer, Model, Tokenizer, Workload};
 use tokio::sync::{oneshot, watch};
 
-use super::{Builder, Coordinator, DEFAULT_MODEL, Source};
+use super::{Builder, Coordinator, DEFAULT_MODEL, Source, drafts::PlacedDraft};
 use crate::{
-    Error, Progress, Result,
+    Error, Progress, Result, Speculate,
     cluster::Ranks,
     coordinator::{Launch, Options, Running},
     group::{ExpertUsage, Planning},
@@ -48,6 +48,16 @@ impl Builder {
             Some(Source::Named(name)) => name,
             None => DEFAULT_MODEL,
         };
+        let (model, tokenizer) = self.open_model(name)?;
+        Ok(Loaded {
+            name: name.into(),
+            workload: Workload::of_model(Arc::new(model)),
+            tokenizer,
+        })
+    }
+
+    /// A model, and its tokenizer or why it has none. Blocks.
+    pub(super) fn open_model(&self, name: &str) -> Result<(Model, Result<Tokenizer>)> {
         let progress =
             |file: &str, done, total| (self.progress)(Progress::Downloading { file, done, total });
         let path = hub::resolve(name, self.options.random_weights, &progress)
@@ -61,11 +71,7 @@ impl Builder {
         let tokenizer = Tokenizer::open(&path)
             .map_err(Error::from)
             .and_then(|t| t.ok_or_else(absent));
-        Ok(Loaded {
-            name: name.into(),
-            workload: Workload::of_model(Arc::new(model)),
-            tokenizer,
-        })
+        Ok((model, tokenizer))
     }
 
     /// The same settings with only the shapes of the model, if that is still to be downloaded.
@@ -86,6 +92,8 @@ impl Builder {
                 workload: Workload::of_model(Arc::new(model.with_kv_format(self.kv_format))),
                 tokenizer: Err(Error::Internal("an outline has no tokenizer".into())),
             })),
+            // An outline may lack the MTP layer, and a draft model would have to be downloaded.
+            speculate: Speculate::Off,
             ..self.clone()
         }))
     }
@@ -118,9 +126,15 @@ impl Builder {
             experts: self.experts,
             ..home
         };
-        let rank = hardware.open(slots.iter().any(|slot| slot.connector.is_some()))?;
-        let builder = self.clone();
-        let loaded = rank.executor.aside(move || builder.open()).await?;
+        let mut rank = hardware.open(slots.iter().any(|slot| slot.connector.is_some()))?;
+        let (builder, mut info) = (self.clone(), rank.info.clone());
+        let open = move || {
+            let loaded = builder.open()?;
+            let draft = builder.place_draft(&loaded, &mut info)?;
+            Ok((loaded, draft, info))
+        };
+        let (loaded, draft);
+        (loaded, draft, rank.info) = rank.executor.aside(open).await?;
         let workload = loaded.workload.clone();
         let model = serde_json::json!([loaded.name, workload.units(), workload.total_bytes()]);
         let usage = hardware
@@ -141,11 +155,13 @@ impl Builder {
             usage: ExpertUsage::new(usage),
             waits_for_ranks: self.waits_for_ranks,
             faults: self.faults.clone(),
+            ..Options::default()
         };
         Ok(Prepared {
             launch: Launch::new(workload, rank, slots, self.progress.clone()),
             options,
             loaded,
+            draft,
         })
     }
 
@@ -174,6 +190,7 @@ pub(super) struct Prepared {
     pub launch: Launch,
     pub options: Options,
     pub loaded: Loaded,
+    pub draft: Option<PlacedDraft>,
 }
 
 pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
@@ -186,7 +203,9 @@ pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
                 launch,
                 mut options,
                 loaded,
+                draft,
             } = builder.prepare().await?;
+            options.speculator = builder.load_drafts(draft, &launch.home).await?;
             for machine in options.planning.described.drain(..) {
                 tracing::warn!(
                     "rank {} is only described, so only `plan` counts on it",

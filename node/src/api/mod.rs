@@ -3,6 +3,7 @@
 mod answer;
 mod builder;
 mod checkup;
+mod drafts;
 mod handle;
 mod launch;
 mod places;

@@ -105,7 +105,7 @@ impl Epochs {
     }
 
     /// Installs a usable table. Says whether the KV cache is still as it was.
-    pub(super) fn begin(&mut self, table: Arc<Table>) -> Result<bool> {
+    pub(super) fn begin(&mut self, table: Arc<Table>, returns_final_rows: bool) -> Result<bool> {
         self.exchanger.port.epoch += 1;
         let keeps_state = self
             .state
@@ -116,6 +116,7 @@ impl Epochs {
             table,
             self.home.clone(),
             self.exchanger.clone(),
+            returns_final_rows,
         )?);
         self.state = Some(state);
         Ok(keeps_state)

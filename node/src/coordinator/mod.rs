@@ -24,6 +24,8 @@ use crate::{
     protocol::Address,
     rank::{Admission, Rank},
     runtime::{OwnedActor, Task},
+    scheduler::Scheduler,
+    speculation::Speculator,
     worker::Worker,
 };
 
@@ -54,6 +56,7 @@ pub(crate) struct Options {
     /// Whether the start waits for absent ranks that it cannot do without.
     pub waits_for_ranks: bool,
     pub faults: Vec<Fault>,
+    pub speculator: Speculator,
 }
 
 /// A coordinator at work on the current runtime.
@@ -109,6 +112,7 @@ impl Launch {
             usage,
             waits_for_ranks,
             faults,
+            speculator,
         } = options;
         let membership = self.gather(planning).await?;
         let rebalancer = Rebalancer::load(membership, usage.clone(), waits_for_ranks);
@@ -128,8 +132,9 @@ impl Launch {
             epochs::Epochs::new(home.clone(), exchanger, rebalancer.tables()),
             rebalancer.capacity(),
         );
+        let scheduler = capacity.map(|capacity| Scheduler::new(capacity, speculator));
         Ok(Running {
-            actor: CoordinatorActor::start(home.clone(), worker, epochs, capacity, faults),
+            actor: CoordinatorActor::start(home.clone(), worker, epochs, scheduler, faults),
             rebalancer: rebalancer.start(),
             has_links: slots.iter().any(|slot| slot.connector.is_some()),
             _saving: Task::spawn(usage.clone().save_regularly(home.clone())),

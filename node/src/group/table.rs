@@ -95,6 +95,10 @@ impl Table {
         self.capacity == state.capacity && self.backbones().map(|it| &it.id).eq(&state.backbones)
     }
 
+    pub(crate) fn uses_gpu(&self) -> bool {
+        self.ranks().iter().any(|rank| rank.info.gpu.is_some())
+    }
+
     pub(super) fn has_lost_experts(&self) -> bool {
         self.units.iter().flatten().any(|holding| holding.is_lost())
     }

@@ -67,6 +67,8 @@ pub(crate) struct Counters {
     pub pages: usize,
     pub computed_tokens: u64,
     pub generated_tokens: u64,
+    pub drafted_tokens: u64,
+    pub accepted_tokens: u64,
 }
 
 impl Monitor {
@@ -223,6 +225,8 @@ impl Monitor {
         (status.kv_pages_used, status.kv_pages) = (counters.pages_used, counters.pages);
         (status.computed_tokens, status.generated_tokens) =
             (counters.computed_tokens, counters.generated_tokens);
+        (status.drafted_tokens, status.accepted_tokens) =
+            (counters.drafted_tokens, counters.accepted_tokens);
     }
 
     pub(crate) fn worked(&self, work: &[RankWork]) {

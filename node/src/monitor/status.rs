@@ -38,6 +38,10 @@ pub struct Status {
     pub computed_tokens: u64,
     /// Tokens sampled.
     pub generated_tokens: u64,
+    /// Guessed tokens that the model has checked.
+    pub drafted_tokens: u64,
+    /// Those of them that were right.
+    pub accepted_tokens: u64,
 }
 
 /// Whether a cluster can answer.

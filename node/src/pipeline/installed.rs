@@ -26,7 +26,16 @@ pub(crate) struct Installed {
     exchanger: Exchanger,
     routing: Routing,
     exact: bool,
+    returns_final_rows: bool,
     loss: Shared<BoxFuture<'static, ()>>,
+}
+
+/// What the stages have made of a batch.
+pub(crate) struct Computed {
+    /// For the rows that asked for them.
+    pub logits: Rows,
+    /// The output head's input for every row, in an epoch that returns it.
+    pub final_rows: Option<Rows>,
 }
 
 impl Installed {
@@ -35,6 +44,7 @@ impl Installed {
         table: Arc<Table>,
         home: Arc<Home>,
         exchanger: Exchanger,
+        returns_final_rows: bool,
     ) -> Result<Arc<Self>> {
         let losses: FuturesUnordered<_> = table
             .ranks()
@@ -57,6 +67,7 @@ impl Installed {
             exchanger,
             routing,
             exact,
+            returns_final_rows,
             loss,
         };
         for rank in installed.members() {
@@ -129,6 +140,7 @@ impl Installed {
                 .map(|holders| holders.iter().filter(gathers).cloned().collect())
                 .collect(),
             head,
+            returns_final_rows: self.returns_final_rows && next.is_none(),
             next: next.map(|stage| stage.members()).unwrap_or_default(),
             exact: self.exact,
             cache: capacity.cache,
@@ -141,8 +153,8 @@ impl Installed {
         })
     }
 
-    /// Sends a batch through all stages. Gives the logits of the rows that asked for them.
-    pub(crate) async fn forward(self: Arc<Self>, number: u64, batch: Batch) -> Result<Rows> {
+    /// Sends a batch through all stages.
+    pub(crate) async fn forward(self: Arc<Self>, number: u64, batch: Batch) -> Result<Computed> {
         let (Some(model), [first, ..], [.., last]) = (
             self.home.workload.model(),
             &self.table.stages[..],
@@ -150,10 +162,7 @@ impl Installed {
         ) else {
             return Err(Error::Internal("a batch has no model".into()));
         };
-        let (count, outputs) = (
-            batch.rows(),
-            batch.spans.iter().map(|span| span.outputs).sum(),
-        );
+        let (count, outputs) = (batch.rows(), batch.output_rows());
         let (batch, rows) = self.embed(model, batch).await?;
         let mut rows = Tensor::new(rows, Precision::of_rows(self.exact, count));
         if first.plan.members.len() > 1 {
@@ -172,32 +181,40 @@ impl Installed {
                 .send(member, Message::Forward(forward.clone()))?;
         }
 
-        let open = |mail| match mail {
-            Mail::Output(Output::Logits(logits), work) => {
-                Ok((logits.expect(outputs, model.vocabulary())?, true, work))
-            }
-            Mail::Output(Output::Hidden(rows), work) => {
-                Ok((rows.expect(outputs, model.hidden())?, false, work))
-            }
-            _ => Err(malformed("the end of a batch was due")),
+        let hidden_rows = if self.returns_final_rows {
+            count
+        } else {
+            outputs.len()
         };
-        let (rows, are_logits, work) = self
+        let open = |mail| {
+            let Mail::Output(Output { hidden, logits }, work) = mail else {
+                return Err(malformed("the end of a batch was due"));
+            };
+            if hidden.is_none() && (self.returns_final_rows || logits.is_none()) {
+                return Err(malformed("the end of a batch lacks its final rows"));
+            }
+            let hidden = hidden.map(|it| it.expect(hidden_rows, model.hidden()));
+            let logits = logits.map(|it| it.expect(outputs.len(), model.vocabulary()));
+            Ok((hidden.transpose()?, logits.transpose()?, work))
+        };
+        let (mut hidden, logits, work) = self
             .exchanger
             .receive(last.plan.members[0].rank, Tag::Output(number), count, open)
             .await?;
-        let mut log = WorkLog(work);
-        let mut logits = match outputs {
-            0 => Rows::zeros(0, model.vocabulary()),
-            _ if are_logits => rows,
-            _ => {
+        let (mut log, final_rows) = (WorkLog(work), hidden.take_if(|_| self.returns_final_rows));
+        let hidden = hidden.or_else(|| Some(final_rows.as_ref()?.select(&outputs)));
+        let mut logits = match (logits, hidden) {
+            (Some(logits), _) => logits,
+            (None, Some(rows)) if rows.count() > 0 => {
                 self.exchanger
                     .logits(&self.routing.head, rows, &mut log)
                     .await?
             }
+            _ => Rows::zeros(0, model.vocabulary()),
         };
         model.finish_logits(&mut logits);
         self.home.monitor.worked(&log.0);
-        Ok(logits)
+        Ok(Computed { logits, final_rows })
     }
 
     /// Embeddings are read from the checkpoint, and many reads could hold up the packets.

@@ -11,4 +11,4 @@ mod pass;
 mod stage;
 
 pub(crate) use actor::{Arrival, Install, PipelineActor};
-pub(crate) use installed::Installed;
+pub(crate) use installed::{Computed, Installed};

@@ -210,6 +210,7 @@ impl<'a> Pass<'a> {
             spec,
             exchanger,
             weights,
+            ..
         } = self.stage;
         let holders = &spec.feed_forwards[block - weights.decoder.feed_forwards().start];
         let precision = Precision::of_rows(spec.exact, rows.count());

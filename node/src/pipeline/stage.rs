@@ -23,6 +23,8 @@ pub(super) struct Stage {
     pub spec: StageSpec,
     pub exchanger: Exchanger,
     pub weights: Arc<Weights>,
+    /// The output head, in place of [`Weights::head`], if the passes are to end before it.
+    late_head: Option<Arc<LoadedHead>>,
 }
 
 /// What a member can compute without asking any actor.
@@ -72,10 +74,11 @@ impl Stage {
             .iter()
             .map(own_shard)
             .collect::<Result<_>>()?;
-        let head = match spec.head.map(|id| shards.get(id)).transpose()?.flatten() {
+        let mut head = match spec.head.map(|id| shards.get(id)).transpose()?.flatten() {
             Some(Shard::Head(head)) => Some(head),
             _ => None,
         };
+        let late_head = head.take_if(|_| spec.returns_final_rows);
         let weights = Arc::new(Weights {
             decoder,
             own_shards,
@@ -87,6 +90,7 @@ impl Stage {
             spec,
             exchanger,
             weights,
+            late_head,
         }))
     }
 
@@ -148,12 +152,8 @@ impl Stage {
         if !is_whole_job {
             log.add(port.address, 1, Default::default());
         }
-        self.hand_on(
-            number,
-            batch,
-            End::join(ends, self.weights.decoder.hidden())?,
-            log,
-        )
+        let end = End::join(ends, self.weights.decoder.hidden())?;
+        self.hand_on(number, batch, end, log).await
     }
 
     /// Keeps a peer within the memory that was planned. The decoder checks all else.
@@ -170,10 +170,16 @@ impl Stage {
 
     /// A large batch goes in two halves where rows travel, so that one is computed meanwhile.
     fn halves(&self, batch: &Batch, rows: Rows) -> Vec<(Batch, Rows)> {
-        if !self.spec.exchanges || rows.count() < HALVING_ROWS {
-            return vec![(batch.clone(), rows)];
+        let mut batch = batch.clone();
+        if self.spec.returns_final_rows {
+            for span in &mut batch.spans {
+                span.outputs = span.tokens.len();
+            }
         }
-        let [first, second] = batch.clone().halves();
+        if !self.spec.exchanges || rows.count() < HALVING_ROWS {
+            return vec![(batch, rows)];
+        }
+        let [first, second] = batch.halves();
         let (first_rows, second_rows) = (
             rows.slice(0..first.rows()),
             rows.slice(first.rows()..rows.count()),
@@ -181,7 +187,24 @@ impl Stage {
         vec![(first, first_rows), (second, second_rows)]
     }
 
-    fn hand_on(&self, number: u64, batch: Batch, end: End, WorkLog(work): WorkLog) -> Result<()> {
+    /// The logits that `batch` asks for, from the final `rows` of all its tokens.
+    async fn late_logits(&self, batch: &Batch, rows: &Rows) -> Result<Option<Rows>> {
+        let outputs = batch.output_rows();
+        let Some(head) = self.late_head.clone().filter(|_| !outputs.is_empty()) else {
+            return Ok(None);
+        };
+        let rows = rows.select(&outputs);
+        let logits = (self.exchanger.rank).compute(outputs.len(), move || Ok(head.logits(&rows)?));
+        Ok(Some(logits.await?.value))
+    }
+
+    async fn hand_on(
+        &self,
+        number: u64,
+        batch: Batch,
+        end: End,
+        WorkLog(work): WorkLog,
+    ) -> Result<()> {
         let (port, spec) = (&self.exchanger.port, &self.spec);
         let output = match end {
             End::Residual(rows) => {
@@ -204,9 +227,16 @@ impl Stage {
             }
             End::Hidden(rows) => {
                 let precision = Precision::of_rows(spec.exact, rows.count());
-                Output::Hidden(Tensor::new(rows, precision))
+                let logits = self.late_logits(&batch, &rows).await?;
+                Output {
+                    hidden: Some(Tensor::new(rows, precision)),
+                    logits: logits.map(|it| Tensor::new(it, Precision::Full)),
+                }
             }
-            End::Logits(logits) => Output::Logits(Tensor::new(logits, Precision::Full)),
+            End::Logits(logits) => Output {
+                hidden: None,
+                logits: Some(Tensor::new(logits, Precision::Full)),
+            },
         };
         port.send(
             port.mesh.coordinator(),

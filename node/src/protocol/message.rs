@@ -48,6 +48,8 @@ pub(crate) struct StageSpec {
     pub feed_forwards: Vec<Vec<Holder>>,
     /// The output head, if it is whole on the last stage's leader.
     pub head: Option<ShardId>,
+    /// Whether the last stage sends back the head's input for every row, which an MTP layer needs.
+    pub returns_final_rows: bool,
     /// The next stage's members. After the last stage, rows go back to the coordinator.
     pub next: Vec<Address>,
     /// The pages of KV cache and the recurrent states that the plan has left room for.
@@ -129,12 +131,13 @@ pub(crate) enum Mail {
     Output(Output, Vec<RankWork>),
 }
 
-/// What the last stage gives for the rows of a batch that need logits.
+/// What the last stage gives for a batch: at least one of the two.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Output {
-    /// The output head's input.
-    Hidden(Tensor<Rows>),
-    Logits(Tensor<Rows>),
+pub(crate) struct Output {
+    /// The output head's input, for the rows that need logits or, if the stage
+    /// [returns final rows](StageSpec::returns_final_rows), for all.
+    pub hidden: Option<Tensor<Rows>>,
+    pub logits: Option<Tensor<Rows>>,
 }
 
 impl Envelope {
@@ -171,9 +174,9 @@ impl Message {
             Self::Compute(_, Work::Partial { rows, routes, .. }) => vec![rows, routes],
             Self::Forward(Forward { rows, .. })
             | Self::Compute(_, Work::Logits { rows, .. })
-            | Self::Mail(_, Mail::Rows(rows, _))
-            | Self::Mail(_, Mail::Output(Output::Hidden(rows) | Output::Logits(rows), _)) => {
-                vec![rows]
+            | Self::Mail(_, Mail::Rows(rows, _)) => vec![rows],
+            Self::Mail(_, Mail::Output(Output { hidden, logits }, _)) => {
+                hidden.iter_mut().chain(logits).map(|it| it as _).collect()
             }
             Self::Mail(_, Mail::Partial(partial, _)) => vec![partial],
             Self::Mail(_, Mail::Routes(routes)) => vec![routes],

@@ -85,6 +85,44 @@ impl Allocation {
         self.grow_window(end.min(positions.end), cache, spare)
     }
 
+    /// Takes pages for `positions` that may hold guesses, which preempt nobody: it leaves `spare`
+    /// free. Gives the position up to which a span can hold them.
+    pub(super) fn reserve_guesses(
+        &mut self,
+        positions: Range<usize>,
+        cache: &mut Cache,
+        spare: usize,
+    ) -> usize {
+        if (self.state.as_ref()).is_some_and(|it| it.resume.is_none() && cache.states.free() == 0) {
+            return positions.start;
+        }
+        while self.pages.len() * PAGE_TOKENS < positions.end && cache.pages.free() > spare {
+            self.pages.extend(cache.pages.allocate());
+        }
+        let end = positions.end.min(self.pages.len() * PAGE_TOKENS);
+        end.min(self.next_snapshot(positions.start).unwrap_or(end))
+    }
+
+    /// Prepares for a span with guesses. Says `false` if a recurrent state could not be taken back.
+    pub(super) fn keep_state(&mut self, cache: &mut Cache) -> bool {
+        (self.state.as_mut()).is_none_or(|state| state.keep(&mut cache.states))
+    }
+
+    /// Lets the next span go on from the recurrent state that the one at `positions` leaves.
+    pub(super) fn commit_state(&mut self, positions: Range<usize>, cache: &mut Cache) {
+        let saves = self.next_snapshot(positions.start) == Some(positions.end);
+        if let Some(state) = &mut self.state {
+            state.resume = None;
+            if saves {
+                state.save(positions.end, &mut cache.states);
+            }
+        }
+    }
+
+    pub(super) fn pages(&self) -> &[u32] {
+        &self.pages
+    }
+
     /// The first position after `start` where the recurrent state is kept: a resume point of the
     /// prompt, or the end of a page of the answer.
     fn next_snapshot(&self, start: usize) -> Option<usize> {
@@ -100,27 +138,30 @@ impl Allocation {
     }
 
     /// A span of `tokens` from position `start` on, which were reserved. It has no outputs.
-    pub(super) fn span(&mut self, tokens: &[u32], start: usize, cache: &mut Cache) -> Span {
+    /// If it `has_guesses`, the recurrent state moves on only at [`Allocation::commit_state`].
+    pub(super) fn span(
+        &mut self,
+        tokens: Vec<u32>,
+        start: usize,
+        has_guesses: bool,
+        cache: &mut Cache,
+    ) -> Span {
         let end = start + tokens.len();
-        let (places, saves) = (
-            end.div_ceil(PAGE_TOKENS),
-            self.next_snapshot(start) == Some(end),
-        );
-        let mut span = Span {
-            tokens: tokens.to_vec(),
+        let places = end.div_ceil(PAGE_TOKENS);
+        let span = Span {
+            tokens,
             start,
             pages: self.pages[..places].to_vec(),
             window_pages: self
                 .window
                 .as_ref()
                 .map_or_else(Vec::new, |it| it.table(places)),
+            state: self.state.as_ref().map_or(0, |it| it.slot),
+            resume: self.state.as_ref().and_then(|it| it.resume),
             ..Span::default()
         };
-        if let Some(state) = &mut self.state {
-            (span.state, span.resume) = (state.slot, state.resume.take());
-            if saves {
-                state.save(end, &mut cache.states);
-            }
+        if !has_guesses {
+            self.commit_state(start..end, cache);
         }
         span
     }

@@ -5,6 +5,7 @@
 
 mod allocation;
 mod cache;
+mod drafting;
 mod pool;
 mod request_kind;
 mod results;
@@ -21,11 +22,19 @@ use std::{
 
 use cache::Cache;
 use partita_engine::{Batch, PAGE_TOKENS, Rows};
-pub(crate) use request_kind::{Answering, RequestKind, Sampled};
+pub(crate) use request_kind::{Answering, DraftCounts, RequestKind, Sampled};
 pub use results::{Constraint, FinishReason, Score, Token};
+use sequence::Recorded;
 pub(crate) use sequence::Sequence;
+use tokio::time::Instant;
 
-use crate::{Error, limits::MAX_LOGIT_ROWS, monitor::Counters, planner::Capacity};
+use crate::{
+    Error,
+    limits::MAX_LOGIT_ROWS,
+    monitor::Counters,
+    planner::Capacity,
+    speculation::{FinalRows, Speculator},
+};
 
 /// Prompt tokens per step while others are decoding, who wait for a whole step between tokens.
 const SHARED_CHUNK: usize = 128;
@@ -44,6 +53,14 @@ struct Sent {
     admission: u64,
     rows: usize,
     outputs: usize,
+    /// Whether it follows a guess that has since been rejected.
+    is_void: bool,
+}
+
+struct InFlight {
+    spans: Vec<Sent>,
+    /// When it was sent, if its time shows what a step of so many rows costs.
+    timed_since: Option<Instant>,
 }
 
 pub(crate) struct Scheduler {
@@ -51,26 +68,32 @@ pub(crate) struct Scheduler {
     waiting: VecDeque<Sequence>,
     /// Oldest first.
     running: Vec<Sequence>,
-    in_flight: VecDeque<Vec<Sent>>,
+    in_flight: VecDeque<InFlight>,
+    last_recorded: Instant,
+    pub speculator: Speculator,
     cache: Cache,
     admissions: u64,
     computed: u64,
     generated: u64,
+    drafts: DraftCounts,
     preemptions: u64,
 }
 
 impl Scheduler {
-    pub(crate) fn new(capacity: Capacity) -> Self {
+    pub(crate) fn new(capacity: Capacity, speculator: Speculator) -> Self {
         let (waiting, running, in_flight) = Default::default();
         Self {
             capacity,
             waiting,
             running,
             in_flight,
+            last_recorded: Instant::now(),
+            speculator,
             cache: Cache::new(&capacity),
             admissions: 0,
             computed: 0,
             generated: 0,
+            drafts: DraftCounts::default(),
             preemptions: 0,
         }
     }
@@ -84,11 +107,9 @@ impl Scheduler {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
-    /// Whether sampling runs a user's constraint, which may take any time.
-    pub(crate) fn is_guided(&self) -> bool {
-        self.running
-            .iter()
-            .any(|sequence| sequence.kind.is_guided())
+    /// Whether [`Scheduler::record`] runs a user's constraint or a draft model.
+    pub(crate) fn may_take_long(&self) -> bool {
+        self.speculator.computes() || self.running.iter().any(|it| it.kind.is_guided())
     }
 
     /// The next batch, if there is work and room for one. Each must be given to
@@ -105,25 +126,35 @@ impl Scheduler {
         }
         self.grow_or_preempt();
         self.admit();
+        self.draft_ahead();
         let (mut batch, mut sent) = (Batch::default(), Vec::new());
         let others = self.running.len().saturating_sub(1);
+        // A lone sequence's batch that follows another would seem quicker than it is.
+        let is_timed = !self.has_prompt() && (others > 0 || self.in_flight.is_empty());
         for (rows, sequence) in self
             .divide_rows(pipelining)
             .into_iter()
             .zip(&mut self.running)
         {
             if let Some(span) = sequence.send(rows, &mut self.cache, others) {
+                self.drafts.drafted += sequence.guesses.len().min(span.tokens.len());
                 sent.push(Sent {
                     admission: sequence.admission,
                     rows: span.tokens.len(),
                     outputs: span.outputs,
+                    is_void: false,
                 });
                 batch.spans.push(span);
             }
         }
-        (!sent.is_empty())
-            .then(|| self.in_flight.push_back(sent))
-            .map(|()| batch)
+        if sent.is_empty() {
+            return None;
+        }
+        self.in_flight.push_back(InFlight {
+            spans: sent,
+            timed_since: is_timed.then(Instant::now),
+        });
+        Some(batch)
     }
 
     /// When pages run out, the youngest sequence gives up its own.
@@ -225,6 +256,7 @@ impl Scheduler {
         let Some(mut sequence) = self.waiting.remove(index) else {
             return;
         };
+        self.speculator.change_load();
         self.admissions += 1;
         sequence.admission = self.admissions;
         self.running.push(sequence);
@@ -238,10 +270,14 @@ impl Scheduler {
             (0..running.len()).partition(|&index| running[index].is_decoding());
         let ready = decoding
             .iter()
-            .filter(|&&index| running[index].pending() == 1);
-        ready
-            .take(decoding.len().div_ceil(stages))
-            .for_each(|&index| rows[index] = 1);
+            .filter(|&&index| running[index].pending() > 0);
+        let group = Vec::from_iter(ready.take(decoding.len().div_ceil(stages)));
+        let mut spare = self.decode_rows() - group.len();
+        for &index in group {
+            let unwanted = running[index].guesses.len() * usize::from(!prompts.is_empty());
+            rows[index] = (running[index].pending().saturating_sub(unwanted)).min(1 + spare);
+            spare -= rows[index].saturating_sub(1);
+        }
 
         let prompt_tokens = prompts
             .iter()
@@ -251,7 +287,8 @@ impl Scheduler {
             .capacity
             .pipelined_chunk(prompt_tokens, stages, on_gpus);
         if !decoding.is_empty() {
-            chunk = chunk.min(SHARED_CHUNK);
+            let left = self.capacity.rows() - rows.iter().sum::<usize>();
+            chunk = chunk.min(SHARED_CHUNK).min(left);
         }
         let mut logits = MAX_LOGIT_ROWS - rows.iter().sum::<usize>();
         prompts.retain(|&index| running[index].pending() > 0);
@@ -268,32 +305,54 @@ impl Scheduler {
         rows
     }
 
-    /// Hands each sequence its rows of the oldest batch's logits, and lets the finished ones go.
-    /// Gives the numbers of the tokens that it has sampled, counted over all requests.
-    pub(crate) fn record(&mut self, mut logits: Rows) -> Range<u64> {
+    /// Hands each sequence its rows of the oldest batch's logits, lets the finished ones go, and
+    /// drafts for the others. Gives the numbers of the tokens that it has sampled, counted over all
+    /// requests. An MTP layer needs the `final_rows` of the whole batch.
+    pub(crate) fn record(&mut self, mut logits: Rows, final_rows: Option<Rows>) -> Range<u64> {
         let (width, before) = (logits.width(), self.generated);
-        let mut rows = logits.values_mut().chunks_mut(width);
-        for sent in self.in_flight.pop_front().unwrap_or_default() {
-            let logits: Vec<_> = rows.by_ref().take(sent.outputs).collect();
+        let Some(batch) = self.in_flight.pop_front() else {
+            return before..before;
+        };
+        let (mut logits, mut first_row) = (logits.values_mut().chunks_mut(width), 0);
+        for sent in &batch.spans {
+            let rows = first_row..first_row + sent.rows;
+            first_row = rows.end;
             self.computed += sent.rows as u64;
-            let Some(index) = self
-                .running
-                .iter()
-                .position(|it| it.admission == sent.admission)
-            else {
-                continue;
-            };
-            if matches!(self.running[index].kind, RequestKind::Answer(_)) {
-                self.generated += sent.outputs as u64;
-            }
-            let outcome = self.running[index].record(sent.rows, logits, &mut self.cache);
-            if !matches!(outcome, Ok(false)) {
-                let mut ended = self.running.remove(index);
-                ended.vacate(&mut self.cache);
-                ended.kind.end(outcome.map(drop));
+            let logits = logits.by_ref().take(sent.outputs).collect();
+            self.record_span(sent, logits, final_rows.as_ref().map(|it| it.slice(rows)));
+        }
+        self.time_step(&batch);
+        self.draft();
+        before..self.generated
+    }
+
+    fn record_span(&mut self, sent: &Sent, logits: Vec<&mut [f32]>, final_rows: Option<Rows>) {
+        let is_owner = |it: &Sequence| it.admission == sent.admission && !sent.is_void;
+        let Some(index) = self.running.iter().position(is_owner) else {
+            return;
+        };
+        let sequence = &mut self.running[index];
+        let (length, accepted) = (sequence.length(), sequence.drafts.accepted);
+        let outcome = sequence.record(sent.rows, logits, &mut self.cache);
+        self.generated += (sequence.length() - length) as u64;
+        self.drafts.accepted += sequence.drafts.accepted - accepted;
+        if let Ok(Recorded { kept, rejects, .. }) = &outcome {
+            let final_rows = final_rows.map(|rows| FinalRows {
+                start: kept.start,
+                rows: rows.slice(0..kept.len()),
+            });
+            (self.speculator).follow(sequence.context(), final_rows.as_ref());
+            let later = self.in_flight.iter_mut().flat_map(|batch| &mut batch.spans);
+            for later in later.filter(|it| *rejects && it.admission == sent.admission) {
+                later.is_void = true;
             }
         }
-        before..self.generated
+        if outcome.as_ref().map_or(true, |it| it.finishes) {
+            let mut ended = self.running.remove(index);
+            ended.vacate(&mut self.cache);
+            ended.kind.end(outcome.map(drop));
+            self.speculator.change_load();
+        }
     }
 
     /// Forgets the batches in flight, which may have passed some layers. Writing keys and values
@@ -332,6 +391,8 @@ impl Scheduler {
             pages: self.capacity.cache.pages,
             computed_tokens: self.computed,
             generated_tokens: self.generated,
+            drafted_tokens: self.drafts.drafted as u64,
+            accepted_tokens: self.drafts.accepted as u64,
         }
     }
 }

@@ -30,7 +30,16 @@ pub(crate) struct Sampled {
     pub finish: Option<FinishReason>,
     /// Of the prompt's tokens, how many were found in the cache.
     pub cached_tokens: usize,
+    /// Of the answer so far.
+    pub drafts: DraftCounts,
     pub at: tokio::time::Instant,
+}
+
+/// How many guesses were sent to be checked, and how many of those were right.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct DraftCounts {
+    pub drafted: usize,
+    pub accepted: usize,
 }
 
 impl RequestKind {

@@ -1,20 +1,27 @@
 //! One request's tokens and its place in the KV cache.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use partita_engine::{PAGE_TOKENS, Span};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::{
-    RequestKind, Sampled, Score,
+    DraftCounts, RequestKind, Sampled, Score,
     allocation::Allocation,
     cache::Cache,
     pool::{PrefixKey, prefix_key},
 };
-use crate::Result;
+use crate::{Result, speculation::Context};
 
 pub(crate) struct Sequence {
     tokens: Vec<u32>,
+    /// A draft of what follows them. These are sent as any other tokens are, but each is kept only
+    /// if the sampler then picks it.
+    pub(super) guesses: Vec<u32>,
+    pub(super) drafts: DraftCounts,
+    /// Accepted guesses that must be computed again, since a recurrent state could not keep them
+    /// without the rejected one that followed.
+    replayed: usize,
     pub(super) kind: RequestKind,
     /// Whether it takes pages from the prefix cache and leaves its own there.
     pub shares_prefix: bool,
@@ -37,12 +44,24 @@ pub(crate) struct Sequence {
     keys: Vec<PrefixKey>,
 }
 
+/// What a span has done for its sequence.
+pub(super) struct Recorded {
+    /// The positions of its rows, up to the first whose token is not the sequence's.
+    pub kept: Range<usize>,
+    /// Whether a guess was wrong, and with it all later ones.
+    pub rejects: bool,
+    pub finishes: bool,
+}
+
 impl Sequence {
     /// `tokens` are in the vocabulary, at least one, and no more than the context.
     pub(crate) fn new(tokens: Vec<u32>, kind: RequestKind) -> Self {
         let (allocation, keys, group, place, cached) = Default::default();
         Self {
             tokens,
+            guesses: Vec::new(),
+            drafts: DraftCounts::default(),
+            replayed: 0,
             kind,
             shares_prefix: true,
             group,
@@ -77,12 +96,46 @@ impl Sequence {
 
     /// The tokens that are still to be sent.
     pub(super) fn pending(&self) -> usize {
-        self.tokens.len() - self.unsent()
+        self.tokens.len() + self.guesses.len() - self.unsent()
     }
 
-    /// Whether only its last token is missing from the cache.
+    /// Whether only its last token is missing from the cache, and any that are replayed.
     pub(super) fn is_decoding(&self) -> bool {
-        self.computed + 1 == self.tokens.len()
+        self.computed + self.replayed + 1 == self.tokens.len()
+    }
+
+    pub(super) fn replayed(&self) -> usize {
+        self.replayed
+    }
+
+    pub(super) fn awaits_draft(&self) -> bool {
+        self.is_decoding() && self.in_flight == 0 && self.guesses.is_empty()
+    }
+
+    pub(super) fn context(&self) -> Context<'_> {
+        Context {
+            id: self.admission,
+            tokens: &self.tokens,
+            pages: self.allocation.pages(),
+            keys: &self.keys,
+        }
+    }
+
+    /// Takes pages so that its next span can have up to `rows` rows, leaving `spare` free. Gives
+    /// the number of further guesses that fit.
+    pub(super) fn reserve_guesses(
+        &mut self,
+        rows: usize,
+        cache: &mut Cache,
+        spare: usize,
+    ) -> usize {
+        let RequestKind::Answer(answering) = &self.kind else {
+            return 0;
+        };
+        // The last token of an answer is never computed.
+        let end = (self.unsent() + rows).min(answering.max_length - 1);
+        let end = (self.allocation).reserve_guesses(self.unsent()..end, cache, spare);
+        end.saturating_sub(self.tokens.len() + self.guesses.len())
     }
 
     /// How many of the next `rows` tokens need logits.
@@ -137,61 +190,103 @@ impl Sequence {
     /// Gives up its pages. If it starts again, what is no longer cached is recomputed.
     pub(super) fn vacate(&mut self, cache: &mut Cache) {
         std::mem::take(&mut self.allocation).vacate(cache);
-        (self.computed, self.in_flight) = (0, 0);
+        (self.computed, self.in_flight, self.replayed) = (0, 0, 0);
+        self.guesses.clear();
     }
 
     /// Gives its next tokens to a batch: as many of `rows` as it has room for, leaving `spare`
     /// window pages free.
     pub(super) fn send(&mut self, rows: usize, cache: &mut Cache, spare: usize) -> Option<Span> {
         let start = self.unsent();
-        let end = self.allocation.reserve(start..start + rows, cache, spare);
+        let (length, mut end) = (
+            self.length(),
+            self.allocation.reserve(start..start + rows, cache, spare),
+        );
+        if end > length && !self.allocation.keep_state(cache) {
+            end = length;
+        }
         if end == start {
             return None;
         }
+        self.guesses.truncate(end.saturating_sub(length));
+        let guesses = &self.guesses[start.saturating_sub(length)..];
+        let tokens = [&self.tokens[start.min(length)..end.min(length)], guesses].concat();
         let outputs = self.outputs(end - start);
+        self.drafts.drafted += guesses.len();
         self.in_flight += end - start;
         Some(Span {
             outputs,
-            ..self.allocation.span(&self.tokens[start..end], start, cache)
+            ..self.allocation.span(tokens, start, end > length, cache)
         })
     }
 
     /// Forgets its tokens in flight, and says whether there were any.
     pub(super) fn take_back(&mut self) -> bool {
+        self.guesses.clear();
         std::mem::take(&mut self.in_flight) > 0
     }
 
-    /// Takes in its oldest `rows` in flight, with their `logits`. Says whether it is finished.
+    /// Takes in its oldest `rows` in flight, with their `logits`.
     pub(super) fn record(
         &mut self,
         rows: usize,
         logits: Vec<&mut [f32]>,
         cache: &mut Cache,
-    ) -> Result<bool> {
-        let positions = self.computed..self.computed + rows;
-        self.computed += rows;
-        self.in_flight -= rows;
-        self.hash_full_pages();
-        self.allocation.advance(positions, &self.keys, cache);
-        let mut finished = false;
+    ) -> Result<Recorded> {
+        let (start, had_guesses) = (self.computed, !self.guesses.is_empty());
+        let mut recorded = Recorded {
+            kept: start..start + rows - logits.len(),
+            rejects: false,
+            finishes: false,
+        };
         for logits in logits {
-            finished = match &mut self.kind {
-                RequestKind::Score(score, _) => score.push(logits)?,
-                RequestKind::Answer(answering) => {
-                    let (token, finish) = answering.sample(logits, self.tokens.len())?;
-                    self.tokens.push(token.id);
-                    let (cached_tokens, at) =
-                        (self.cached.unwrap_or(0), tokio::time::Instant::now());
-                    let _ = answering.output.send(Ok(Sampled {
-                        token,
-                        finish,
-                        cached_tokens,
-                        at,
-                    }));
-                    finish.is_some()
-                }
-            };
+            recorded.kept.end += 1;
+            self.take_logits(logits, &mut recorded)?;
+            if recorded.rejects || recorded.finishes {
+                break;
+            }
         }
-        Ok(finished)
+        self.in_flight -= rows;
+        if recorded.rejects {
+            self.take_back();
+        }
+        self.hash_full_pages();
+        let kept = recorded.kept.clone();
+        if cache.is_recurrent && kept.len() < rows {
+            self.replayed = kept.len();
+            return Ok(recorded);
+        }
+        if had_guesses {
+            self.allocation.commit_state(kept.clone(), cache);
+        }
+        (self.computed, self.replayed) = (kept.end, self.replayed.saturating_sub(rows));
+        self.allocation.advance(kept, &self.keys, cache);
+        Ok(recorded)
+    }
+
+    /// The sampler sees nothing of a guess, so its token has the model's own distribution.
+    fn take_logits(&mut self, logits: &mut [f32], recorded: &mut Recorded) -> Result<()> {
+        let answering = match &mut self.kind {
+            RequestKind::Answer(answering) => answering,
+            RequestKind::Score(score, _) => {
+                recorded.finishes = score.push(logits)?;
+                return Ok(());
+            }
+        };
+        let (token, finish) = answering.sample(logits, self.tokens.len())?;
+        self.tokens.push(token.id);
+        if !self.guesses.is_empty() {
+            recorded.rejects = self.guesses.remove(0) != token.id;
+            self.drafts.accepted += usize::from(!recorded.rejects);
+        }
+        recorded.finishes = finish.is_some();
+        let _ = answering.output.send(Ok(Sampled {
+            token,
+            finish,
+            cached_tokens: self.cached.unwrap_or(0),
+            drafts: self.drafts,
+            at: tokio::time::Instant::now(),
+        }));
+        Ok(())
     }
 }

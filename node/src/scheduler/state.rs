@@ -15,6 +15,8 @@ pub(super) struct State {
     snapshots: VecDeque<Snapshot>,
     /// The one snapshot that is kept of its answer.
     latest: Option<PrefixKey>,
+    /// The state as it was before a draft, until a later one is certain.
+    kept: Option<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -38,6 +40,7 @@ impl State {
             resume,
             snapshots: VecDeque::from_iter(resume.map(|slot| Snapshot { slot, position })),
             latest: None,
+            kept: None,
         })
     }
 
@@ -48,6 +51,17 @@ impl State {
             self.resume = Some(slot);
             self.snapshots.push_back(Snapshot { slot, position });
         }
+    }
+
+    /// Has the next span work on a copy, so that it can be taken back. Says `false` if no slot is free.
+    pub(super) fn keep(&mut self, pool: &mut Pool) -> bool {
+        if self.resume.is_none()
+            && let Some(next) = pool.allocate()
+        {
+            self.kept = Some(std::mem::replace(&mut self.slot, next));
+            self.resume = self.kept;
+        }
+        self.resume.is_some()
     }
 
     /// Offers the snapshots of the first `computed` tokens, and lets go of those that were copied.
@@ -70,12 +84,19 @@ impl State {
                 }
             }
         }
+        pool.release_all(self.kept.take().into_iter());
         while let Some(copied) = self.snapshots.pop_front_if(|it| it.position < computed) {
             pool.release(copied.slot, Worth::Much);
         }
     }
 
     pub(super) fn vacate(self, pool: &mut Pool) {
-        pool.release_all(self.snapshots.iter().map(|it| it.slot).chain([self.slot]));
+        pool.release_all(
+            self.snapshots
+                .iter()
+                .map(|it| it.slot)
+                .chain([self.slot])
+                .chain(self.kept),
+        );
     }
 }

@@ -2,17 +2,32 @@
 //! leads to, so that any wrong, shared or stale page changes the answer. Its window pages and its
 //! recurrent state must tell the same history.
 
+use std::sync::Arc;
+
 use partita_engine::{CacheSize, PAGE_TOKENS, Sampler, Sampling, Span};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::*;
-use crate::Result;
+use crate::{Result, speculation::Scripted};
 
 const VOCABULARY: usize = 16;
 
 fn next_token(history: &[u32]) -> u32 {
     u32::from(blake3::hash(bytemuck::cast_slice(history)).as_bytes()[0]) % VOCABULARY as u32
+}
+
+/// Guesses the stand-in model's next tokens, but gets `wrong` of 16 wrong.
+fn guessing(wrong: u8) -> Speculator {
+    let script = move |history: &[u32]| {
+        let mut tokens = history.to_vec();
+        for _ in 0..40 {
+            let is_wrong = blake3::hash(bytemuck::cast_slice(&tokens)).as_bytes()[1] % 16 < wrong;
+            tokens.push(next_token(&tokens) ^ u32::from(is_wrong));
+        }
+        tokens.split_off(history.len())
+    };
+    Scripted(Arc::new(script)).speculator()
 }
 
 struct Bench {
@@ -43,7 +58,7 @@ impl Bench {
             sparsity: 4,
         };
         Self {
-            scheduler: Scheduler::new(capacity),
+            scheduler: Scheduler::new(capacity, Speculator::default()),
             cache: vec![[0; PAGE_TOKENS]; pages],
             windows: HashMap::new(),
             states: HashMap::new(),
@@ -55,14 +70,14 @@ impl Bench {
     fn with_window(mut self, tokens: usize, pages: usize) -> Self {
         let mut capacity = self.scheduler.capacity;
         (capacity.window, capacity.cache.window_pages) = (Some(tokens), pages);
-        self.scheduler = Scheduler::new(capacity);
+        self.scheduler = Scheduler::new(capacity, Speculator::default());
         self
     }
 
     fn with_states(mut self, states: usize) -> Self {
         let mut capacity = self.scheduler.capacity;
         (capacity.is_recurrent, capacity.cache.states) = (true, states);
-        self.scheduler = Scheduler::new(capacity);
+        self.scheduler = Scheduler::new(capacity, Speculator::default());
         self
     }
 
@@ -171,7 +186,7 @@ impl Bench {
             }
         }
         self.scheduler
-            .record(Rows::new(VOCABULARY, logits).unwrap());
+            .record(Rows::new(VOCABULARY, logits).unwrap(), None);
     }
 
     fn finish(&mut self) {
@@ -197,7 +212,7 @@ fn drain(mut answer: UnboundedReceiver<Result<Sampled>>) -> Vec<Sampled> {
 
 #[test]
 fn answers_survive_sharing_preemption_cancelling_and_lost_stages() {
-    let (mut pauses, mut cached) = (0, 0);
+    let (mut pauses, mut cached, mut drafts) = (0, 0, DraftCounts::default());
     for seed in 0..80 {
         let rng = &mut ChaCha8Rng::seed_from_u64(seed);
         let mut bench = Bench::new(rng.random_range(6..20), rng.random_range(1..200));
@@ -210,6 +225,9 @@ fn answers_survive_sharing_preemption_cancelling_and_lost_stages() {
         }
         if seed % 4 >= 2 {
             bench = bench.with_states(rng.random_range(1..12));
+        }
+        if seed % 3 > 0 {
+            bench.scheduler.speculator = guessing([0, 1, 5, 16][rng.random_range(0..4)]);
         }
         bench.stages = rng.random_range(1..5);
         let mut asked = Vec::new();
@@ -228,6 +246,8 @@ fn answers_survive_sharing_preemption_cancelling_and_lost_stages() {
         }
         bench.finish();
         pauses += bench.scheduler.preemptions;
+        drafts.drafted += bench.scheduler.drafts.drafted;
+        drafts.accepted += bench.scheduler.drafts.accepted;
         for (answer, mut history, tokens) in asked {
             let answer = drain(answer);
             assert_eq!(answer.len(), tokens, "seed {seed}");
@@ -242,6 +262,44 @@ fn answers_survive_sharing_preemption_cancelling_and_lost_stages() {
         pauses > 0 && cached > 0,
         "{pauses} pauses, {cached} cached tokens"
     );
+    assert!(drafts.accepted > 5000 && drafts.drafted > drafts.accepted + 5000);
+}
+
+#[test]
+fn right_guesses_save_steps_and_fill_the_stages() {
+    let mut bench = Bench {
+        stages: 3,
+        ..Bench::new(200, 512)
+    };
+    bench.scheduler.speculator = guessing(0);
+    let answer = bench.ask(&[1; 5], 81);
+    bench.step();
+    bench.fill_pipeline();
+    assert_eq!(
+        Vec::from_iter(bench.batches.iter().map(Batch::rows)),
+        [8; 4]
+    );
+    (0..10).for_each(|_| bench.step());
+    let answer = drain(answer);
+    assert_eq!((answer.len(), answer[80].drafts.accepted), (81, 79));
+}
+
+#[test]
+fn guesses_leave_the_prefix_cache_as_it_would_be() {
+    for (wrong, is_recurrent) in [(1, false), (3, true), (16, true), (0, true)] {
+        let mut bench = Bench::new(200, 512).with_window(64, 20);
+        if is_recurrent {
+            bench = bench.with_states(8);
+        }
+        bench.scheduler.speculator = guessing(wrong);
+        let mut chat = vec![7; 100];
+        let cached = [92, 90, 1].map(|tokens| {
+            chat.push(8);
+            bench.turn(&mut chat, tokens)
+        });
+        assert_eq!(cached, [0, 192, 256]);
+        assert!(bench.scheduler.drafts.drafted > 100);
+    }
 }
 
 #[test]

@@ -92,7 +92,7 @@ impl Cluster {
             loaded.workload.clone(),
             home,
             (0..ranks).map(slot).collect(),
-            builder.progress,
+            builder.progress.clone(),
         );
         tokio::spawn(record(self.0.clone(), launch.home.monitor.subscribe()));
         let preferences = Preferences {
@@ -109,6 +109,7 @@ impl Cluster {
         let options = Options {
             planning,
             waits_for_ranks: builder.waits_for_ranks,
+            speculator: builder.load_drafts(None, &launch.home).await?,
             faults: builder.faults,
             ..Options::default()
         };

@@ -54,9 +54,9 @@ fn decode(message: Message) -> Result<()> {
         }
         Message::Forward(Forward { rows, .. })
         | Message::Compute(_, Work::Logits { rows, .. })
-        | Message::Mail(_, Mail::Rows(rows, _))
-        | Message::Mail(_, Mail::Output(Output::Hidden(rows) | Output::Logits(rows), _)) => {
-            rows.decode().map(drop)
+        | Message::Mail(_, Mail::Rows(rows, _)) => rows.decode().map(drop),
+        Message::Mail(_, Mail::Output(Output { hidden, logits }, _)) => {
+            (hidden.into_iter().chain(logits)).try_for_each(|rows| rows.decode().map(drop))
         }
         Message::Mail(_, Mail::Partial(partial, _)) => partial.decode().map(drop),
         Message::Mail(_, Mail::Routes(routes)) => routes.decode().map(drop),

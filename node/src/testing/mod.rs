@@ -28,6 +28,7 @@ use crate::{
     Builder,
     api::{Loaded, Source},
     coordinator::Fault,
+    speculation::Scripted,
 };
 
 /// They follow the 256 bytes in the vocabulary.
@@ -83,6 +84,16 @@ impl Builder {
     /// own. Call this again for more faults.
     pub fn lose_rank(mut self, rank: usize, after_tokens: u64) -> Self {
         self.faults.push(Fault { rank, after_tokens });
+        self
+    }
+
+    /// Takes all drafts from `script`, which is given a sequence's tokens and guesses the next ones.
+    /// As many as there is room for are checked, whether or not that pays.
+    pub fn scripted_drafts(
+        mut self,
+        script: impl Fn(&[u32]) -> Vec<u32> + Send + Sync + 'static,
+    ) -> Self {
+        self.scripted_drafts = Some(Scripted(Arc::new(script)));
         self
     }
 }

@@ -92,6 +92,7 @@ impl Group {
                 members,
                 feed_forwards,
                 head: None,
+                returns_final_rows: false,
                 next: Vec::new(),
                 cache: CacheSize {
                     pages: 4,
@@ -138,7 +139,7 @@ impl Group {
                 .unwrap();
         }
         let open = |mail| match mail {
-            Mail::Output(Output::Hidden(rows), _) => rows.decode(),
+            Mail::Output(Output { hidden, .. }, _) => hidden.unwrap().decode(),
             other => panic!("{other:?}"),
         };
         self.port.receive(0, Tag::Output(0), open).await.unwrap()

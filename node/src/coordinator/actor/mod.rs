@@ -34,7 +34,7 @@ use crate::{
     Error, Result, Score,
     group::Home,
     limits::{MAILBOX_MESSAGES, SMALL_ROWS},
-    planner::Capacity,
+    pipeline::Computed,
     rank::{Loss, Notice},
     runtime::{OwnedActor, Task, lock},
     scheduler::{Pipelining, Scheduler},
@@ -47,7 +47,7 @@ pub(crate) struct CoordinatorActor {
     /// `None` without a model. It is shared only with the thread that samples.
     scheduler: Option<Arc<Mutex<Scheduler>>>,
     /// The logits of the batches in flight, oldest first.
-    batches: FuturesOrdered<BoxFuture<'static, Result<Rows>>>,
+    batches: FuturesOrdered<BoxFuture<'static, Result<Computed>>>,
     next_batch: u64,
     /// Grouped operations wait here until they are done. The first may be `applying`.
     applies: VecDeque<Apply>,
@@ -65,11 +65,11 @@ impl CoordinatorActor {
         home: Arc<Home>,
         worker: Worker,
         epochs: Epochs,
-        capacity: Option<Capacity>,
+        scheduler: Option<Scheduler>,
         faults: Vec<Fault>,
     ) -> OwnedActor<Self> {
         let actor = Self {
-            scheduler: capacity.map(|capacity| Arc::new(Scheduler::new(capacity).into())),
+            scheduler: scheduler.map(|scheduler| Arc::new(scheduler.into())),
             batches: FuturesOrdered::new(),
             next_batch: 0,
             applies: VecDeque::new(),
@@ -111,7 +111,14 @@ impl CoordinatorActor {
             if !latest.is_usable() {
                 return Ok(());
             }
-            if !self.epochs.begin(latest.clone())? {
+            let needs_final_rows = self.with_scheduler(|scheduler| {
+                scheduler.speculator.change_plan(latest.uses_gpu());
+                scheduler.speculator.needs_final_rows()
+            });
+            if !self
+                .epochs
+                .begin(latest.clone(), needs_final_rows == Some(true))?
+            {
                 self.with_scheduler(|scheduler| {
                     latest
                         .capacity
@@ -188,14 +195,14 @@ impl CoordinatorActor {
         self.fail_requests(cause);
     }
 
-    /// Samples from the logits of the oldest batch.
-    async fn record(&mut self, logits: Rows) -> Result<()> {
+    /// Samples from the logits of the oldest batch, and drafts what may follow.
+    async fn record(&mut self, Computed { logits, final_rows }: Computed) -> Result<()> {
         let Some(scheduler) = self.scheduler.clone() else {
             return Ok(());
         };
         self.home.monitor.step_ended(None);
-        let is_slow = logits.count() > SMALL_ROWS || lock(&scheduler).is_guided();
-        let record = move || Ok(lock(&scheduler).record(logits));
+        let is_slow = logits.count() > SMALL_ROWS || lock(&scheduler).may_take_long();
+        let record = move || Ok(lock(&scheduler).record(logits, final_rows));
         let executor = self.home.executor();
         let tokens = if is_slow && self.home.has_links() {
             executor.aside(record).await?
@@ -276,8 +283,8 @@ impl Actor for CoordinatorActor {
             tokio::select! {
                 biased;
                 signal = mailbox.recv() => return Ok(signal),
-                Some(logits) = self.batches.next() => {
-                    if let Err(cause) = async { self.record(logits?).await }.await {
+                Some(computed) = self.batches.next() => {
+                    if let Err(cause) = async { self.record(computed?).await }.await {
                         self.fail_step(&cause);
                     }
                     self.report();

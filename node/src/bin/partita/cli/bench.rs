@@ -5,7 +5,7 @@ use std::{num::NonZero, time::Instant};
 use clap::Args;
 use futures::future::try_join_all;
 use miette::{IntoDiagnostic, Result, ensure};
-use partita::{Coordinator, Request, Sampling};
+use partita::{Coordinator, Request, Sampling, Speculate};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 use serde_json::json;
 
@@ -52,6 +52,8 @@ impl Bench {
     pub(super) async fn execute(self) -> Result<()> {
         self.explain.check()?;
         let builder = self.load.builder()?.max_sequences(self.sequences.get());
+        // Its tokens are random, so there is nothing to guess.
+        let builder = builder.speculate(Speculate::Off);
         let builder = if self.random_weights {
             builder.random_weights()
         } else {

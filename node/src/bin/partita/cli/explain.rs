@@ -60,6 +60,11 @@ impl Explain {
             output::json(object)?;
         } else if self.explain {
             output::text(&table(&explanation))?;
+            let status = coordinator.status();
+            output::line(&format!(
+                "Speculation: {} tokens drafted, {} accepted.",
+                status.drafted_tokens, status.accepted_tokens
+            ))?;
         }
         let write = |path| explanation.write_trace(BufWriter::new(File::create(path)?));
         self.trace

@@ -7,7 +7,7 @@ use clap::Args;
 use miette::{IntoDiagnostic, LabeledSpan, MietteDiagnostic, NamedSource, Report, Result};
 use partita::{
     Builder, Cluster, ClusterFileError, Coordinator, DeviceChoice, ExpertsOn, Format, KvFormat,
-    Progress, Split,
+    Progress, Speculate, Split,
 };
 
 use super::terminal;
@@ -63,6 +63,13 @@ pub(super) struct Load {
     /// Quantise matrices of floats while loading them: q8_0, q4_0 or q4_k
     #[arg(long, value_name = "FORMAT")]
     pub(super) quantize: Option<Format>,
+    /// Where guesses come from, of which one step checks several: auto, off, ngram, mtp or draft
+    /// [default: auto]
+    #[arg(long, value_name = "SOURCE")]
+    speculate: Option<Speculate>,
+    /// A smaller model with the same vocabulary, to guess tokens; named as for --model
+    #[arg(long, value_name = "MODEL")]
+    draft_model: Option<String>,
 }
 
 impl Load {
@@ -113,6 +120,8 @@ impl Load {
         );
         builder = with(builder, self.kv_format, Builder::kv_format);
         builder = with(builder, self.chunk, Builder::chunk);
+        builder = with(builder, self.speculate, Builder::speculate);
+        builder = with(builder, self.draft_model.clone(), Builder::draft_model);
         Ok(with(builder, self.quantize, Builder::quantize))
     }
 }

@@ -95,6 +95,8 @@ fn describe(coordinator: &Coordinator, said: &Said) -> Value {
         "finish_reason": said.finish.reason,
         "prefill_tokens_per_second": said.prefill_rate(),
         "decode_tokens_per_second": said.decode_rate(),
+        "drafted_tokens": said.finish.drafted_tokens,
+        "accepted_tokens": said.finish.accepted_tokens,
         "ranks": output::ranks(coordinator),
     })
 }

@@ -65,23 +65,26 @@ impl Text {
 impl Score {
     pub(super) async fn execute(self) -> Result<()> {
         let text = self.text.read()?;
-        with_coordinator(self.load.builder()?, async |coordinator| {
-            let score = coordinator.score(text).await.into_diagnostic()?;
-            match (self.json, score.perplexity()) {
-                (true, perplexity) => output::json(&json!({
-                    "ids": score.ids,
-                    "logprobs": score.logprobs,
-                    "argmax": score.argmax,
-                    "perplexity": perplexity,
-                    "ranks": output::ranks(coordinator),
-                })),
-                (false, Some(perplexity)) => output::line(&format!(
-                    "{} tokens, perplexity {perplexity:.3}",
-                    score.ids.len()
-                )),
-                (false, None) => Err(miette!("a perplexity needs at least two tokens")),
-            }
-        })
+        with_coordinator(
+            self.load.builder()?.speculate(partita::Speculate::Off),
+            async |coordinator| {
+                let score = coordinator.score(text).await.into_diagnostic()?;
+                match (self.json, score.perplexity()) {
+                    (true, perplexity) => output::json(&json!({
+                        "ids": score.ids,
+                        "logprobs": score.logprobs,
+                        "argmax": score.argmax,
+                        "perplexity": perplexity,
+                        "ranks": output::ranks(coordinator),
+                    })),
+                    (false, Some(perplexity)) => output::line(&format!(
+                        "{} tokens, perplexity {perplexity:.3}",
+                        score.ids.len()
+                    )),
+                    (false, None) => Err(miette!("a perplexity needs at least two tokens")),
+                }
+            },
+        )
         .await
     }
 }

@@ -97,6 +97,16 @@ impl Metrics {
                 status.generated_tokens,
             ),
             (
+                "drafted_tokens",
+                "Guessed tokens that the model has checked",
+                status.drafted_tokens,
+            ),
+            (
+                "accepted_tokens",
+                "Guessed tokens that were right",
+                status.accepted_tokens,
+            ),
+            (
                 "pauses",
                 "Requests paused because the KV cache was full",
                 status.pauses,
