@@ -11,6 +11,9 @@ const PADDING: usize = 32;
 /// The most bytes of logits that are held at once.
 pub(crate) const LOGIT_BYTES: usize = 64 << 20;
 
+/// The most bytes of an indexer's scores that are held at once.
+pub(crate) const INDEX_SCORE_BYTES: usize = 64 << 20;
+
 /// One is filled while another is emptied, and the third evens out their paces.
 pub(crate) const STAGING_BUFFERS: usize = 3;
 

@@ -14,7 +14,7 @@ use crate::{
     },
     error::{Result, ensure},
     grouped::{ExpertDemands, LayerShard, Route, Routes, Rows},
-    model::{Backbone, Batch, Mixer, Routing, Span},
+    model::{Backbone, Batch, Boundary, Connection, Extras, Mixer, Routing, Span},
     weights::{Linear, Matrix, Shape},
 };
 
@@ -60,6 +60,9 @@ impl Backend for Modelled {
     fn new_backbone(&self) -> Box<dyn ResidentBackbone> {
         Box::new(ModelledBackbone {
             clock: self.0.clone(),
+            hidden: 0,
+            output: Boundary::default(),
+            connections: Vec::new(),
             mixers: Vec::new(),
             routings: Vec::new(),
         })
@@ -96,6 +99,10 @@ impl ResidentHead for ModelledHead {
 
 struct ModelledBackbone {
     clock: Arc<ModelledClock>,
+    hidden: usize,
+    /// What its last layer gives.
+    output: Boundary,
+    connections: Vec<Connection>,
     mixers: Vec<Mixer>,
     routings: Vec<ModelledRouting>,
 }
@@ -107,6 +114,12 @@ struct ModelledRouting {
 
 impl ResidentBackbone for ModelledBackbone {
     fn push(&mut self, layer: &Backbone) -> Result<()> {
+        (self.connections).extend(layer.connections().map(Connection::without_weights));
+        self.hidden = layer.0.hidden;
+        self.output = layer.0.output;
+        if layer.0.final_norm.is_some() {
+            self.output = Boundary::default();
+        }
         self.mixers
             .extend(layer.held_mixers().map(Mixer::without_weights));
         self.routings
@@ -121,6 +134,10 @@ impl ResidentBackbone for ModelledBackbone {
         let seeds = |span: &Span| {
             let sequence = u64::from(span.pages[0]) << 32;
             (span.start..span.end()).map(move |position| sequence ^ position as u64)
+        };
+        let residual = match residual.width() == self.hidden {
+            true => residual,
+            false => Rows::zeros(residual.count(), self.hidden),
         };
         Ok(Box::new(ModelledActivations {
             backbone: self,
@@ -161,6 +178,25 @@ impl Activations for ModelledActivations {
         Ok(Rows::zeros(self.residual.count(), self.residual.width()))
     }
 
+    fn receive(&mut self, _: Extras) -> Result<()> {
+        Ok(())
+    }
+
+    fn selected(&mut self) -> Result<Vec<u32>> {
+        let budget = self.backbone.output.selection.map_or(0, |it| it.budget);
+        Ok(vec![0; self.seeds.len() * budget])
+    }
+
+    fn read_streams(&mut self, connection: usize) -> Result<()> {
+        let products = self.products(self.backbone.connections[connection].products());
+        self.backbone.clock.charge_fused(products);
+        Ok(())
+    }
+
+    fn write_streams(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     fn divert(&mut self) -> Result<()> {
         Ok(())
     }
@@ -188,7 +224,10 @@ impl Activations for ModelledActivations {
     }
 
     fn finish(&mut self) -> Result<Rows> {
-        Ok(self.residual.clone())
+        Ok(match self.backbone.output.streams {
+            1 => self.residual.clone(),
+            streams => Rows::zeros(self.residual.count(), streams * self.backbone.hidden),
+        })
     }
 }
 

@@ -11,19 +11,19 @@ fn tiny(name: &str) -> Builder {
     Coordinator::builder().model(fixture("tiny").join(name).to_str().unwrap())
 }
 
-fn prompt(length: u32, salt: u32) -> Vec<u32> {
+pub(crate) fn prompt(length: u32, salt: u32) -> Vec<u32> {
     (0..length)
         .map(|i| 3 + (i * i + salt * (i + 1)) % 90)
         .collect()
 }
 
-fn request(prompt: Vec<u32>, tokens: usize) -> Request {
+pub(crate) fn request(prompt: Vec<u32>, tokens: usize) -> Request {
     let mut request = Request::new(prompt).max_tokens(tokens);
     (request.ignore_stop_tokens, request.logprobs) = (true, Some(0));
     request
 }
 
-async fn answer(coordinator: &Coordinator, request: Request) -> Completion {
+pub(crate) async fn answer(coordinator: &Coordinator, request: Request) -> Completion {
     coordinator
         .generate(request)
         .await
@@ -34,7 +34,11 @@ async fn answer(coordinator: &Coordinator, request: Request) -> Completion {
 }
 
 /// Scores the answer's own tokens on `judge`, since texts may part at a near tie.
-async fn assert_judged_alike(judge: &Coordinator, mut ids: Vec<u32>, answer: &Completion) {
+pub(crate) async fn assert_judged_alike(
+    judge: &Coordinator,
+    mut ids: Vec<u32>,
+    answer: &Completion,
+) {
     let first = ids.len() - 1;
     ids.extend(answer.tokens.iter().map(|token| token.id));
     let found: Vec<_> = answer

@@ -5,6 +5,7 @@ mod library;
 mod placement;
 mod published;
 mod reference;
+mod sparse;
 mod speculation;
 mod splits;
 mod tiny;

@@ -137,6 +137,19 @@ pub(super) struct StoredRows {
 }
 
 impl Source for StoredRows {
+    #[cfg(target_os = "linux")]
+    fn prefetch(&self, rows: Range<usize>) {
+        use rustix::fs::{Advice, fadvise};
+
+        let stride = (self.row_blocks * self.block_bytes) as u64;
+        let offset = self.offset + rows.start as u64 * stride;
+        let length = std::num::NonZero::new(rows.len() as u64 * stride);
+        if let Some(file) = &self.file.file {
+            // The read that follows reports any fault.
+            _ = fadvise(file, offset, length, Advice::WillNeed);
+        }
+    }
+
     fn read(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Bytes> {
         let [start, end] = [columns.start, columns.end].map(|c| c / self.block_values);
         let kept = start * self.block_bytes..end * self.block_bytes;

@@ -2,10 +2,15 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::{Checkpoint, Name, faulty, mxfp4::SplitMxfp4, scaled::Scales, tensor::Tensor};
+use super::{
+    Checkpoint, Name, faulty,
+    mxfp4::SplitMxfp4,
+    scaled::{Scales, powers_of_two},
+    tensor::Tensor,
+};
 use crate::{
     error::{Error, Result},
-    weights::{Format, Linear, Matrix},
+    weights::{Format, Linear, Matrix, Source},
 };
 
 /// Values in one tensor: ten times the largest published stack of experts.
@@ -16,6 +21,8 @@ const MAX_HELD_VALUES: usize = 1 << 27;
 /// The gain of a random matrix. Below 1, each token's embedding dominates the residual stream, so
 /// that activations stay small and tokens are not all routed alike.
 const RANDOM_GAIN: f32 = 0.3;
+const E4M3: &str = "F8_E4M3";
+const E8M0: &str = "F8_E8M0";
 const QUANTIZATION: Name = ["quantization_config", ""];
 
 /// A place in a checkpoint's tree of names.
@@ -60,6 +67,14 @@ impl<'a> Loader<'a> {
     fn suffixed(&self, suffix: &str) -> Self {
         Self {
             name: format!("{}_{suffix}", self.name),
+            ..*self
+        }
+    }
+
+    /// The `scale` beside the `weight` here.
+    fn scale_beside(&self) -> Self {
+        Self {
+            name: format!("{}scale", self.name.trim_end_matches("weight")),
             ..*self
         }
     }
@@ -136,33 +151,95 @@ impl<'a> Loader<'a> {
 
     /// A stack of MXFP4 matrices, in the tensors whose names go on with `_blocks` and `_scales`.
     pub(crate) fn mxfp4(&self, [count, rows, columns]: [usize; 3]) -> Result<Vec<Matrix>> {
+        let nibbles = self
+            .suffixed("blocks")
+            .bytes(&[count, rows, columns / 32, 16])?;
+        let exponents = self
+            .suffixed("scales")
+            .bytes(&[count, rows, columns / 32])?;
+        let stack = self.split_mxfp4(nibbles.zip(exponents), count * rows, columns)?;
+        Ok(stack.unstack(count))
+    }
+
+    /// One MXFP4 matrix, in the `weight` and the `scale` below this place.
+    pub(crate) fn scaled_mxfp4(&self, rows: usize, columns: usize) -> Result<Matrix> {
+        let nibbles = self.weight().bytes(&[rows, columns / 2])?;
+        let exponents = self.at(["scale"; 2]).bytes(&[rows, columns / 32])?;
+        self.split_mxfp4(nibbles.zip(exponents), rows, columns)
+    }
+
+    fn split_mxfp4(
+        &self,
+        stored: Option<(&Tensor, &Tensor)>,
+        rows: usize,
+        columns: usize,
+    ) -> Result<Matrix> {
         if !columns.is_multiple_of(32) {
             return Err(self.fault(format!("has rows of {columns}, which MXFP4 cannot store")));
         }
-        let part = |suffix: &str, shape: &[usize], block_bytes| {
-            let part = self.suffixed(suffix);
-            let Some(tensor) = part.find(shape)? else {
-                return Ok(None);
-            };
-            if !matches!(&tensor.format, Err(kind) if kind == "U8") {
-                return Err(part.fault("must be of type U8"));
-            }
-            Ok(Some(tensor.rows(columns, 32, block_bytes)))
-        };
-        let nibbles = part("blocks", &[count, rows, columns / 32, 16], 16)?;
-        let stack = match nibbles.zip(part("scales", &[count, rows, columns / 32], 1)?) {
+        let matrix = match stored {
             Some((nibbles, exponents)) => {
-                let source = SplitMxfp4 { nibbles, exponents };
-                Matrix::from_source(Format::MXFP4, count * rows, columns, source)
+                let source = SplitMxfp4 {
+                    nibbles: nibbles.rows(columns, 32, 16),
+                    exponents: exponents.rows(columns, 32, 1),
+                };
+                Matrix::from_source(Format::MXFP4, rows, columns, source)
             }
-            None => self.random(Format::MXFP4, count * rows, columns, None)?,
+            None => self.random(Format::MXFP4, rows, columns, None)?,
         };
-        Ok(self.pack(stack, self.checkpoint.quantize).unstack(count))
+        Ok(self.pack(matrix, self.checkpoint.quantize))
     }
 
-    /// The values of a small tensor. With random weights they are all `neutral`.
-    pub(crate) fn values(&self, shape: &[usize], neutral: f32) -> Result<Vec<f32>> {
-        let is_stored = self.find(shape)?.is_some_and(|it| !it.file.is_absent());
+    /// The tensor here, which holds raw bytes. `None` if weights are random.
+    fn bytes(&self, shape: &[usize]) -> Result<Option<&'a Tensor>> {
+        match self.find(shape)? {
+            Some(tensor) if !["U8", "I8", E8M0].iter().any(|kind| tensor.is(kind)) => {
+                Err(self.fault("must be of type U8, I8 or F8_E8M0"))
+            }
+            found => Ok(found),
+        }
+    }
+
+    /// A table like [`Loader::embedding`]. If it is FP8, it may have one `scale` for all its values.
+    pub(crate) fn table(&self, [rows, columns]: [usize; 2], scale: &Self) -> Result<Matrix> {
+        let found = self.find(&[rows, columns])?;
+        let Some(tensor) = found.filter(|it| it.is(E4M3) && scale.exists()) else {
+            return self.embedding(&[rows, columns]);
+        };
+        let value = scale.values(&[1], 1.0)?;
+        if tensor.file.is_absent() {
+            return self.random(Format::BF16, rows, columns, Some(1.0));
+        }
+        let scales = Scales {
+            values: Matrix::from_values(Format::F32, 1, 1, &value)?,
+            matrix_rows: rows,
+            tile_rows: rows,
+            tile_columns: columns,
+        };
+        Ok(scales.fp8(tensor, rows, columns))
+    }
+
+    /// The values of a small tensor of integers. `None` if weights are random.
+    pub(crate) fn integers(&self, shape: &[usize]) -> Result<Option<Vec<i64>>> {
+        let (found, count) = (self.find(shape)?, self.hold(shape)?);
+        let Some(tensor) = found.filter(|it| !it.file.is_absent()) else {
+            return Ok(None);
+        };
+        let read = |size| tensor.rows(count, 1, size).read(0..1, 0..count);
+        Ok(Some(if tensor.is("I64") {
+            let bytes = read(8)?;
+            Vec::from_iter(bytes.as_chunks().0.iter().map(|it| i64::from_le_bytes(*it)))
+        } else if tensor.is("I32") {
+            let bytes = read(4)?;
+            let values = bytes.as_chunks().0.iter().map(|it| i32::from_le_bytes(*it));
+            values.map(i64::from).collect()
+        } else {
+            return Err(self.fault("must be of type I32 or I64"));
+        }))
+    }
+
+    /// Counts the values of a tensor that is held in memory.
+    fn hold(&self, shape: &[usize]) -> Result<usize> {
         let count = shape.iter().product();
         self.checkpoint.record.borrow_mut().values += count;
         if self.checkpoint.record.borrow().values > MAX_HELD_VALUES {
@@ -170,6 +247,13 @@ impl<'a> Loader<'a> {
                 "takes gains and biases past {MAX_HELD_VALUES} values"
             )));
         }
+        Ok(count)
+    }
+
+    /// The values of a small tensor. With random weights they are all `neutral`.
+    pub(crate) fn values(&self, shape: &[usize], neutral: f32) -> Result<Vec<f32>> {
+        let is_stored = self.find(shape)?.is_some_and(|it| !it.file.is_absent());
+        let count = self.hold(shape)?;
         let values = if is_stored {
             self.plain(shape)?.to_values()?
         } else {
@@ -214,7 +298,10 @@ impl<'a> Loader<'a> {
             let format = self.fitting(self.declared_format()?, to, columns);
             return self.random(format, rows, columns, deviation);
         };
-        if matches!(&tensor.format, Err(kind) if kind == "F8_E4M3") {
+        if tensor.is(E8M0) {
+            return Ok(powers_of_two(tensor, rows, columns));
+        }
+        if tensor.is(E4M3) {
             return Ok(self.pack(self.fp8_scales(shape)?.fp8(tensor, rows, columns), to));
         }
         let format = tensor.format.clone().map_err(|kind| {
@@ -248,7 +335,11 @@ impl<'a> Loader<'a> {
 
     /// The scales of the FP8 tensor here: of blocks, of rows or of whole matrices.
     fn fp8_scales(&self, shape: &[usize]) -> Result<Scales> {
-        let places = ["scale_inv", "scale"].map(|suffix| self.suffixed(suffix));
+        let places = [
+            self.suffixed("scale_inv"),
+            self.suffixed("scale"),
+            self.scale_beside(),
+        ];
         let place = places.iter().find(|it| it.exists()).unwrap_or(&places[0]);
         let [ref stack @ .., rows, columns] = *shape else {
             return Err(self.fault("is no matrix, and cannot be FP8"));
@@ -278,15 +369,10 @@ impl<'a> Loader<'a> {
 
     /// The scale of each matrix here, if they are NVFP4 and the file has such scales.
     fn nvfp4_scales(&self, format: Format, shape: &[usize]) -> Result<Option<Scales>> {
-        let (Format::NVFP4, Some(stem), &[ref stack @ .., rows, columns]) =
-            (format, self.name.strip_suffix("weight"), shape)
-        else {
+        let (Format::NVFP4, &[ref stack @ .., rows, columns]) = (format, shape) else {
             return Ok(None);
         };
-        let place = Self {
-            name: format!("{stem}scale"),
-            ..*self
-        };
+        let place = self.scale_beside();
         if !place.exists() {
             return Ok(None);
         }
@@ -393,7 +479,7 @@ impl<'a> Loader<'a> {
         Matrix::random(format, rows, columns, seed.finish(), deviation)
     }
 
-    fn fault(&self, problem: impl std::fmt::Display) -> Error {
+    pub(crate) fn fault(&self, problem: impl std::fmt::Display) -> Error {
         faulty(
             &self.checkpoint.path,
             format!("tensor {} {problem}", self.name),

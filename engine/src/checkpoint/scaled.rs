@@ -69,6 +69,10 @@ struct Scaled {
 }
 
 impl Source for Scaled {
+    fn prefetch(&self, rows: Range<usize>) {
+        self.stored.prefetch(rows);
+    }
+
     fn read(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Bytes> {
         let Self {
             format,
@@ -98,4 +102,17 @@ impl Source for Scaled {
         }
         Ok(bytes.into())
     }
+}
+
+/// Scales that are stored as their exponents alone.
+pub(super) fn powers_of_two(tensor: &Tensor, rows: usize, columns: usize) -> Matrix {
+    let stored = tensor.rows(columns, 1, 1);
+    let read = move |rows: Range<usize>, columns: Range<usize>| {
+        let exponents = stored.read(rows, columns)?;
+        let powers = exponents
+            .iter()
+            .map(|&it| 2f64.powi(i32::from(it) - 127) as f32);
+        Ok(powers.flat_map(f32::to_le_bytes).collect())
+    };
+    Matrix::from_source(Format::F32, rows, columns, read)
 }

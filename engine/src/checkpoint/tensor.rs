@@ -29,6 +29,11 @@ impl Tensor {
         Ok(())
     }
 
+    /// Whether it is of this type, which is no [`Format`].
+    pub(super) fn is(&self, kind: &str) -> bool {
+        self.format.as_ref().is_err_and(|own| own == kind)
+    }
+
     /// Its bytes as rows of `columns` values, in blocks of so many values and bytes.
     pub(super) fn rows(
         &self,

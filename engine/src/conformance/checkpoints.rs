@@ -198,6 +198,7 @@ pub(super) fn some_logits(model: &Standalone) -> Vec<f32> {
     let ids: Vec<u32> = (0..37).map(|at| (at * at + 3) % 61).collect();
     let span = |state: u32, tokens: std::ops::Range<usize>, outputs| Span {
         start: tokens.start,
+        earlier: Span::last_few(&ids[..tokens.start]),
         tokens: ids[tokens].to_vec(),
         pages: vec![2 * state + 1, 2 * state],
         state,

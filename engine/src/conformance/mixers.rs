@@ -53,7 +53,10 @@ impl DeltaShape {
         DeltaRule {
             norm: norm(hidden),
             input: matrix(Format::F32, 1, channels, hidden),
+            key: None,
+            value: None,
             gate: matrix(Format::F32, 2, inner, hidden),
+            low_rank: None,
             rates: matrix(Format::F32, 3, heads + decays, hidden),
             convolution: matrix(Format::F32, 4, channels, 4),
             heads,
@@ -67,6 +70,8 @@ impl DeltaShape {
                 .iter()
                 .map(|it| -it.exp())
                 .collect(),
+            decay_floor: None,
+            sigmoid_gate: false,
             gated_norm: norm(head_size),
             output: matrix(Format::F32, 5, hidden, inner),
         }

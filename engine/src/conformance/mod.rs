@@ -5,6 +5,7 @@ pub(crate) mod checkpoints;
 pub(crate) mod grouped;
 pub(crate) mod mixers;
 pub(crate) mod mtp;
+pub(crate) mod sparse;
 
 macro_rules! suite {
     ($devices:path) => {
@@ -22,6 +23,10 @@ macro_rules! suite {
             mtp::layers_agree_with_llama_cpp => mtp_layers,
             mixers::q8_caches_are_small_and_close_to_f16 => q8_cache,
             mixers::delta_rules_divide_by_key_heads => divided_delta_rules,
+            sparse::safetensors_agree_with_transformers => sparse_safetensors,
+            sparse::stages_and_divided_heads_equal_the_whole => sparse_stages_and_heads,
+            sparse::a_sequence_resumes_from_a_saved_state => sparse_resumed,
+            sparse::a_delta_rule_takes_its_inputs_apart_too => delta_inputs_apart,
         );
     };
     ($devices:path; $($module:ident::$body:ident => $name:ident,)*) => {$(

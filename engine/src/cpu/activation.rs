@@ -2,7 +2,7 @@
 
 use super::{
     matmul::SlabMut,
-    simd::{Isa, Line, Simd, sigmoid, vectorized},
+    simd::{Isa, LINE, Line, Simd, sigmoid, vectorized},
 };
 use crate::grouped::{Activation, Gate, GatedProduct};
 
@@ -61,4 +61,32 @@ fn gated_products<S: Simd>(simd: S, settings: GatedProduct, gate: &[Line], up: &
             );
         }
     }
+}
+
+/// The sigmoid of one value.
+pub(super) fn logistic(x: f32) -> f32 {
+    (1.0 + (-x).exp()).recip()
+}
+
+/// Multiplies `values` by the sigmoids of `logits`.
+pub(super) fn gate<'a>(isa: Isa, logits: impl Iterator<Item = &'a Line>, values: &mut [f32]) {
+    vectorized!(
+        isa,
+        |simd| for (values, logits) in values.chunks_mut(LINE).zip(logits) {
+            gate_line(simd, logits, values);
+        }
+    );
+}
+
+#[inline(always)]
+fn gate_line<S: Simd>(simd: S, logits: &Line, values: &mut [f32]) {
+    let mut line = Line::padded(values);
+    for v in 0..S::VECTORS {
+        line.set(
+            simd,
+            v,
+            simd.mul(line.get(simd, v), sigmoid(simd, logits.get(simd, v))),
+        );
+    }
+    line.copy_to(values);
 }

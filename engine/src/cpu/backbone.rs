@@ -9,13 +9,14 @@ use super::{
     norm::normalize,
     router,
     simd::add_lines,
+    streams::{LoadedConnection, Streams},
     tasks::{Team, reuse},
 };
 use crate::{
     device::{Activations, Backend, ResidentBackbone},
     error::Result,
     grouped::{Route, Routes, Rows},
-    model::{Backbone, Batch, Branch, Norm, OutputNorm, Routing},
+    model::{Backbone, Batch, Branch, Extras, Mixer, Norm, OutputNorm, Routing},
     sync::lock,
 };
 
@@ -24,16 +25,20 @@ pub(super) struct CpuBackbone {
     mixers: Vec<LoadedMixer>,
     routings: Vec<LoadedRouting>,
     output_norms: Vec<OutputNorm>,
+    connections: Vec<LoadedConnection>,
     residual_scale: f32,
     final_norm: Option<Norm>,
 }
 
 struct LoadedMixer {
     norm: Norm,
+    /// Whether its input is the rows of the n-gram table.
+    takes_ngrams: bool,
     projections: Vec<Packed>,
     core: Mutex<Box<dyn CpuMixer>>,
     /// The width of the output matrix's input.
     mixed_width: usize,
+    /// One matrix or none.
     output: Vec<Packed>,
 }
 
@@ -50,6 +55,7 @@ impl CpuBackbone {
             mixers: Vec::new(),
             routings: Vec::new(),
             output_norms: Vec::new(),
+            connections: Vec::new(),
             residual_scale: 1.0,
             final_norm: None,
         }
@@ -65,16 +71,23 @@ impl ResidentBackbone for CpuBackbone {
         for (mixer, core) in layer.held_mixers().zip(cores) {
             self.mixers.push(LoadedMixer {
                 norm: mixer.norm().clone(),
+                takes_ngrams: matches!(mixer, Mixer::Ngrams(_)),
                 projections: take(mixer.projections().len()),
                 core: Mutex::new(core),
-                mixed_width: mixer.output().weight.columns(),
-                output: take(1),
+                mixed_width: mixer.output().map_or(0, |it| it.weight.columns()),
+                output: take(mixer.output().iter().len()),
             });
         }
         for routing in layer.routings() {
             self.routings.push(LoadedRouting {
                 routing: routing.without_weights(),
                 matrices: take(routing.products().len()),
+            });
+        }
+        for connection in layer.connections() {
+            self.connections.push(LoadedConnection {
+                connection: connection.without_weights(),
+                matrices: take(connection.products().len()),
             });
         }
         self.output_norms.extend(layer.output_norms().cloned());
@@ -84,10 +97,17 @@ impl ResidentBackbone for CpuBackbone {
     }
 
     fn begin(self: Arc<Self>, batch: &Batch, residual: Rows) -> Result<Box<dyn Activations>> {
+        let (residual, streams) = match self.connections.is_empty() {
+            true => (residual, None),
+            false => (Rows::zeros(0, 1), Some(Streams::new(residual))),
+        };
         Ok(Box::new(CpuActivations {
             backbone: self,
             batch: batch.clone(),
+            tokens: batch.tokens().collect(),
             residual,
+            streams,
+            extras: Extras::default(),
             diverted: None,
             first_branch: None,
             scratch: Scratch::default(),
@@ -98,7 +118,12 @@ impl ResidentBackbone for CpuBackbone {
 struct CpuActivations {
     backbone: Arc<CpuBackbone>,
     batch: Batch,
+    /// Of the rows that it still has.
+    tokens: Vec<u32>,
+    /// With `streams`, only the current block's input.
     residual: Rows,
+    streams: Option<Streams>,
+    extras: Extras,
     /// Takes the blocks' outputs in the residual's place.
     diverted: Option<Rows>,
     first_branch: Option<Rows>,
@@ -129,10 +154,13 @@ impl CpuActivations {
             mixers,
             ..
         } = workspace;
-        let (count, hidden) = (self.residual.count(), self.residual.width());
-        let normalized = reuse(rows, count * hidden);
-        self.normalize_into(team, &mixer.norm, normalized);
-        product.compute(team, &mixer.projections, Input::new(normalized, hidden));
+        let (count, width) = (self.tokens.len(), mixer.norm.gain.len());
+        let input = reuse(rows, count * width);
+        match self.extras.ngrams.take_if(|_| mixer.takes_ngrams) {
+            Some(ngrams) => input.copy_from_slice(ngrams.values()),
+            None => self.normalize_into(team, &mixer.norm, input),
+        }
+        product.compute(team, &mixer.projections, Input::new(input, width));
 
         let mixed = reuse(rows, count * mixer.mixed_width);
         let pass = MixerPass {
@@ -141,17 +169,47 @@ impl CpuActivations {
             projected: product,
             device_scratch: mixers,
             step_scratch: &mut self.scratch,
+            selected: &mut self.extras.selected,
+            streams: self.streams.as_mut().map(|it| &mut it.rows),
         };
         lock(&mixer.core).mix(pass, mixed);
-        product.compute(team, &mixer.output, Input::new(mixed, mixer.mixed_width));
+        if !mixer.output.is_empty() {
+            product.compute(team, &mixer.output, Input::new(mixed, mixer.mixed_width));
+        }
     }
 }
 
 impl Activations for CpuActivations {
+    fn receive(&mut self, extras: Extras) -> Result<()> {
+        self.extras = extras;
+        Ok(())
+    }
+
+    fn selected(&mut self) -> Result<Vec<u32>> {
+        Ok(std::mem::take(&mut self.extras.selected))
+    }
+
+    fn read_streams(&mut self, connection: usize) -> Result<()> {
+        let streams = self.streams.as_mut().expect("the backbone has connections");
+        let connection = &self.backbone.connections[connection];
+        self.residual = streams.read(&mut self.backbone.cpu.workspace(), connection);
+        self.divert()
+    }
+
+    fn write_streams(&mut self) -> Result<()> {
+        let streams = self.streams.as_mut().expect("the backbone has connections");
+        let output = self.diverted.take().expect("the streams were read");
+        streams.write(&mut self.backbone.cpu.workspace().team, &output);
+        Ok(())
+    }
+
     fn mix(&mut self, mixer: usize) -> Result<()> {
         let backbone = self.backbone.clone();
         let workspace = &mut *backbone.cpu.workspace();
         self.run(&backbone.mixers[mixer], workspace);
+        if backbone.mixers[mixer].output.is_empty() {
+            return Ok(());
+        }
         let (Workspace { team, product, .. }, hidden) = (workspace, self.residual.width());
         team.for_each_row(
             self.diverted
@@ -180,7 +238,9 @@ impl Activations for CpuActivations {
     }
 
     fn keep(&mut self, rows: &[usize]) -> Result<()> {
-        self.residual = self.residual.select(rows);
+        let all = (self.streams.as_mut()).map_or(&mut self.residual, |it| &mut it.rows);
+        *all = all.select(rows);
+        self.tokens = rows.iter().map(|&row| self.tokens[row]).collect();
         Ok(())
     }
 
@@ -194,7 +254,8 @@ impl Activations for CpuActivations {
             .as_ref()
             .and_then(|it| it.norm.as_ref());
         let own_rows = own_norm.map(|norm| self.normalized(team, norm));
-        let routes = block.route(team, product, own_rows.as_ref().unwrap_or(&rows))?;
+        let input = own_rows.as_ref().unwrap_or(&rows);
+        let routes = block.route(team, product, input, &self.tokens)?;
         Ok((rows, routes))
     }
 
@@ -251,14 +312,20 @@ impl Activations for CpuActivations {
     fn finish(&mut self) -> Result<Rows> {
         Ok(match &self.backbone.final_norm {
             Some(norm) => self.normalized(&mut self.backbone.cpu.workspace().team, norm),
-            None => self.residual.clone(),
+            None => (self.streams.take()).map_or_else(|| self.residual.clone(), |it| it.rows),
         })
     }
 }
 
 impl LoadedRouting {
     /// The routes of `rows`, which are normalised.
-    fn route(&self, team: &mut Team, product: &mut Product, rows: &Rows) -> Result<Routes> {
+    fn route(
+        &self,
+        team: &mut Team,
+        product: &mut Product,
+        rows: &Rows,
+        tokens: &[u32],
+    ) -> Result<Routes> {
         let Some(router) = &self.routing.router else {
             return Ok(Routes::dense(rows.count()));
         };
@@ -275,7 +342,7 @@ impl LoadedRouting {
                 .iter_mut()
                 .zip(product.row(0, row))
                 .for_each(|(to, line)| *to = *line);
-            router::choose(worker.core.isa, router, logits, routes);
+            router::choose(worker.core.isa, router, tokens[row], logits, routes);
         });
         Routes::new(per_row, routes)
     }

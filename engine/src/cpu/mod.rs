@@ -17,6 +17,7 @@ mod norm;
 mod pool;
 mod router;
 mod simd;
+mod streams;
 mod tasks;
 #[cfg(test)]
 mod tests;

@@ -1,6 +1,7 @@
 //! RMS normalisation.
 
 use super::simd::{Isa, LINE, Line, Simd, vectorized};
+use crate::model::Norm;
 
 /// Replaces `x` by `gain * x / sqrt(mean(x^2) + epsilon)`.
 pub(super) fn normalize(isa: Isa, x: &mut [f32], gain: &[f32], epsilon: f32) {
@@ -22,6 +23,17 @@ pub(super) fn normalize_plainly(isa: Isa, x: &mut [f32], epsilon: f32) {
             .recip();
         x.iter_mut().for_each(|x| *x *= factor);
     });
+}
+
+/// Normalises each `run` of `x` apart, with its own part of the gain.
+pub(super) fn normalize_runs(isa: Isa, x: &mut [f32], run: usize, norm: &Norm) {
+    for (x, gain) in x.chunks_mut(run).zip(norm.gain.chunks(run)) {
+        normalize(isa, x, gain, norm.epsilon);
+    }
+}
+
+pub(super) fn mean_square(isa: Isa, x: &[f32]) -> f32 {
+    vectorized!(isa, |simd| sum_of_squares(simd, x)) / x.len() as f32
 }
 
 #[inline(always)]

@@ -1,13 +1,22 @@
 //! Choosing a row's experts from its logits.
 
-use super::simd::{Isa, LINE, Line, Simd, sigmoid, vectorized};
+use super::{
+    mixers::softplus,
+    simd::{Isa, LINE, Line, Simd, sigmoid, vectorized},
+};
 use crate::{
     grouped::Route,
     model::{ExpertGroups, Router, Scoring},
 };
 
 /// Fills `routes`, the best expert first and the shared ones last. Overwrites `logits`.
-pub(super) fn choose(isa: Isa, router: &Router, logits: &mut [Line], routes: &mut [Route]) {
+pub(super) fn choose(
+    isa: Isa,
+    router: &Router,
+    token: u32,
+    logits: &mut [Line],
+    routes: &mut [Route],
+) {
     let experts = router.routed();
     let (chosen, shared) = routes.split_at_mut(router.top_k);
     let beyond = &mut bytemuck::cast_slice_mut::<_, f32>(logits)[experts..];
@@ -36,7 +45,19 @@ pub(super) fn choose(isa: Isa, router: &Router, logits: &mut [Line], routes: &mu
             }
             1.0
         }
+        Scoring::RootSoftplus { selection_bias } => {
+            let scores: &mut [f32] = &mut bytemuck::cast_slice_mut(logits)[..experts];
+            scores.iter_mut().for_each(|it| *it = softplus(*it).sqrt());
+            pick(scores, |expert| selection_bias[expert], chosen);
+            1.0
+        }
     };
+    for (route, &expert) in chosen
+        .iter_mut()
+        .zip(router.experts_of(token).unwrap_or_default())
+    {
+        route.expert = expert.into();
+    }
     let score = |route: &Route| logits[route.expert as usize / LINE][route.expert as usize % LINE];
     let total = if router.normalize {
         chosen.iter().map(score).sum::<f32>()

@@ -66,6 +66,7 @@ fn check(mixer: Mixer, tolerance: f64, naive: impl Fn(&[Vec<f64>]) -> Vec<Vec<f6
         head: embedding.clone(),
         embedding,
         embedding_scale: 1.0,
+        ngram_table: None,
         blocks: vec![vec![Block::Mixer(mixer)]],
         residual_scale: 1.0,
         final_norm: norm(rng, HIDDEN),
@@ -384,3 +385,9 @@ fn a_pool_needs_a_thread() {
     .unwrap_err();
     assert!(error.to_string().contains("1 to 1024 threads, not 0"));
 }
+
+crate::conformance::suite!(super::test_devices;
+    sparse::short_spans_give_the_bits_of_single_tokens => sparse_short_spans,
+    sparse::gguf_agrees_with_transformers => sparse_gguf,
+    sparse::long_contexts_agree => sparse_long_contexts,
+);

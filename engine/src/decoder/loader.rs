@@ -35,6 +35,10 @@ impl DecoderLoader {
         let instructions = Program::compile(layer, self.backbone.outline());
         self.backbone.push(layer)?;
         let program = &mut self.program;
+        if program.layers.is_empty() {
+            program.input = layer.0.input;
+        }
+        program.output = layer.0.output;
         program.layers = layer.layer() - program.layers.len()..layer.layer() + 1;
         program.instructions.extend(instructions);
         program.ends_model = layer.0.final_norm.is_some();
@@ -60,6 +64,10 @@ impl DecoderLoader {
             "a decoder's next layer",
             layer.layer(),
             self.program.layers.end,
+        )?;
+        ensure(
+            layer.0.input == self.program.output,
+            "a layer does not take what the one before it gives",
         )?;
         expect_size("the width of a layer", layer.0.hidden, outline.hidden)?;
         expect_size(
@@ -88,9 +96,14 @@ impl Decoder {
         self.backbone.outline.feed_forwards.clone()
     }
 
-    /// The width of the residual stream.
+    /// The width of a block's input and output.
     pub fn hidden(&self) -> usize {
         self.backbone.outline.hidden
+    }
+
+    /// The width of the rows that a step begins with.
+    pub fn input_width(&self) -> usize {
+        self.program.input.width(self.hidden())
     }
 
     /// Starts a step on the embeddings of `batch`, or on the residual that the stage before left.
@@ -106,7 +119,15 @@ impl Decoder {
         {
             batch.check_states_differ()?;
         }
-        expect_size("the width of a step's rows", input.width(), self.hidden())?;
+        let routings = self.backbone.outline.routings.iter();
+        for router in routings.filter_map(|it| it.router.as_ref()) {
+            ensure(
+                batch.tokens().all(|token| router.knows(token)),
+                "a token id is outside the vocabulary",
+            )?;
+        }
+        let width = self.input_width();
+        expect_size("the width of a step's rows", input.width(), width)?;
         expect_size("the number of a step's rows", input.count(), batch.rows())?;
         Step::begin(&self.backbone, &self.program, batch, input)
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::{
-    model::{Backbone, BackboneBlock},
+    model::{Backbone, BackboneBlock, Boundary},
     placement::Outline,
 };
 
@@ -19,12 +19,17 @@ pub(super) enum Instruction {
     /// Keeps the next block's output from the residual.
     Divert,
     NormalizeOutput(usize),
+    /// Gives the next block its input from the residual streams.
+    ReadStreams(usize),
+    WriteStreams,
 }
 
 #[derive(Default)]
 pub(super) struct Program {
     pub layers: Range<usize>,
+    pub input: Boundary,
     pub instructions: Vec<Instruction>,
+    pub output: Boundary,
     /// Whether its last layer is the model's.
     pub ends_model: bool,
 }
@@ -34,7 +39,7 @@ impl Program {
     pub(super) fn compile(layer: &Backbone, outline: &Outline) -> Vec<Instruction> {
         let take = |next: &mut usize| std::mem::replace(next, *next + 1);
         let (mut mixers, mut routings) = (outline.mixers.len(), outline.routings.len());
-        let mut norms = outline.output_norms;
+        let (mut norms, mut connections) = (outline.output_norms, outline.connections.len());
         let mut instruction = |block: &BackboneBlock| match block {
             BackboneBlock::Mixer(_) => Instruction::Mix(take(&mut mixers)),
             BackboneBlock::DividedMixer { heads, output_bias } => Instruction::MixDivided {
@@ -43,6 +48,7 @@ impl Program {
             },
             BackboneBlock::FeedForward(_) => Instruction::FeedForward(take(&mut routings)),
             BackboneBlock::OutputNorm(_) => Instruction::NormalizeOutput(take(&mut norms)),
+            BackboneBlock::Connection(_) => Instruction::ReadStreams(take(&mut connections)),
         };
         let mut instructions = Vec::new();
         for block in &layer.0.blocks {
@@ -50,6 +56,9 @@ impl Program {
                 instructions.insert(instructions.len() - 1, Instruction::Divert);
             }
             instructions.push(instruction(block));
+            if block.has_output() && layer.0.input.streams > 1 {
+                instructions.push(Instruction::WriteStreams);
+            }
         }
         instructions
     }
@@ -63,10 +72,10 @@ impl Program {
             .iter()
             .rposition(mixes)
             .map_or(0, |last| last + 1);
-        let has_norm = matches!(
+        let is_diverted = matches!(
             self.instructions.get(end),
-            Some(Instruction::NormalizeOutput(_))
+            Some(Instruction::NormalizeOutput(_) | Instruction::WriteStreams)
         );
-        self.ends_model.then_some(end + usize::from(has_norm))
+        self.ends_model.then_some(end + usize::from(is_diverted))
     }
 }

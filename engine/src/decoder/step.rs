@@ -6,7 +6,7 @@ use super::program::{Instruction, Program};
 use crate::{
     error::{Error, Result, ensure, expect_size},
     grouped::{Partial, PostReduce, Routes, Rows, reduce},
-    model::Batch,
+    model::{Batch, Extras},
     placement::{LoadedHead, LoadedShard, PlacedActivations, PlacedBackbone},
 };
 
@@ -38,6 +38,14 @@ pub struct Step {
     has_mixed: bool,
     /// The rows that need logits, and the instruction before which the others are dropped.
     outputs: Option<(Vec<usize>, usize)>,
+    /// Present if the next stage takes more than the residual.
+    onward: Option<Onward>,
+}
+
+struct Onward {
+    batch: Batch,
+    /// Rows of the n-gram table that no layer here has used.
+    ngrams: Option<Rows>,
 }
 
 impl Step {
@@ -47,13 +55,21 @@ impl Step {
         batch: &Batch,
         input: Rows,
     ) -> Result<Self> {
+        let (residual, mut extras) =
+            (program.input).split(batch, backbone.outline.hidden, input)?;
+        let output = program.output;
+        let onward = (output.ngrams > 0 || output.selection.is_some()).then(|| Onward {
+            batch: batch.clone(),
+            ngrams: extras.ngrams.take_if(|_| output.ngrams > 0),
+        });
         Ok(Self {
             backbone: backbone.clone(),
             program: program.clone(),
-            activations: PlacedActivations::begin(backbone, batch, input)?,
+            activations: PlacedActivations::begin(backbone, batch, residual, extras)?,
             next: 0,
             has_mixed: false,
             outputs: program.end_of_mixing().map(|at| (batch.output_rows(), at)),
+            onward,
         })
     }
 
@@ -77,6 +93,16 @@ impl Step {
                 }
                 Some(&Instruction::NormalizeOutput(norm)) => {
                     self.activations.normalize_output(norm)?;
+                    self.next += 1;
+                    continue;
+                }
+                Some(&Instruction::ReadStreams(connection)) => {
+                    self.activations.read_streams(connection)?;
+                    self.next += 1;
+                    continue;
+                }
+                Some(Instruction::WriteStreams) => {
+                    self.activations.write_streams()?;
                     self.next += 1;
                     continue;
                 }
@@ -151,10 +177,19 @@ impl Step {
     }
 
     /// The next stage's input.
-    pub fn residual(self) -> Result<Rows> {
+    pub fn residual(mut self) -> Result<Rows> {
         let is_at_end = self.is_past_all_blocks() && !self.program.ends_model;
         ensure(is_at_end, "the step has not stopped at the end of a stage")?;
-        self.activations.finish()
+        let Some(Onward { batch, ngrams }) = self.onward else {
+            return self.activations.finish();
+        };
+        let output = self.program.output;
+        let selected = match output.has_selected(&batch) {
+            true => self.activations.selected()?,
+            false => Vec::new(),
+        };
+        let residual = self.activations.finish()?;
+        Ok(output.join(&batch, residual, &Extras { ngrams, selected }))
     }
 
     /// The output head's input, for the rows that need logits.

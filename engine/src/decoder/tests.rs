@@ -25,13 +25,13 @@ fn span(rows: usize) -> Span {
 
 /// Runs a step to its end, with zeros for the experts' outputs.
 fn run(decoder: &Decoder, rows: usize) -> Result<Rows> {
-    let (batch, hidden) = (
+    let (batch, width) = (
         Batch {
             spans: vec![span(rows)],
         },
-        decoder.hidden(),
+        decoder.input_width(),
     );
-    let mut step = decoder.begin(&batch, Rows::new(hidden, vec![0.5; rows * hidden])?)?;
+    let mut step = decoder.begin(&batch, Rows::new(width, vec![0.5; rows * width])?)?;
     loop {
         let (partials, term) = match step.advance()? {
             Stop::FeedForward(layer) => (None, decoder.post_reduce(layer, &step.route()?.1)?),
@@ -58,6 +58,9 @@ fn a_damaged_description_is_refused_or_runs() {
         ("qwen3_5", 0),
         ("nemotron_h_moe", 0),
         ("nemotron_h_moe", 1),
+        ("../sparse/glm_moe_dsa", 0),
+        ("../sparse/qwen4_exp", 1),
+        ("../sparse/deepseek_v4", 0),
     ] {
         let sent = open(&tiny(case))
             .unwrap()

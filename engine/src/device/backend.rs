@@ -13,7 +13,7 @@ use super::{
 use crate::{
     error::Result,
     grouped::{GroupedOperationRequirement, LayerShard, Routes, Rows},
-    model::{Backbone, Batch, CacheSize},
+    model::{Backbone, Batch, CacheSize, Extras},
     weights::{Format, Matrix},
 };
 
@@ -74,8 +74,8 @@ pub(crate) trait ResidentBackbone: Send + Sync {
         Ok(())
     }
 
-    /// Starts a step whose residual stream is `input`. Pages and states that `batch` names for the
-    /// first time are allocated as they are needed.
+    /// Starts a step whose residual is `input`: all its streams side by side. Pages and states that
+    /// `batch` names for the first time are allocated as they are needed.
     ///
     /// Several steps may be open at once. If they share a sequence, the earlier positions pass
     /// each block first.
@@ -86,7 +86,20 @@ pub(crate) trait ResidentBackbone: Send + Sync {
 ///
 /// `mixer` counts the backbone's [`Backbone::held_mixers`], and `block` its [`Backbone::routings`].
 pub(crate) trait Activations: Send {
-    /// Runs a mixer, and adds its scaled output to the residual.
+    /// Takes what the step's rows brought beside the residual, before any block runs.
+    fn receive(&mut self, extras: Extras) -> Result<()>;
+
+    /// The latest selection, as [`Extras::selected`] has it. Some row has had to choose.
+    fn selected(&mut self) -> Result<Vec<u32>>;
+
+    /// Makes the next block's input from the streams, by one of the [`Backbone::connections`].
+    /// Until `write_streams`, all that would be added to the residual gathers beside it.
+    fn read_streams(&mut self, connection: usize) -> Result<()>;
+
+    /// Spreads what has gathered over the streams.
+    fn write_streams(&mut self) -> Result<()>;
+
+    /// Runs a mixer, and adds any scaled output to the residual.
     fn mix(&mut self, mixer: usize) -> Result<()>;
 
     /// Runs a mixer, and returns its output. The residual stays as it is.

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    boundary::Boundary,
+    connection::Connection,
     feed_forward::Routing,
     mixers::Mixer,
     norm::Norm,
@@ -18,8 +20,8 @@ use crate::{
     weights::{Linear, Matrix},
 };
 
-/// Blocks in one layer. Published models have up to three, each with a norm after it.
-const MAX_BLOCKS: usize = 6;
+/// Blocks in one layer. Published models have up to seven, norms and connections included.
+const MAX_BLOCKS: usize = 8;
 
 /// One layer's mixers, norms, router and down biases, as one member of a group holds them.
 ///
@@ -37,7 +39,9 @@ pub(crate) struct Description {
     pub hidden: usize,
     /// Each block adds `residual_scale * block(x)` to the residual stream `x`.
     pub residual_scale: f32,
+    pub input: Boundary,
     pub blocks: Vec<BackboneBlock>,
+    pub output: Boundary,
     /// Present in the model's last layer.
     pub final_norm: Option<Norm>,
 }
@@ -54,12 +58,18 @@ pub(crate) enum BackboneBlock {
     },
     FeedForward(Routing),
     OutputNorm(OutputNorm),
+    Connection(Connection),
 }
 
 impl Backbone {
     /// The layer's index in its model.
     pub fn layer(&self) -> usize {
         self.0.layer
+    }
+
+    /// The width of the rows that a stage takes if it starts with this layer.
+    pub fn input_width(&self) -> usize {
+        self.0.input.width(self.0.hidden)
     }
 
     /// Its matrices, always in the same order. After deserialising, reading them is an error.
@@ -110,9 +120,9 @@ impl Backbone {
         self.held_mixers().map(|it| it.state_bytes() as u64).sum()
     }
 
-    /// How many mixers the layer has. Each costs a reduce when it is divided by heads.
+    /// How many mixers with an output the layer has. Each costs a reduce when it is divided by heads.
     pub fn mixers(&self) -> usize {
-        self.0.blocks.len() - self.routings().count() - self.output_norms().count()
+        self.0.blocks.iter().filter(|it| it.has_output()).count() - self.routings().count()
     }
 
     /// What one step asks of the device that holds it.
@@ -123,19 +133,23 @@ impl Backbone {
         products.chain(mixing).sum()
     }
 
-    /// The matrices that every row is multiplied by: the mixers', then the routers'.
+    /// The matrices that every row is multiplied by: the mixers', the routers', the connections'.
     pub(crate) fn products(&self) -> Vec<&Linear> {
         let mixers = self.held_mixers().flat_map(|mixer| mixer.products());
         mixers
             .chain(self.routings().flat_map(Routing::products))
+            .chain(self.connections().flat_map(Connection::products))
             .collect()
     }
 
     /// The mixers that this member has all or some heads of, in order.
     pub(crate) fn held_mixers(&self) -> impl Iterator<Item = &Mixer> {
+        self.0.blocks.iter().filter_map(BackboneBlock::held_mixer)
+    }
+
+    pub(crate) fn connections(&self) -> impl Iterator<Item = &Connection> {
         self.0.blocks.iter().filter_map(|block| match block {
-            BackboneBlock::Mixer(mixer) => Some(mixer),
-            BackboneBlock::DividedMixer { heads, .. } => heads.as_ref(),
+            BackboneBlock::Connection(connection) => Some(connection),
             _ => None,
         })
     }
@@ -167,6 +181,7 @@ impl Description {
                 Vec::new()
             }
             BackboneBlock::FeedForward(routing) => routing.linears_mut(),
+            BackboneBlock::Connection(connection) => connection.linears_mut(),
         })
     }
 
@@ -193,7 +208,45 @@ impl Description {
             norms_are_in_place(&self.blocks),
             "a norm on an output must follow its block, and branches must come in pairs",
         )?;
+        ensure(
+            self.connections_are_in_place(),
+            "with several streams, and only then, each block and the final norm need a connection",
+        )?;
+        let is_mixer = |it: &&BackboneBlock| {
+            it.held_mixer().is_some() || matches!(it, BackboneBlock::DividedMixer { .. })
+        };
+        ensure(
+            (self.blocks.iter().rfind(is_mixer)).is_none_or(BackboneBlock::has_output),
+            "a layer's last mixer must have an output",
+        )?;
+        self.input.check(&self.blocks, self.output)?;
         self.final_norm.iter().try_for_each(|it| it.check(hidden))
+    }
+
+    fn connections_are_in_place(&self) -> bool {
+        let streams = self.input.streams;
+        // The connection that has read the streams, until a block's output returns to them.
+        let mut open: Option<&Connection> = None;
+        for block in &self.blocks {
+            let is_in_place = match block {
+                BackboneBlock::Connection(it) => {
+                    it.streams() == streams && open.replace(it).is_none()
+                }
+                _ if streams == 1 => true,
+                BackboneBlock::OutputNorm(_) => false,
+                BackboneBlock::Mixer(Mixer::Ngrams(_)) => open.is_none(),
+                _ if block.has_output() => open.take().is_some_and(Connection::writes),
+                _ => open.is_some_and(Connection::writes),
+            };
+            if !is_in_place {
+                return false;
+            }
+        }
+        if streams > 1 && self.blocks.iter().all(|it| !it.has_output()) {
+            return false;
+        }
+        let ends_streams = streams > 1 && self.final_norm.is_some();
+        open.map(Connection::writes) == ends_streams.then_some(false)
     }
 }
 
@@ -215,25 +268,43 @@ fn norms_are_in_place(blocks: &[BackboneBlock]) -> bool {
         {
             norms_are_in_place(rest)
         }
-        [_, OutputNorm(norm), rest @ ..] => {
-            matches!(norm.branch, Branch::Only) && norms_are_in_place(rest)
+        [block, OutputNorm(norm), rest @ ..] => {
+            block.has_output() && matches!(norm.branch, Branch::Only) && norms_are_in_place(rest)
         }
         [_, rest @ ..] => norms_are_in_place(rest),
     }
 }
 
 impl BackboneBlock {
+    /// Whether it gives something to add to the residual.
+    pub(crate) fn has_output(&self) -> bool {
+        match self {
+            Self::Mixer(mixer) => mixer.output().is_some(),
+            Self::DividedMixer { .. } | Self::FeedForward(_) => true,
+            Self::OutputNorm(_) | Self::Connection(_) => false,
+        }
+    }
+
+    pub(super) fn held_mixer(&self) -> Option<&Mixer> {
+        match self {
+            Self::Mixer(mixer) => Some(mixer),
+            Self::DividedMixer { heads, .. } => heads.as_ref(),
+            _ => None,
+        }
+    }
+
     fn check(&self, hidden: usize) -> Result<()> {
         match self {
             Self::Mixer(mixer) => mixer.check(hidden),
             Self::FeedForward(routing) => routing.check(hidden),
             Self::OutputNorm(norm) => norm.check(hidden),
+            Self::Connection(connection) => connection.check(hidden),
             Self::DividedMixer { heads, output_bias } => {
                 if let Some(mixer) = heads {
                     mixer.check(hidden)?;
                     ensure(
-                        mixer.output().bias.is_none(),
-                        "a member's heads cannot have an output bias of their own",
+                        mixer.output().is_some_and(|it| it.bias.is_none()),
+                        "a member's heads need an output, and it cannot have a bias of its own",
                     )?;
                 }
                 let length = output_bias.as_ref().map_or(hidden, Vec::len);

@@ -4,6 +4,7 @@ use std::{collections::HashSet, ops::Range};
 
 use serde::{Deserialize, Serialize};
 
+use super::mixers::{MAX_NGRAM, Selection};
 use crate::{
     cost::BatchShape,
     error::{Error, Result, ensure},
@@ -41,6 +42,9 @@ impl CacheSize {
 pub struct Span {
     /// The tokens, at least one.
     pub tokens: Vec<u32>,
+    /// The [`Span::EARLIER`] tokens before them, or all if there are fewer. Only models with an
+    /// n-gram table need them.
+    pub earlier: Vec<u32>,
     /// The position of the first.
     pub start: usize,
     /// The sequence's page table: position `p` lies in page `pages[p / PAGE_TOKENS]`. Devices grow
@@ -82,6 +86,7 @@ impl Batch {
             let start = span.start + span.tokens.len();
             second.spans.push(Span {
                 tokens: later,
+                earlier: Span::last_few(&[&span.earlier[..], &span.tokens].concat()),
                 start,
                 outputs,
                 resume: span.resume.filter(|_| span.tokens.is_empty()),
@@ -93,6 +98,22 @@ impl Batch {
             half.spans.retain(|span| !span.tokens.is_empty());
             half
         })
+    }
+
+    /// Each row's position.
+    pub(crate) fn positions(&self) -> impl Iterator<Item = usize> {
+        self.spans.iter().flat_map(|span| span.start..span.end())
+    }
+
+    /// Each row's token.
+    pub(crate) fn tokens(&self) -> impl Iterator<Item = u32> {
+        self.spans.iter().flat_map(|span| &span.tokens).copied()
+    }
+
+    /// Whether any row has more entries than `selection` takes.
+    pub(crate) fn is_sparse(&self, selection: Selection) -> bool {
+        let mut spans = self.spans.iter();
+        spans.any(|span| selection.is_sparse(span.end() - 1))
     }
 
     /// Each span's rows.
@@ -134,6 +155,14 @@ impl Batch {
 }
 
 impl Span {
+    /// The most tokens before a span that any model reads.
+    pub const EARLIER: usize = MAX_NGRAM - 1;
+
+    /// What [`Span::earlier`] is for a span that follows `tokens`.
+    pub fn last_few(tokens: &[u32]) -> Vec<u32> {
+        tokens[tokens.len().saturating_sub(Self::EARLIER)..].to_vec()
+    }
+
     /// The position after its last token.
     pub(crate) fn end(&self) -> usize {
         self.start.saturating_add(self.tokens.len())

@@ -88,6 +88,8 @@ pub(crate) struct Router {
     pub scoring: Scoring,
     pub groups: Option<ExpertGroups>,
     pub top_k: usize,
+    /// If given, `top_k` experts for each token id. The scores then only weigh them.
+    pub by_token: Option<Vec<u16>>,
     /// Whether the chosen scores are divided by their sum.
     pub normalize: bool,
     /// Multiplies the chosen scores last.
@@ -131,6 +133,7 @@ impl Router {
             scoring: Scoring::Softmax,
             groups: None,
             top_k,
+            by_token: None,
             normalize: true,
             scale: 1.0,
             expert_scales: None,
@@ -146,6 +149,15 @@ impl Router {
 
     pub(crate) fn routes_per_row(&self) -> usize {
         self.top_k + self.shared
+    }
+
+    /// The experts of `token`, if they depend on it alone. Panics unless [`Router::knows`] it.
+    pub(crate) fn experts_of(&self, token: u32) -> Option<&[u16]> {
+        Some(&self.by_token.as_ref()?[token as usize * self.top_k..][..self.top_k])
+    }
+
+    pub(crate) fn knows(&self, token: u32) -> bool {
+        (self.by_token.as_ref()).is_none_or(|table| (token as usize) < table.len() / self.top_k)
     }
 
     fn check(&self, hidden: usize, experts: usize) -> Result<()> {
@@ -165,7 +177,15 @@ impl Router {
             (1..=routed).contains(&self.top_k),
             format_args!("a router cannot pick {} of {routed} experts", self.top_k),
         )?;
-        if let Scoring::Sigmoid { selection_bias } = &self.scoring {
+        if let Some(table) = &self.by_token {
+            ensure(
+                self.scoring.selection_bias().is_some()
+                    && table.len().is_multiple_of(self.top_k)
+                    && table.iter().all(|&expert| usize::from(expert) < routed),
+                format_args!("each token must have {} of {routed} experts", self.top_k),
+            )?;
+        }
+        if let Some(selection_bias) = self.scoring.selection_bias() {
             expect_size(
                 "the length of a selection bias",
                 selection_bias.len(),
@@ -183,4 +203,17 @@ pub(crate) enum Scoring {
     Softmax,
     /// Experts are chosen by `score + selection_bias`, and weighted by `score` alone.
     Sigmoid { selection_bias: Vec<f32> },
+    /// The same with `sqrt(softplus(logit))` as the score.
+    RootSoftplus { selection_bias: Vec<f32> },
+}
+
+impl Scoring {
+    pub(crate) fn selection_bias(&self) -> Option<&[f32]> {
+        match self {
+            Self::Softmax => None,
+            Self::Sigmoid { selection_bias } | Self::RootSoftplus { selection_bias } => {
+                Some(selection_bias)
+            }
+        }
+    }
 }

@@ -3,11 +3,14 @@
 
 mod backbone;
 mod batch;
+mod boundary;
+mod connection;
 mod draft;
 mod families;
 mod feed_forward;
 mod heads;
 mod mixers;
+mod ngram_table;
 mod norm;
 mod output_norm;
 mod parts;
@@ -21,15 +24,19 @@ pub use backbone::Backbone;
 pub(crate) use backbone::BackboneBlock;
 use backbone::Description;
 pub use batch::{Batch, CacheSize, Span};
+pub(crate) use boundary::{Boundary, Extras};
+pub(crate) use connection::{Connection, LowRank, MAX_STREAMS, Sinkhorn};
 pub use draft::DraftModel;
 pub(crate) use draft::MtpInput;
 pub(crate) use feed_forward::{ExpertGroups, FeedForward, Router, Routing, Scoring};
 use heads::HeadShare;
 pub use mixers::KvFormat;
 pub(crate) use mixers::{
-    Attention, AttentionShape, DeltaRule, LatentAttention, MAX_KEY_SIZE, Mamba, Mixer, MixerKind,
-    QueryUp, Rope,
+    Attention, AttentionShape, CompressedAttention, Compressor, DeltaRule, Indexer,
+    LatentAttention, LayerNorm, MAX_KEY_SIZE, Mamba, Mixer, MixerKind, NgramEmbedding, QueryUp,
+    Rope, Rotary, Selection,
 };
+pub(crate) use ngram_table::NgramTable;
 pub(crate) use norm::Norm;
 pub(crate) use output_norm::{Branch, OutputNorm};
 
@@ -52,6 +59,7 @@ pub struct Model {
     /// `[vocabulary, hidden]`. Its rows are read from the checkpoint as tokens need them.
     pub(crate) embedding: Matrix,
     pub(crate) embedding_scale: f32,
+    pub(crate) ngram_table: Option<NgramTable>,
     /// Each layer's blocks. A block adds `residual_scale * block(x)` to the residual stream `x`.
     pub(crate) blocks: Vec<Vec<Block>>,
     pub(crate) residual_scale: f32,
@@ -71,6 +79,7 @@ pub(crate) enum Block {
     Mixer(Mixer),
     FeedForward(FeedForward),
     OutputNorm(OutputNorm),
+    Connection(Connection),
 }
 
 impl Block {
@@ -94,6 +103,7 @@ impl Block {
             Self::Mixer(mixer) => mixer.products(),
             Self::FeedForward(block) => block.router.iter().map(|it| &it.scores).collect(),
             Self::OutputNorm(_) => Vec::new(),
+            Self::Connection(connection) => connection.products(),
         }
     }
 }
@@ -126,7 +136,9 @@ impl Model {
     /// [`Backbone`]s follow, so ranks need not be told.
     pub fn with_kv_format(mut self, format: KvFormat) -> Self {
         for block in self.blocks.iter_mut().flatten() {
-            if let Block::Mixer(Mixer::Attention(attention)) = block {
+            if let Block::Mixer(Mixer::Attention(attention)) = block
+                && attention.selection.is_none()
+            {
                 attention.kv_format = format;
             }
         }
@@ -158,7 +170,7 @@ impl Model {
         self.head.rows()
     }
 
-    /// The width of the residual stream.
+    /// The width of a block's input and output.
     pub fn hidden(&self) -> usize {
         self.head.columns()
     }
@@ -183,13 +195,16 @@ impl Model {
         before(layers.start)..before(layers.end)
     }
 
-    /// Checks `batch`, and reads its tokens' embeddings.
+    /// Checks `batch`, and gives the first layer's input: its tokens' embeddings, once for each
+    /// residual stream, and their rows of any n-gram table.
     pub fn embed(&self, batch: &Batch) -> Result<Rows> {
         batch.check()?;
         let (embedding, vocabulary) = (&self.embedding, self.vocabulary());
-        let mut rows = Rows::zeros(batch.rows(), self.hidden());
-        let tokens = batch.spans.iter().flat_map(|span| &span.tokens);
-        for (row, &id) in rows.values_mut().chunks_mut(self.hidden()).zip(tokens) {
+        let (hidden, boundary) = (self.hidden(), self.boundary(0));
+        let width = boundary.streams * hidden;
+        let mut rows = Rows::zeros(batch.rows(), width);
+        for (streams, id) in rows.values_mut().chunks_mut(width).zip(batch.tokens()) {
+            let (row, copies) = streams.split_at_mut(hidden);
             let id = id as usize;
             if id >= vocabulary {
                 return Err(Error::Input(format!(
@@ -199,8 +214,38 @@ impl Model {
             let stored = embedding.slice_rows(id..id + 1).read()?;
             embedding.format().decode(&stored, row);
             row.iter_mut().for_each(|it| *it *= self.embedding_scale);
+            (copies.chunks_mut(hidden)).for_each(|copy| copy.copy_from_slice(row));
         }
-        Ok(rows)
+        let ngrams = self.ngram_table.as_ref().map(|table| table.look_up(batch));
+        let extras = Extras {
+            ngrams: ngrams.transpose()?,
+            ..Default::default()
+        };
+        Ok(boundary.join(batch, rows, &extras))
+    }
+
+    /// The same model with `block` after its last layer's others.
+    fn ending_with(mut self, block: Block) -> Self {
+        self.blocks
+            .last_mut()
+            .expect("a model has a layer")
+            .push(block);
+        self
+    }
+
+    /// What passes into `layer`.
+    pub(crate) fn boundary(&self, layer: usize) -> Boundary {
+        let later = || {
+            let blocks = self.blocks.iter().skip(layer).flatten();
+            blocks.filter_map(Block::mixer)
+        };
+        let ngrams = later().find(|it| matches!(it, Mixer::Ngrams(_)));
+        let mut before_indexer = later().take_while(|it| !matches!(it, Mixer::Indexer(_)));
+        Boundary {
+            streams: self.connections().next().map_or(1, Connection::streams),
+            ngrams: ngrams.map_or(0, |it| it.norm().gain.len()),
+            selection: before_indexer.find_map(|it| it.selection()),
+        }
     }
 
     /// Turns what the output head gave into the model's logits. Most families change nothing.
@@ -219,12 +264,15 @@ impl Model {
         let held = |block: &Block| match block {
             Block::OutputNorm(norm) => BackboneBlock::OutputNorm(norm.clone()),
             Block::FeedForward(block) => BackboneBlock::FeedForward(block.routing()),
-            Block::Mixer(mixer) if head_shares.len() == 1 => BackboneBlock::Mixer(mixer.clone()),
+            Block::Connection(connection) => BackboneBlock::Connection(connection.clone()),
+            Block::Mixer(mixer) if head_shares.len() == 1 || mixer.output().is_none() => {
+                BackboneBlock::Mixer(mixer.clone())
+            }
             Block::Mixer(mixer) => {
                 let units = share.units(mixer.units(), layer);
                 BackboneBlock::DividedMixer {
                     heads: (!units.is_empty()).then(|| mixer.cut(units)),
-                    output_bias: mixer.output().bias.clone(),
+                    output_bias: mixer.output().and_then(|it| it.bias.clone()),
                 }
             }
         };
@@ -233,7 +281,9 @@ impl Model {
             earlier_feed_forwards: self.feed_forwards(0..layer).end,
             hidden: self.hidden(),
             residual_scale: self.residual_scale,
+            input: self.boundary(layer),
             blocks: blocks.iter().map(held).collect(),
+            output: self.boundary(layer + 1),
             final_norm: (layer + 1 == layers).then(|| self.final_norm.clone()),
         })
     }
@@ -243,9 +293,12 @@ impl Model {
         self.mixer_blocks().map(Mixer::units).max().unwrap_or(1)
     }
 
-    /// The names of the kinds of mixer that it has, such as `attention` and `mamba2`.
+    /// The names of the kinds of mixer that it has, such as `attention` and `mamba2`, and
+    /// `hyper_connection` if it has those.
     pub fn mixers(&self) -> Vec<&'static str> {
-        Vec::from_iter(BTreeSet::from_iter(self.mixer_blocks().map(|it| it.name())))
+        let mixers = self.mixer_blocks().map(|it| it.name());
+        let connections = self.connections().map(|_| Connection::NAME);
+        Vec::from_iter(BTreeSet::from_iter(mixers.chain(connections)))
     }
 
     /// The formats of the matrices that devices multiply by.
@@ -298,6 +351,13 @@ impl Model {
     pub(crate) fn has_output_norms(&self) -> bool {
         let mut blocks = self.blocks.iter().flatten();
         blocks.any(|block| matches!(block, Block::OutputNorm(_)))
+    }
+
+    pub(crate) fn connections(&self) -> impl Iterator<Item = &Connection> {
+        self.blocks.iter().flatten().filter_map(|it| match it {
+            Block::Connection(connection) => Some(connection),
+            _ => None,
+        })
     }
 
     pub(crate) fn mixer_blocks(&self) -> impl Iterator<Item = &Mixer> {

@@ -12,6 +12,16 @@ pub(crate) struct Norm {
 }
 
 impl Norm {
+    /// Changes nothing, for a block whose input is normalised already. Its epsilon swamps any
+    /// row's mean square, and its gain undoes that. Both are powers of two, so nothing is rounded.
+    pub(crate) fn none(size: usize) -> Self {
+        const GAIN: f32 = (1 << 24) as f32;
+        Self {
+            gain: vec![GAIN; size],
+            epsilon: GAIN * GAIN,
+        }
+    }
+
     /// Fails unless it is a norm over `size` values.
     pub(super) fn check(&self, size: usize) -> Result<()> {
         expect_size("the length of a norm's gain", self.gain.len(), size)?;

@@ -1,5 +1,7 @@
 //! What settings and options make of a model. The conformance tests check what it computes.
 
+mod sparse;
+
 use serde_json::{Value, json};
 
 use super::*;
@@ -128,6 +130,8 @@ fn the_benchmarks_shapes_have_their_published_sizes() {
         ("gemma-4-26b-a4b", 25.2),
         ("deepseek-v3", 671.0),
         ("qwen3.5-35b-a3b", 34.66),
+        ("glm-5.3", 744.0),
+        ("deepseek-v4-flash", 284.0),
     ] {
         let folder = crate::checkpoint::tests::fixtures()
             .join("../../benches/configs")

@@ -36,6 +36,7 @@ impl Model {
             sampling: Default::default(),
             embedding: weights.matrix(vocabulary, HIDDEN)?,
             embedding_scale: (HIDDEN as f32).sqrt(),
+            ngram_table: None,
             blocks,
             residual_scale: 1.0,
             final_norm: norm(),

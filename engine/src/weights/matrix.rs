@@ -11,6 +11,9 @@ use crate::error::{Error, Result, expect_size};
 pub(crate) trait Source: Send + Sync {
     /// The rectangle's blocks, row after row. It is not empty, and is cut between blocks.
     fn read(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Bytes>;
+
+    /// Hints that `rows` will soon be read.
+    fn prefetch(&self, _rows: Range<usize>) {}
 }
 
 /// A row-major matrix with one row per output. Cloning and slicing read and copy nothing.
@@ -131,6 +134,11 @@ impl Matrix {
             return Ok(Bytes::new());
         }
         self.source.read(self.rows.clone(), self.columns.clone())
+    }
+
+    /// Lets a disk start on the stored values, which will soon be read.
+    pub(crate) fn prefetch(&self) {
+        self.source.prefetch(self.rows.clone());
     }
 
     /// Reads and decodes the values, row after row.

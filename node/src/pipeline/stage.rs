@@ -112,7 +112,7 @@ impl Stage {
     ) -> Result<()> {
         let rows = self
             .check(&batch)
-            .and_then(|()| rows.expect(batch.rows(), self.weights.decoder.hidden()));
+            .and_then(|()| rows.expect(batch.rows(), self.weights.decoder.input_width()));
         let rows = self.exchanger.port.blame(from, rows).await?;
         let (ahead, behind) = watch::channel(0);
         let passes =

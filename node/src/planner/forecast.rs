@@ -221,9 +221,14 @@ impl<'a> Forecaster<'a> {
             slowest: 0.0,
             busy: vec![0.0; self.on_gpu.len()],
         };
-        let bytes = shape.rows as f64 * problem.row_bytes(self.precision(shape.rows));
         let mut sender = problem.home.address;
         for stage in &self.layout.stages {
+            let (first, precision) = (
+                problem.backbones.get(stage.layers.start),
+                self.precision(shape.rows),
+            );
+            let row = first.map(|layer| precision.row_bytes(layer.input_width()) as f64);
+            let bytes = shape.rows as f64 * row.unwrap_or_else(|| problem.row_bytes(precision));
             let members = stage.members.iter().map(|member| member.rank);
             let arrival = self.to_all(sender, members, bytes);
             let seconds = self.stage(stage, shape, &mut pass.busy);

@@ -214,8 +214,11 @@ impl Sequence {
         let outputs = self.outputs(end - start);
         self.drafts.drafted += guesses.len();
         self.in_flight += end - start;
+        let all = self.tokens.iter().chain(&self.guesses);
+        let earlier = all.take(start).skip(start.saturating_sub(Span::EARLIER));
         Some(Span {
             outputs,
+            earlier: earlier.copied().collect(),
             ..self.allocation.span(tokens, start, end > length, cache)
         })
     }

@@ -16,7 +16,7 @@ const TYPES: &str = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5
 struct Entry {
     name: String,
     shape: Vec<usize>,
-    format: Format,
+    format: Result<Format, String>,
     offset: u64,
     length: u64,
 }
@@ -61,7 +61,7 @@ pub(super) fn read(
             file: file.clone(),
             offset,
             shape,
-            format: Ok(format),
+            format,
         }
         .insert(name, tensors)?;
     }
@@ -90,24 +90,30 @@ fn entry(cursor: &mut Cursor) -> Result<Entry> {
         .nth(number as usize)
         .filter(|kind| *kind != "-");
     let kind = kind.map_or(format!("number {number}"), str::to_owned);
-    let format: Format = kind.parse().map_err(|_| {
-        Error::Unsupported(format!(
-            "{}: tensor {name} is in format {kind}, but Partita supports only {:?}; \
-             choose another quantisation of the model, such as Q4_K_M",
-            file.path.display(),
-            Format::ALL
-        ))
-    })?;
-    let block = format.block_values();
+    let format = kind.parse::<Format>().map_err(|_| kind.clone());
+    let (block, block_bytes) = match (&format, kind.as_str()) {
+        (Ok(format), _) => (format.block_values(), format.bytes(format.block_values())),
+        // No device multiplies by these two tables.
+        (_, "I32") if name.ends_with("tid2eid.weight") => (1, 4),
+        (_, "F8_E4M3") if name == "per_layer_token_embd.weight" => (1, 1),
+        _ => {
+            return Err(Error::Unsupported(format!(
+                "{}: tensor {name} is in format {kind}, but Partita supports only {:?}; \
+                 choose another quantisation of the model, such as Q4_K_M",
+                file.path.display(),
+                Format::ALL
+            )));
+        }
+    };
     if !shape.last().unwrap_or(&1).is_multiple_of(block) {
         return Err(file.fault(format!(
-            "tensor {name} is {format}, which cannot be {shape:?}"
+            "tensor {name} is {kind}, which cannot be {shape:?}"
         )));
     }
     let values = shape
         .iter()
         .fold(1, |all: u64, &axis| all.saturating_mul(axis as u64));
-    let length = (values / block as u64).saturating_mul(format.bytes(block) as u64);
+    let length = (values / block as u64).saturating_mul(block_bytes as u64);
     Ok(Entry {
         name,
         shape,

@@ -28,7 +28,7 @@ pub(super) use float_formats::{F16, F32};
 use memmap2::MmapMut;
 use operand::ByteLine;
 pub(super) use operand::{Form, Input, Slab, SlabInput, SlabMut, Slabs};
-pub(super) use pack::pack;
+pub(super) use pack::{pack, pack_each};
 pub(super) use product::Product;
 use reading::Reading;
 

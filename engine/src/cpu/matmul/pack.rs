@@ -218,3 +218,10 @@ pub(super) fn move_bits<const N: usize>(
         }
     }
 }
+
+/// Packs `count` equal matrices that lie one below another.
+pub(in crate::cpu) fn pack_each(linear: &Linear, count: usize) -> Result<Vec<Packed>> {
+    let rows = linear.weight.rows() / count;
+    let part = |index| linear.slice_rows(index * rows..(index + 1) * rows);
+    pack(Vec::from_iter((0..count).map(part)).iter(), 1)
+}

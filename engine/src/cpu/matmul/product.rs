@@ -66,6 +66,13 @@ impl Product {
         (self.starts[matrix]..self.starts[matrix + 1]).map(move |strip| &slab[strip * height])
     }
 
+    /// Copies one row of each matrix, all of `size` outputs, side by side.
+    pub(in crate::cpu) fn copy_each(&self, row: usize, to: &mut [f32], size: usize) {
+        for (matrix, to) in to.chunks_mut(size).enumerate() {
+            self.copy_row(matrix, row, to);
+        }
+    }
+
     pub(in crate::cpu) fn copy_row(&self, matrix: usize, row: usize, to: &mut [f32]) {
         self.row(matrix, row)
             .zip(to.chunks_mut(LINE))

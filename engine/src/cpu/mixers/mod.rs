@@ -3,14 +3,20 @@
 mod attention;
 mod delta;
 mod mamba;
+mod ngram;
 mod pass;
+mod recent;
 mod recurrent;
 
 pub(super) use pass::{CpuMixer, MixerPass, Scratch};
+pub(super) use recurrent::softplus;
 
 use crate::{
     error::Result,
-    model::{Attention, DeltaRule, LatentAttention, Mamba, Mixer},
+    model::{
+        Attention, CompressedAttention, Connection, DeltaRule, Indexer, LatentAttention, Mamba,
+        Mixer, NgramEmbedding,
+    },
 };
 
 pub(super) const KINDS: &[&str] = &[
@@ -18,6 +24,10 @@ pub(super) const KINDS: &[&str] = &[
     LatentAttention::NAME,
     Mamba::NAME,
     DeltaRule::NAME,
+    CompressedAttention::NAME,
+    Indexer::NAME,
+    NgramEmbedding::NAME,
+    Connection::NAME,
 ];
 
 /// Reads what `mixer` needs beside its projections and its output matrix.
@@ -27,5 +37,8 @@ pub(super) fn load(mixer: &Mixer) -> Result<Box<dyn CpuMixer>> {
         Mixer::Latent(block) => Box::new(attention::CpuLatentAttention::load(block)?),
         Mixer::Mamba(block) => Box::new(mamba::CpuMamba::load(block)?),
         Mixer::DeltaRule(block) => Box::new(delta::CpuDeltaRule::load(block)?),
+        Mixer::Compressed(block) => Box::new(attention::CpuCompressedAttention::load(block)?),
+        Mixer::Indexer(block) => Box::new(attention::CpuIndexer::load(block)?),
+        Mixer::Ngrams(block) => Box::new(ngram::CpuNgramEmbedding::new(block)),
     })
 }

@@ -4,6 +4,7 @@ use std::any::Any;
 
 use crate::{
     cpu::{matmul::Product, tasks::Team},
+    grouped::Rows,
     model::Batch,
 };
 
@@ -23,6 +24,10 @@ pub(in crate::cpu) struct MixerPass<'a> {
     pub device_scratch: &'a mut Scratch,
     /// Lives as long as the step: for what follows from its positions alone.
     pub step_scratch: &'a mut Scratch,
+    /// The last indexer's selection: a list for each row.
+    pub selected: &'a mut Vec<u32>,
+    /// The residual, if it has several streams.
+    pub streams: Option<&'a mut Rows>,
 }
 
 /// One value of each type that is asked for, so that the mixers of a kind share their buffers.

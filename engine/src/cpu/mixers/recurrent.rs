@@ -109,7 +109,7 @@ impl Convolution {
     }
 }
 
-fn add_products(isa: Isa, sums: &mut [f32], a: &[f32], b: &[f32]) {
+pub(super) fn add_products(isa: Isa, sums: &mut [f32], a: &[f32], b: &[f32]) {
     vectorized!(
         isa,
         |_| for ((sum, a), b) in sums.iter_mut().zip(a).zip(b) {
@@ -118,7 +118,7 @@ fn add_products(isa: Isa, sums: &mut [f32], a: &[f32], b: &[f32]) {
     );
 }
 
-pub(super) fn softplus(x: f32) -> f32 {
+pub(in crate::cpu) fn softplus(x: f32) -> f32 {
     x.max(0.0) + (-x.abs()).exp().ln_1p()
 }
 

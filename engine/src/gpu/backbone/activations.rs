@@ -4,8 +4,9 @@ use std::{ops::Range, sync::Arc, time::Duration};
 
 use super::{
     layers::{GpuBackbone, StepBuffers},
-    mixers::LoadedMixer,
+    mixers::{LoadedMixer, StepInputs},
     routing::add,
+    streams::Streams,
     table::BatchTable,
 };
 use crate::{
@@ -18,7 +19,7 @@ use crate::{
         runtime::{Buffer, Scratch, View, Work, padded, slabs},
     },
     grouped::{Route, Routes, Rows},
-    model::{Backbone, Batch, CacheSize},
+    model::{Backbone, Batch, CacheSize, Extras},
     sync::lock,
 };
 
@@ -33,10 +34,14 @@ impl ResidentBackbone for GpuBackbone {
 
     fn begin(self: Arc<Self>, batch: &Batch, input: Rows) -> Result<Box<dyn Activations>> {
         let gpu = self.gpu.clone();
-        let (mut work, rows, width) = (gpu.work()?, input.count(), input.width());
+        let stream_count = self.connections.first().map_or(1, |it| it.streams);
+        let (mut work, rows, width) = (gpu.work()?, input.count(), input.width() / stream_count);
         let mut idle = lock(&self.idle).pop();
         let outputs = idle.as_mut().and_then(|idle| idle.outputs.take());
         let window_table = idle.as_mut().and_then(|idle| idle.window_table.take());
+        let selected = idle.as_mut().and_then(|idle| idle.selected.take());
+        let streams = idle.as_mut().and_then(|idle| idle.streams.take());
+        let weights = idle.as_mut().and_then(|idle| idle.stream_weights.take());
         let (residual, table) = idle.map(|idle| (idle.residual, idle.table)).unzip();
 
         let table = write_table(&mut work, table, batch, None)?;
@@ -56,7 +61,7 @@ impl ResidentBackbone for GpuBackbone {
             rows: 0..rows,
             width,
         };
-        let outputs = match self.output_norms.is_empty() {
+        let outputs = match self.output_norms.is_empty() && self.connections.is_empty() {
             true => None,
             false => Some(View {
                 buffer: reuse(&work, outputs, 2 * residual.span().len())?,
@@ -67,10 +72,35 @@ impl ResidentBackbone for GpuBackbone {
         outputs
             .iter()
             .for_each(|it| work.clear(&it.buffer, residual.span()));
-        work.write_rows(&residual, input.values())?;
+        let selected = (self.budget > 0)
+            .then(|| reuse(&work, selected, rows * self.budget * size_of::<u32>()));
+        let streams = match stream_count {
+            1 => None,
+            _ => Some(Streams {
+                rows: View {
+                    buffer: reuse(
+                        &work,
+                        streams,
+                        rows * padded(input.width()) * size_of::<f32>(),
+                    )?,
+                    rows: 0..rows,
+                    width: input.width(),
+                },
+                weights: reuse(&work, weights, rows * Streams::weight_bytes(stream_count))?,
+            }),
+        };
+        work.write_rows(
+            streams.as_ref().map_or(&residual, |it| &it.rows),
+            input.values(),
+        )?;
         Ok(Box::new(GpuActivations {
             backbone: self,
+            tokens: batch.tokens().collect(),
             residual,
+            streams,
+            connection: 0,
+            selected: selected.transpose()?,
+            ngrams: None,
             outputs,
             diverted: None,
             table,
@@ -111,8 +141,17 @@ fn read(work: Work, view: &View, others: &[(&Buffer, Range<usize>)]) -> Result<(
 
 struct GpuActivations {
     backbone: Arc<GpuBackbone>,
+    /// Of the rows that it still has.
+    tokens: Vec<u32>,
+    /// With `streams`, only the current block's input.
     residual: View,
-    /// Room for the blocks' outputs, if they pass norms.
+    streams: Option<Streams>,
+    /// The one that read the streams last.
+    connection: usize,
+    /// The last indexer's selection: a list for each row.
+    selected: Option<Buffer>,
+    ngrams: Option<Rows>,
+    /// Room for the blocks' outputs, if they pass norms or go to streams.
     outputs: Option<View>,
     /// The part of it that takes the residual's place.
     diverted: Option<View>,
@@ -122,11 +161,15 @@ struct GpuActivations {
 }
 
 impl GpuActivations {
-    fn table_of(&self, mixer: &LoadedMixer) -> &BatchTable {
-        mixer
-            .window
-            .and(self.window_table.as_ref())
-            .unwrap_or(&self.table)
+    fn inputs_of(&self, mixer: &LoadedMixer) -> StepInputs<'_> {
+        let window_table = mixer.window.and(self.window_table.as_ref());
+        StepInputs {
+            table: window_table.unwrap_or(&self.table),
+            residual: &self.residual,
+            ngrams: self.ngrams.as_ref(),
+            streams: self.streams.as_ref().map(|it| &it.rows),
+            selected: self.selected.as_ref().unwrap_or(&self.table.buffer),
+        }
     }
 
     /// The place that a block adds its output to.
@@ -141,7 +184,7 @@ impl GpuActivations {
     fn read_routes(&self, block: usize, with_input: bool) -> Result<(Rows, Routes)> {
         let (block, count) = (&self.backbone.routings[block], self.residual.count());
         let mut work = self.backbone.gpu.work()?;
-        let mut routed = block.route(&mut work, &self.residual)?;
+        let mut routed = block.route(&mut work, &self.residual, &self.tokens)?;
         routed.choose(&mut work, count)?;
         let input = match with_input {
             true => self.residual.normed(&block.norm).to_floats(&mut work)?,
@@ -155,39 +198,72 @@ impl GpuActivations {
 }
 
 impl Activations for GpuActivations {
+    fn receive(&mut self, extras: Extras) -> Result<()> {
+        self.ngrams = extras.ngrams;
+        match self
+            .selected
+            .as_ref()
+            .filter(|_| !extras.selected.is_empty())
+        {
+            Some(buffer) => self.backbone.gpu.work()?.write(buffer, &extras.selected),
+            None => Ok(()),
+        }
+    }
+
+    fn selected(&mut self) -> Result<Vec<u32>> {
+        let buffer = self.selected.as_ref().expect("some row has had to choose");
+        let span = 0..self.tokens.len() * self.backbone.budget * size_of::<u32>();
+        let (work, no_rows) = (self.backbone.gpu.work()?, self.residual.slice(0..0));
+        Ok(bytemuck::pod_collect_to_vec(
+            &read(work, &no_rows, &[(buffer, span)])?.1,
+        ))
+    }
+
+    fn read_streams(&mut self, connection: usize) -> Result<()> {
+        let streams = self.streams.as_ref().expect("the backbone has connections");
+        (self.connection, self.residual.rows) = (connection, 0..streams.rows.count());
+        let loaded = &self.backbone.connections[connection];
+        loaded.read(&mut self.backbone.gpu.work()?, streams, &self.residual)?;
+        self.divert()
+    }
+
+    fn write_streams(&mut self) -> Result<()> {
+        let streams = self.streams.as_ref().expect("the backbone has connections");
+        let output = self.diverted.take().expect("the streams were read");
+        let loaded = &self.backbone.connections[self.connection];
+        loaded.write(&mut self.backbone.gpu.work()?, streams, &output)
+    }
+
     fn mix(&mut self, mixer: usize) -> Result<()> {
         let (mixer, mut work) = (&self.backbone.mixers[mixer], self.backbone.gpu.work()?);
-        mixer.apply(&mut work, self.table_of(mixer), &self.residual, self.sum())
+        mixer.apply(&mut work, self.inputs_of(mixer), self.sum())
     }
 
     fn mixer_output(&mut self, mixer: usize) -> Result<Rows> {
         let (mixer, mut work) = (&self.backbone.mixers[mixer], self.backbone.gpu.work()?);
         let output = work.rows(Scratch::Normed, self.residual.count(), self.residual.width)?;
-        mixer.apply(
-            &mut work,
-            self.table_of(mixer),
-            &self.residual,
-            output.overwritten(),
-        )?;
+        mixer.apply(&mut work, self.inputs_of(mixer), output.overwritten())?;
         Ok(read(work, &output, &[])?.0)
     }
 
     fn keep(&mut self, rows: &[usize]) -> Result<()> {
+        self.tokens = rows.iter().map(|&row| self.tokens[row]).collect();
+        let all = (self.streams.as_mut()).map_or(&mut self.residual, |it| &mut it.rows);
         let (first, last) = (rows[0], rows[rows.len() - 1]);
         if last - first + 1 == rows.len() {
-            self.residual = self.residual.slice(first..last + 1);
+            *all = all.slice(first..last + 1);
             return Ok(());
         }
         let mut work = self.backbone.gpu.work()?;
-        let kept = work.rows(Scratch::Input, rows.len(), self.residual.width)?;
+        let kept = work.rows(Scratch::Input, rows.len(), all.width)?;
         let mut at = 0;
         for run in rows.chunk_by(|a, b| a + 1 == *b) {
-            let span = self.residual.slice(run[0]..run[0] + run.len()).span();
-            work.copy(&self.residual.buffer, span.clone(), &kept.buffer, at);
+            let span = all.slice(run[0]..run[0] + run.len()).span();
+            work.copy(&all.buffer, span.clone(), &kept.buffer, at);
             at += span.len();
         }
-        work.copy(&kept.buffer, kept.span(), &self.residual.buffer, 0);
-        self.residual.rows = kept.rows;
+        work.copy(&kept.buffer, kept.span(), &all.buffer, 0);
+        all.rows = kept.rows;
         Ok(())
     }
 
@@ -230,7 +306,9 @@ impl Activations for GpuActivations {
         let mut work = self.backbone.gpu.work()?;
         let rows = match &self.backbone.final_norm {
             Some(norm) => self.residual.normed(norm).to_floats(&mut work)?,
-            None => self.residual.clone(),
+            None => (self.streams.as_ref())
+                .map_or(&self.residual, |it| &it.rows)
+                .clone(),
         };
         Ok(read(work, &rows, &[])?.0)
     }
@@ -245,11 +323,18 @@ impl AcceleratorActivations for GpuActivations {
         let (block, experts) = (&self.backbone.routings[block], own::<Experts>(whole));
         let mut work = self.backbone.gpu.work()?;
         for rows in slabs(self.residual.count(), experts.slab(block.per_row)?) {
+            let tokens = &self.tokens[rows.clone()];
             let (input, view) = (
                 &self.residual.slice(rows.clone()),
                 &self.sum().view.slice(rows),
             );
-            block.apply(&mut work, experts, input, Output { view, ..self.sum() })?;
+            block.apply(
+                &mut work,
+                experts,
+                input,
+                tokens,
+                Output { view, ..self.sum() },
+            )?;
         }
         Ok(())
     }
@@ -284,7 +369,12 @@ impl Drop for GpuActivations {
         _ = self.backbone.gpu.work().and_then(Work::finish);
         let (residual, table) = (self.residual.buffer.clone(), self.table.buffer.clone());
         let outputs = self.outputs.take().map(|it| it.buffer);
+        let streams = self.streams.take().map(|it| (it.rows.buffer, it.weights));
+        let (streams, stream_weights) = streams.unzip();
         lock(&self.backbone.idle).push(StepBuffers {
+            selected: self.selected.take(),
+            streams,
+            stream_weights,
             residual,
             table,
             window_table: self.window_table.take().map(|it| it.buffer),

@@ -4,6 +4,7 @@ use std::sync::Mutex;
 
 use super::{
     mixers::LoadedMixer, output_norm::LoadedOutputNorm, pool::Growth, routing::LoadedRouting,
+    streams::LoadedConnection,
 };
 use crate::{
     error::Result,
@@ -11,7 +12,7 @@ use crate::{
         products::Gain,
         runtime::{Buffer, Gpu, Work},
     },
-    model::{Backbone, CacheSize},
+    model::{Backbone, CacheSize, Mixer},
 };
 
 /// Pages that a KV cache starts with if memory is plentiful, so that short answers never grow it.
@@ -22,6 +23,9 @@ pub(in crate::gpu) struct GpuBackbone {
     pub(super) mixers: Vec<LoadedMixer>,
     pub(super) routings: Vec<LoadedRouting>,
     pub(super) output_norms: Vec<LoadedOutputNorm>,
+    pub(super) connections: Vec<LoadedConnection>,
+    /// The most entries that a row selects, or brings along.
+    pub(super) budget: usize,
     pub(super) residual_scale: f32,
     pub(super) final_norm: Option<Gain>,
     /// The buffers of finished steps. Reusing them keeps their bind groups.
@@ -33,6 +37,9 @@ pub(super) struct StepBuffers {
     pub table: Buffer,
     pub window_table: Option<Buffer>,
     pub outputs: Option<Buffer>,
+    pub selected: Option<Buffer>,
+    pub streams: Option<Buffer>,
+    pub stream_weights: Option<Buffer>,
 }
 
 impl GpuBackbone {
@@ -42,6 +49,8 @@ impl GpuBackbone {
             mixers: Vec::new(),
             routings: Vec::new(),
             output_norms: Vec::new(),
+            connections: Vec::new(),
+            budget: 0,
             residual_scale: 1.0,
             final_norm: None,
             idle: Mutex::default(),
@@ -58,12 +67,22 @@ impl GpuBackbone {
             .output_norms()
             .map(|it| LoadedOutputNorm::load(gpu, it));
         let norms = norms.collect::<Result<Vec<_>>>()?;
+        let connections = layer.connections();
+        let connections = connections.map(|it| LoadedConnection::load(gpu, it, layer.0.hidden));
+        let connections = connections.collect::<Result<Vec<_>>>()?;
         let final_norm = layer.0.final_norm.as_ref().map(|it| Gain::load(gpu, it));
         self.final_norm = final_norm.transpose()?;
         self.residual_scale = layer.0.residual_scale;
         self.mixers.extend(mixers);
         self.routings.extend(routings);
         self.output_norms.extend(norms);
+        self.connections.extend(connections);
+        let budgets = layer.held_mixers().filter_map(|mixer| match mixer {
+            Mixer::Indexer(indexer) => Some(indexer.budget),
+            _ => None,
+        });
+        let brought = layer.0.input.selection.map(|it| it.budget);
+        self.budget = budgets.chain(brought).fold(self.budget, usize::max);
         Ok(())
     }
 

@@ -6,6 +6,7 @@ mod mixers;
 mod output_norm;
 mod pool;
 mod routing;
+mod streams;
 mod table;
 
 pub(super) use layers::GpuBackbone;

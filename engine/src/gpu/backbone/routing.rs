@@ -8,15 +8,17 @@ use crate::{
         products::{Experts, Gain, GpuRouter, Output, Routed},
         runtime::{Buffer, Gpu, Scratch, View, Work, padded},
     },
-    grouped::Routes,
+    grouped::{Route, Routes},
     limits::MAX_STEP_ROWS,
-    model::Routing,
+    model::{Router, Routing},
 };
 
 pub(super) struct LoadedRouting {
     pub norm: Gain,
     pub per_row: usize,
     chooser: Chooser,
+    /// The router, if it chooses by token id.
+    by_token: Option<Router>,
     /// A row for each expert.
     down_biases: Option<Buffer>,
 }
@@ -47,16 +49,26 @@ impl LoadedRouting {
                     Chooser::Dense(gpu.constant(Routes::dense(MAX_STEP_ROWS).all(), "weights")?)
                 }
             },
+            by_token: (block.without_weights().router).filter(|it| it.by_token.is_some()),
             down_biases: down_biases.transpose()?,
         })
     }
 
     /// The routes of `residual`, which may be still to be chosen.
-    pub(super) fn route(&self, work: &mut Work, residual: &View) -> Result<Routed<'_>> {
-        match &self.chooser {
-            Chooser::Dense(routes) => Ok(Routed::given(routes.clone(), 1)),
-            Chooser::Scored(router) => router.score(work, residual.normed(&self.norm)),
+    pub(super) fn route(
+        &self,
+        work: &mut Work,
+        residual: &View,
+        tokens: &[u32],
+    ) -> Result<Routed<'_>> {
+        let mut routed = match &self.chooser {
+            Chooser::Dense(routes) => Routed::given(routes.clone(), 1),
+            Chooser::Scored(router) => router.score(work, residual.normed(&self.norm))?,
+        };
+        if let Some(router) = &self.by_token {
+            routed.weigh(work, &routes_of(router, tokens))?;
         }
+        Ok(routed)
     }
 
     /// Runs the whole block on one slab of the residual.
@@ -65,9 +77,10 @@ impl LoadedRouting {
         work: &mut Work,
         experts: &Experts,
         residual: &View,
+        tokens: &[u32],
         output: Output,
     ) -> Result<()> {
-        let mut routed = self.route(work, residual)?;
+        let mut routed = self.route(work, residual, tokens)?;
         experts.apply(work, residual.normed(&self.norm), &mut routed, output)?;
         let Some(biases) = &self.down_biases else {
             return Ok(());
@@ -95,6 +108,19 @@ impl LoadedRouting {
             residual,
         )
     }
+}
+
+/// The experts that `router` has for each of `tokens`, without their weights.
+fn routes_of(router: &Router, tokens: &[u32]) -> Vec<Route> {
+    let shared = router.routed() as u32..(router.routed() + router.shared) as u32;
+    let experts = tokens.iter().flat_map(|&token| {
+        let own = router.experts_of(token).unwrap_or_default();
+        own.iter().map(|&it| it.into()).chain(shared.clone())
+    });
+    Vec::from_iter(experts.map(|expert| Route {
+        expert,
+        weight: 0.0,
+    }))
 }
 
 /// Adds to each row of `residual` its own of `rows` or, if `routed`, those of its experts.

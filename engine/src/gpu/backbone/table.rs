@@ -60,6 +60,11 @@ impl BatchTable {
         }
     }
 
+    /// The highest position of any row.
+    pub(super) fn last_position(&self) -> usize {
+        self.spans.iter().map(|it| it.end - 1).max().unwrap_or(0)
+    }
+
     /// The place of the spans in the buffer.
     pub(super) fn spans_start(&self) -> u32 {
         2 * self.rows as u32

@@ -52,6 +52,20 @@ pub(super) enum Kernel {
     MambaNorm,
     DeltaScan,
     DeltaNorm,
+    RouteByToken,
+    TurnHeads,
+    Remember,
+    Compress,
+    IndexScores,
+    SelectBest,
+    AttendCompressed,
+    NgramGate,
+    NgramConvolve,
+    Sinkhorn,
+    NormalizeStreams,
+    LowRank,
+    GatedMean,
+    WriteStreams,
 }
 
 impl Kernel {
@@ -108,6 +122,20 @@ impl Kernel {
             Self::MambaNorm => shaders!("mixers/recurrent", "mixers/mamba", "mixers/mamba_norm"),
             Self::DeltaScan => shaders!("mixers/recurrent", "mixers/delta", "mixers/delta_scan"),
             Self::DeltaNorm => shaders!("mixers/recurrent", "mixers/delta", "mixers/delta_norm"),
+            Self::RouteByToken => shaders!("library/router", "products/route_by_token"),
+            Self::TurnHeads => shaders!("sparse/step", "sparse/head", "sparse/turn_heads"),
+            Self::Remember => shaders!("sparse/step", "sparse/remember"),
+            Self::Compress => shaders!("sparse/step", "sparse/head", "sparse/compress"),
+            Self::IndexScores => shaders!("sparse/step", "sparse/index_scores"),
+            Self::SelectBest => shaders!("sparse/step", "sparse/select_best"),
+            Self::AttendCompressed => shaders!("sparse/step", "sparse/attend_compressed"),
+            Self::NgramGate => shaders!("sparse/step", "sparse/ngram_gate"),
+            Self::NgramConvolve => shaders!("sparse/step", "sparse/ngram_convolve"),
+            Self::Sinkhorn => shaders!("streams/streams", "streams/sinkhorn"),
+            Self::NormalizeStreams => shaders!("streams/streams", "streams/normalize"),
+            Self::LowRank => shaders!("streams/streams", "streams/low_rank"),
+            Self::GatedMean => shaders!("streams/streams", "streams/gated_mean"),
+            Self::WriteStreams => shaders!("streams/streams", "streams/write"),
         }
     }
 
@@ -140,6 +168,15 @@ impl Variant {
 
     pub(super) fn flag(self, name: &'static str, set: bool) -> Self {
         self.with(name, set.into())
+    }
+
+    /// A constant with the bits of `value`.
+    pub(super) fn float(self, name: &'static str, value: f32) -> Self {
+        self.with(name, value.to_bits() as usize)
+    }
+
+    pub(super) fn is(&self, kernel: Kernel) -> bool {
+        self.kernel == kernel
     }
 
     /// Lets the kernel read a bank of weights in these formats.

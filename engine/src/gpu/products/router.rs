@@ -37,9 +37,11 @@ pub(in crate::gpu) struct Routed<'a> {
 
 impl GpuRouter {
     pub(in crate::gpu) fn load(gpu: &Gpu, router: &Router) -> Result<Self> {
-        let bias = match &router.scoring {
-            Scoring::Softmax => None,
-            Scoring::Sigmoid { selection_bias } => Some(&**selection_bias),
+        let bias = router.scoring.selection_bias();
+        let squash = match router.scoring {
+            Scoring::Softmax => 0,
+            Scoring::Sigmoid { .. } => 1,
+            Scoring::RootSoftplus { .. } => 2,
         };
         let (experts, team) = (
             router.routed(),
@@ -62,7 +64,7 @@ impl GpuRouter {
                 ("GATES_SHARED", router.gates_shared.into()),
                 ("TOP_K", router.top_k),
                 ("SHARED", router.shared),
-                ("SIGMOID", bias.is_some().into()),
+                ("SIGMOID", squash),
                 ("NORMALIZE", router.normalize.into()),
                 ("SCALE_BITS", router.scale.to_bits() as usize),
             ],
@@ -99,6 +101,17 @@ impl Routed<'_> {
             per_row,
             pending: None,
         }
+    }
+
+    /// Takes `routes` in place of the router's choice, and lets the router weigh them.
+    pub(in crate::gpu) fn weigh(&mut self, work: &mut Work, routes: &[Route]) -> Result<()> {
+        let Some((router, logits)) = self.pending.take() else {
+            return Ok(());
+        };
+        work.write(&self.routes, routes)?;
+        let variant = router.configure(Kernel::RouteByToken.of(router.team));
+        let buffers = [&self.routes, &logits, &router.expert_terms];
+        work.dispatch(variant, &buffers, &(), [routes.len() / self.per_row, 1, 1])
     }
 
     /// Fills `routes`, for `rows` rows, unless that has been done.

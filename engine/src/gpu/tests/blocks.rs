@@ -43,6 +43,7 @@ fn latent(query_rank: Option<usize>, [rank, plain, rope, value]: [usize; 4]) -> 
     let (heads, format) = (4, Format::F16);
     let queries = heads * (plain + rope);
     LatentAttention {
+        selection: None,
         norm: norm(1, HIDDEN),
         query: linear(format, 2, query_rank.unwrap_or(queries), HIDDEN),
         query_up: query_rank.map(|size| QueryUp {
@@ -63,6 +64,7 @@ fn latent(query_rank: Option<usize>, [rank, plain, rope, value]: [usize; 4]) -> 
 /// The embedding is small, so that the block's output is all that is compared.
 fn model(block: Block) -> Arc<Model> {
     Arc::new(Model {
+        ngram_table: None,
         family: "test",
         files: Default::default(),
         logit_cap: None,

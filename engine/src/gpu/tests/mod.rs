@@ -15,6 +15,14 @@ use crate::{decoder::Standalone, *};
 
 crate::conformance::suite!(super::test_devices);
 
+#[test]
+fn sparse_long_contexts() {
+    let devices = [cpu()]
+        .into_iter()
+        .chain(test_devices().into_iter().take(1));
+    crate::conformance::sparse::long_contexts_agree(&Vec::from_iter(devices));
+}
+
 /// The best adapter, or `None` after saying that the test is skipped.
 fn open(memory: Option<u64>, restrict: impl FnOnce(Abilities) -> Abilities) -> Option<Gpu> {
     if adapters().is_empty() {

@@ -2,9 +2,12 @@
 
 mod arcee;
 mod deepseek_v3;
+mod deepseek_v4;
 mod gemma4;
 mod glm4_moe;
 mod glm4_moe_lite;
+mod glm5_next;
+mod glm_moe_dsa;
 mod gpt_oss;
 mod granitemoe;
 mod llama;
@@ -19,12 +22,13 @@ mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;
 mod qwen3_next;
+mod qwen4_exp;
 
 use std::path::Path;
 
 use super::{
     Model,
-    parts::{Parts, TEXT_CONFIG, TIED},
+    parts::{INDEXER_KINDS, Parts, TEXT_CONFIG, TIED},
 };
 use crate::{
     checkpoint::{Checkpoint, Name, OpenOptions, RemoteFiles, Settings},
@@ -34,9 +38,12 @@ use crate::{
 const FAMILIES: &[Family] = &[
     arcee::FAMILY,
     deepseek_v3::FAMILY,
+    deepseek_v4::FAMILY,
     gemma4::FAMILY,
     glm4_moe::FAMILY,
     glm4_moe_lite::FAMILY,
+    glm5_next::FAMILY,
+    glm_moe_dsa::FAMILY,
     gpt_oss::FAMILY,
     granitemoe::FAMILY,
     llama::FAMILY,
@@ -51,6 +58,7 @@ const FAMILIES: &[Family] = &[
     qwen3_5_moe::FAMILY,
     qwen3_moe::FAMILY,
     qwen3_next::FAMILY,
+    qwen4_exp::FAMILY,
 ];
 
 /// Other spellings of a setting, each with the one that the code reads.
@@ -59,10 +67,6 @@ const ALIASES: &[[&str; 2]] = &[
     ["num_experts", "num_local_experts"],
     ["n_routed_experts", "num_local_experts"],
     ["layer_norm_epsilon", "rms_norm_eps"],
-    [
-        "attention.layer_norm_epsilon",
-        "attention.layer_norm_rms_epsilon",
-    ],
     ["top_k_experts", "num_experts_per_tok"],
     ["hidden_activation", "hidden_act"],
     ["mlp_hidden_act", "hidden_act"],
@@ -71,6 +75,9 @@ const ALIASES: &[[&str; 2]] = &[
     ["mamba_d_conv", "conv_kernel"],
     ["mamba_dt_limit", "time_step_limit"],
     ["mamba_conv_bias", "use_conv_bias"],
+    ["indexer_n_heads", "index_n_heads"],
+    ["indexer_head_dim", "index_head_dim"],
+    ["indexer_budget", "index_topk"],
 ];
 
 const ARCHITECTURE: Name = ["model_type", "general.architecture"];
@@ -94,6 +101,10 @@ pub(super) fn open(
     let mut model = (family.build)(&Parts::new(family.name, &checkpoint)?)?;
     model.sampling = checkpoint.sampling;
     checkpoint.finish()?;
+    if model.boundary(0).selection.is_some() {
+        let objection = "the first attention layer has no indexer to share";
+        return Err((checkpoint.settings).invalid(INDEXER_KINDS, objection));
+    }
     Ok(model)
 }
 
@@ -148,6 +159,11 @@ fn recognize(settings: &mut Settings) -> Result<&'static Family> {
     ALIASES
         .iter()
         .for_each(|[other, key]| settings.alias(other, key));
+    // A GGUF file with both kinds of norm has an epsilon for each.
+    let epsilon = "attention.layer_norm_rms_epsilon";
+    if !settings.has(["", epsilon]) {
+        settings.alias("attention.layer_norm_epsilon", epsilon);
+    }
     settings.add_defaults(family.defaults);
     Ok(family)
 }

@@ -50,6 +50,7 @@ fn build(parts: &Parts) -> Result<Model> {
         body,
         embedding: "embeddings",
         final_norm: "norm_f",
+        ..Names::USUAL
     };
     parts.model(&names, layers.len(), |index, layer| {
         let norm = parts.norm(layer.at(["norm", "attn_norm"]), parts.hidden)?;

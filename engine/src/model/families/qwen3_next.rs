@@ -3,9 +3,9 @@
 
 use super::Family;
 use crate::{
-    checkpoint::Name,
+    checkpoint::{Loader, Name},
     error::Result,
-    model::{Block, Mixer, Model, Scoring, parts::*},
+    model::{Block, FeedForward, Mixer, Model, Scoring, parts::*},
 };
 
 pub(super) const FAMILY: Family = Family {
@@ -45,7 +45,7 @@ pub(super) fn hybrid(
     layout: DeltaLayout,
     has_experts: impl Fn(usize) -> bool,
 ) -> Result<Model> {
-    let (parts, settings) = (&parts.with_centred_gains(), parts.settings);
+    let parts = &parts.with_centred_gains();
     let attention = AttentionParts::with_partial_rope(parts)?.with_gate();
     let delta_rule = DeltaParts::new(parts, layout)?;
     let mut feed_forward = FeedForwardParts::gated(parts)?;
@@ -58,29 +58,35 @@ pub(super) fn hybrid(
             true => Mixer::DeltaRule(delta_rule.load(layer)?),
             false => Mixer::Attention(attention.load_normalized(layer, true)?),
         });
-        if !has_experts(index) {
-            return Ok(vec![mixer, Block::FeedForward(feed_forward.dense(layer)?)]);
-        }
-        let place = layer.at(["mlp", ""]);
-        let router = feed_forward.router(&place, "gate", false, Scoring::Softmax)?;
-        let gate = place.at(["shared_expert_gate", "ffn_gate_inp_shexp"]);
-        let router = feed_forward.with_gated_shared(router, &gate)?;
-        let mut experts =
-            feed_forward.experts(&place, PROJECTIONS, settings.size(EXPERT_WIDTH)?)?;
-        let (shared, width) = (
-            place.at(["shared_expert", ""]),
-            settings.size(SHARED_WIDTH)?,
-        );
-        experts.push(feed_forward.expert(&shared, SHARED_PROJECTIONS, width, false)?);
-        Ok(vec![
-            mixer,
-            Block::FeedForward(feed_forward.block(layer, Some(router), experts)?),
-        ])
+        let block = match has_experts(index) {
+            true => gated_shared_experts(parts, &feed_forward, layer)?,
+            false => feed_forward.dense(layer)?,
+        };
+        Ok(vec![mixer, Block::FeedForward(block)])
     })
 }
 
+/// Routed experts beside a gated shared one.
+pub(super) fn gated_shared_experts(
+    parts: &Parts,
+    feed_forward: &FeedForwardParts,
+    layer: &Loader,
+) -> Result<FeedForward> {
+    let (settings, place) = (parts.settings, layer.at(["mlp", ""]));
+    let router = feed_forward.router(&place, "gate", false, Scoring::Softmax)?;
+    let gate = place.at(["shared_expert_gate", "ffn_gate_inp_shexp"]);
+    let router = feed_forward.with_gated_shared(router, &gate)?;
+    let mut experts = feed_forward.experts(&place, PROJECTIONS, settings.size(EXPERT_WIDTH)?)?;
+    let (shared, width) = (
+        place.at(["shared_expert", ""]),
+        settings.size(SHARED_WIDTH)?,
+    );
+    experts.push(feed_forward.expert(&shared, SHARED_PROJECTIONS, width, false)?);
+    feed_forward.block(layer, Some(router), experts)
+}
+
 /// For each layer, whether it has a delta rule in place of attention.
-fn recurrent_layers(parts: &Parts) -> Result<Vec<bool>> {
+pub(super) fn recurrent_layers(parts: &Parts) -> Result<Vec<bool>> {
     let (settings, layers) = (parts.settings, parts.stored_layers()?);
     if !settings.has(LAYER_TYPES) {
         let interval = settings.size_or(["full_attention_interval"; 2], 4)?;
@@ -88,9 +94,11 @@ fn recurrent_layers(parts: &Parts) -> Result<Vec<bool>> {
             .map(|count| !count.is_multiple_of(interval))
             .collect());
     }
+    let is_sparse = settings.has(["index_topk", ""]);
     let is_recurrent = |kind: String| match kind.as_str() {
         "linear_attention" => Ok(true),
         "full_attention" => Ok(false),
+        "indexed_attention" | "deepseek_sparse_attention" if is_sparse => Ok(false),
         _ => Err(settings.unsupported(LAYER_TYPES, "linear_attention and full_attention")),
     };
     let listed: Vec<bool> = match settings.is_gguf() {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    indexer::Selection,
     kind::{Divisible, MixerKind, runs_per_block, scaled},
     kv_format::KvFormat,
 };
@@ -51,6 +52,8 @@ pub(crate) struct Attention {
     pub rope: Option<Rope>,
     /// A query sees only this many positions, its own included.
     pub window: Option<usize>,
+    /// If given, a query sees only the tokens that the last indexer selected.
+    pub selection: Option<Selection>,
     /// Per head, a logit that joins the softmax and has no value.
     pub sinks: Option<Vec<f32>>,
     pub kv_format: KvFormat,
@@ -143,6 +146,7 @@ impl Attention {
             value_norm: None,
             rope: None,
             window: None,
+            selection: None,
             sinks: None,
             kv_format: KvFormat::F16,
         }
@@ -202,8 +206,12 @@ impl MixerKind for Attention {
             .collect()
     }
 
-    fn output(&self) -> &Linear {
-        &self.output
+    fn output(&self) -> Option<&Linear> {
+        Some(&self.output)
+    }
+
+    fn selection(&self) -> Option<Selection> {
+        self.selection
     }
 
     fn linears_mut(&mut self) -> Vec<&mut Linear> {
@@ -240,6 +248,10 @@ impl MixerKind for Attention {
         if let Some(sinks) = &self.sinks {
             expect_size("the number of sinks", sinks.len(), self.heads)?;
         }
+        ensure(
+            self.selection.is_none() || self.window.is_none() && self.kv_format == KvFormat::F16,
+            "sparse attention has no window, and its cache is f16",
+        )?;
         ensure(self.window != Some(0), "a sliding window cannot be empty")?;
         ensure(self.scale.is_finite(), "attention's scale must be finite")
     }
@@ -253,7 +265,8 @@ impl MixerKind for Attention {
     }
 
     fn demand(&self, shape: BatchShape) -> Demand {
-        let seen = |tokens: usize| tokens.min(self.window.unwrap_or(usize::MAX)) as f64;
+        let most = self.selection.map(Selection::budget_tokens).or(self.window);
+        let seen = |tokens: usize| tokens.min(most.unwrap_or(usize::MAX)) as f64;
         // A sequence's cache is read once, up to its last row.
         let later_rows = shape.rows.div_ceil(2 * shape.sequences.max(1));
         let cached = shape.sequences as f64 * seen(shape.context.saturating_add(later_rows));

@@ -8,10 +8,10 @@ use super::kind::{Divisible, MAX_TAPS, MixerKind, check_sizes, runs_per_block, s
 use crate::{
     cost::{BatchShape, Demand},
     error::{Result, ensure, expect_size},
-    footprint::row_bytes,
+    footprint::{matrix_bytes, row_bytes},
     limits::MAX_HEADS,
     model::norm::Norm,
-    weights::{Linear, shape_only},
+    weights::{Linear, Shape, shape_only},
 };
 
 /// A GPU's thread keeps a column of the state in its registers. Published models have 128.
@@ -32,10 +32,19 @@ pub(crate) struct DeltaRule {
     pub norm: Norm,
     #[serde(with = "shape_only")]
     pub input: Linear,
+    /// If given, `input` gives only `q`. A file may have the three in different formats.
+    #[serde(with = "shape_only::optional")]
+    pub key: Option<Linear>,
+    #[serde(with = "shape_only::optional")]
+    pub value: Option<Linear>,
     #[serde(with = "shape_only")]
     pub gate: Linear,
     #[serde(with = "shape_only")]
     pub rates: Linear,
+    /// Two matrices of one size, one below the other, which give the gate and `a` from the two
+    /// halves of what `gate` gives. `rates` then gives only `b`.
+    #[serde(with = "shape_only::optional")]
+    pub low_rank: Option<Linear>,
     /// `[channels, taps]`, the last tap on the current token.
     #[serde(with = "shape_only")]
     pub convolution: Linear,
@@ -50,6 +59,10 @@ pub(crate) struct DeltaRule {
     pub step_bias: Vec<f32>,
     /// `-exp(A_log)`, as long as `step_bias`.
     pub decay: Vec<f32>,
+    /// If given, `S` is multiplied by `exp(floor * sigmoid(-decay * (a + step_bias)))` instead.
+    pub decay_floor: Option<f32>,
+    /// Whether the gate passes a sigmoid in place of SiLU.
+    pub sigmoid_gate: bool,
     /// Over one head.
     pub gated_norm: Norm,
     #[serde(with = "shape_only")]
@@ -61,6 +74,10 @@ impl DeltaRule {
 
     /// Is added to the squared length of a query or a key.
     pub(crate) const LENGTH_EPSILON: f32 = 1e-6;
+
+    /// Devices pad each matrix's outputs to a multiple of this, so only then do those of `q`, `k`
+    /// and `v` lie together.
+    pub(crate) const SPLIT_RUN: usize = 32;
 
     /// The width of `q`, and of `k`.
     pub(crate) fn key_width(&self) -> usize {
@@ -85,6 +102,40 @@ impl DeltaRule {
         head / self.run % self.key_heads
     }
 
+    /// The matrices that give `q`, `k` and `v`.
+    pub(crate) fn inputs(&self) -> Vec<&Linear> {
+        let rest = self.key.iter().chain(&self.value);
+        [&self.input].into_iter().chain(rest).collect()
+    }
+
+    fn check_inputs(&self, hidden: usize) -> Result<()> {
+        let (key_width, inputs) = (self.key_width(), self.inputs());
+        if let [input] = inputs[..] {
+            return input.check("the input matrix", self.channels(), hidden);
+        }
+        ensure(
+            inputs.len() == 3 && key_width.is_multiple_of(Self::SPLIT_RUN),
+            "a delta rule's queries, keys and values can lie apart only in runs of 32",
+        )?;
+        let mut sizes = inputs.iter().zip([key_width, key_width, self.inner()]);
+        sizes.try_for_each(|(input, rows)| input.check("an input matrix", rows, hidden))
+    }
+
+    fn check_gate_and_rates(&self, hidden: usize) -> Result<()> {
+        let (mut gates, mut rates) = (self.inner(), self.heads + self.decay.len());
+        if let Some(both) = &self.low_rank {
+            let rank = both.weight.columns();
+            ensure(
+                self.decay.len() == gates && self.key_size == self.head_size,
+                "low-rank decays need keys as long as values, and a decay for each",
+            )?;
+            both.check("the low-rank matrices", 2 * gates, rank)?;
+            (gates, rates) = (2 * rank, self.heads);
+        }
+        self.gate.check("the gate matrix", gates, hidden)?;
+        self.rates.check("the matrix of rates", rates, hidden)
+    }
+
     fn taps(&self) -> usize {
         self.convolution.weight.columns()
     }
@@ -100,23 +151,32 @@ impl MixerKind for DeltaRule {
     }
 
     fn projections(&self) -> Vec<&Linear> {
-        vec![&self.input, &self.gate, &self.rates]
+        [self.inputs(), vec![&self.gate, &self.rates]].concat()
     }
 
-    fn output(&self) -> &Linear {
-        &self.output
+    fn inner_products(&self) -> Vec<&Linear> {
+        self.low_rank.iter().collect()
+    }
+
+    fn output(&self) -> Option<&Linear> {
+        Some(&self.output)
     }
 
     fn linears_mut(&mut self) -> Vec<&mut Linear> {
         let Self {
             input,
+            key,
+            value,
             gate,
             rates,
+            low_rank,
             convolution,
             output,
             ..
         } = self;
-        vec![input, gate, rates, convolution, output]
+        let optional = [key, value, low_rank].into_iter().flatten();
+        let always = [input, gate, rates, convolution, output].into_iter();
+        always.chain(optional).collect()
     }
 
     fn check(&self, hidden: usize) -> Result<()> {
@@ -145,10 +205,8 @@ impl MixerKind for DeltaRule {
         expect_size("the number of step biases", self.step_bias.len(), decays)?;
         self.norm.check(hidden)?;
         self.gated_norm.check(self.head_size)?;
-        self.input.check("the input matrix", channels, hidden)?;
-        self.gate.check("the gate matrix", inner, hidden)?;
-        self.rates
-            .check("the matrix of rates", self.heads + decays, hidden)?;
+        self.check_inputs(hidden)?;
+        self.check_gate_and_rates(hidden)?;
         self.convolution
             .check("the convolution", channels, self.taps())?;
         self.output.check("the output matrix", hidden, inner)
@@ -161,28 +219,40 @@ impl MixerKind for DeltaRule {
 
     fn demand(&self, shape: BatchShape) -> Demand {
         let per_row = 7 * self.inner() * self.key_size + 2 * self.channels() * self.taps();
-        Demand {
+        let scan = Demand {
             bytes: shape.sequences as f64 * self.state_bytes() as f64,
             operations: shape.rows as f64 * per_row as f64,
-        }
+        };
+        let product = |linear: &Linear| Demand::product(linear.weight.shape(), shape.rows);
+        scan + self.low_rank.iter().map(product).sum()
     }
 
-    /// The convolution's taps and bias, the decays with their biases, and the gain.
+    /// The convolution's taps and bias, the decays with their biases, the gain, and `low_rank`.
     fn gpu_constant_bytes(&self) -> usize {
         let convolution = self.channels() * (self.taps() + 1);
-        (convolution + 2 * self.decay.len() + self.head_size) * size_of::<f32>()
+        let low_rank = self.low_rank.as_ref().map_or(0, |both| {
+            let (shape, rows) = (both.weight.shape(), self.inner());
+            2 * matrix_bytes(Shape { rows, ..shape }) as usize
+        });
+        (convolution + 2 * self.decay.len() + self.head_size) * size_of::<f32>() + low_rank
     }
 
-    /// The convolution's output.
+    /// The convolution's output, and the input and output of `low_rank`.
     fn gpu_scratch_bytes(&self, rows: u64, _context: usize) -> u64 {
-        rows * row_bytes(self.channels())
+        let low_rank = self.low_rank.as_ref().map_or(0, |both| {
+            2 * (row_bytes(both.weight.columns()) + row_bytes(self.inner())) + row_bytes(self.heads)
+        });
+        rows * (row_bytes(self.channels()) + low_rank)
     }
 }
 
 /// A key head stays with all the heads that read it.
 impl Divisible for DeltaRule {
     fn units(&self) -> usize {
-        let together = runs_per_block(&self.output, self.run * self.head_size);
+        let mut together = runs_per_block(&self.output, self.run * self.head_size);
+        while self.key.is_some() && !(together * self.key_size).is_multiple_of(Self::SPLIT_RUN) {
+            together *= 2;
+        }
         if self.key_heads.is_multiple_of(together) {
             self.key_heads / together
         } else {
@@ -216,10 +286,21 @@ impl Divisible for DeltaRule {
                 .flat_map(|run| all[run.clone()].to_vec())
                 .collect()
         };
+        let both = [values.clone(), of_heads(self.head_size, self.inner())].concat();
+        let (gate, rates) = match self.low_rank {
+            Some(_) => (self.gate.clone(), of_heads(1, 0)),
+            None => (self.gate.gather_rows(&values), rates),
+        };
         Self {
-            input: self.input.gather_rows(&channels),
-            gate: self.gate.gather_rows(&values),
+            input: match self.key {
+                Some(_) => self.input.slice_rows(queries.clone()),
+                None => self.input.gather_rows(&channels),
+            },
+            key: self.key.as_ref().map(|it| it.slice_rows(queries)),
+            value: self.value.as_ref().map(|it| it.gather_rows(&values)),
+            gate,
             rates: self.rates.gather_rows(&rates),
+            low_rank: self.low_rank.as_ref().map(|it| it.gather_rows(&both)),
             convolution: self.convolution.gather_rows(&channels),
             heads: heads.iter().map(Range::len).sum(),
             key_heads: key_heads.len(),

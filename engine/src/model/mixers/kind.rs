@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::indexer::Selection;
 use crate::{
     cost::{BatchShape, Demand},
     error::{Result, ensure},
@@ -28,7 +29,13 @@ pub(crate) trait MixerKind {
         Vec::new()
     }
 
-    fn output(&self) -> &Linear;
+    /// `None` if it only prepares for later blocks. Such a mixer is never divided.
+    fn output(&self) -> Option<&Linear>;
+
+    /// What it needs an indexer to have selected, if it is sparse.
+    fn selection(&self) -> Option<Selection> {
+        None
+    }
 
     /// Every matrix that it has, always in the same order.
     fn linears_mut(&mut self) -> Vec<&mut Linear>;
@@ -71,7 +78,7 @@ pub(crate) trait MixerKind {
     /// The matrices that every row is multiplied by: the projections, then the output matrix.
     fn products(&self) -> Vec<&Linear> {
         let mut all = self.projections();
-        all.push(self.output());
+        all.extend(self.output());
         all
     }
 

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     attention::{AttentionShape, Rope},
+    indexer::Selection,
     kind::{Divisible, MixerKind, runs_per_block, scaled},
     kv_format::KvFormat,
 };
@@ -49,10 +50,12 @@ pub(crate) struct LatentAttention {
     #[serde(with = "shape_only")]
     pub output: Linear,
     pub heads: usize,
-    /// A head's query has a plain part, and then one that this rotates whole.
+    /// A head's query has a plain part, and then one that this rotates whole, which may be empty.
     pub rope: Rope,
     /// Multiplies each dot product of a query and a key.
     pub scale: f32,
+    /// If given, a query sees only the tokens that the last indexer selected.
+    pub selection: Option<Selection>,
 }
 
 /// The second of two matrices that give the queries.
@@ -61,6 +64,20 @@ pub(crate) struct QueryUp {
     pub norm: Norm,
     #[serde(with = "shape_only")]
     pub linear: Linear,
+}
+
+impl QueryUp {
+    /// Fails unless it gives `queries` values. Says how many it takes.
+    pub(super) fn check(&self, queries: usize) -> Result<usize> {
+        let rank = self.norm.gain.len();
+        self.linear
+            .check("the second query matrix", queries, rank)?;
+        self.norm.check(rank).map(|()| rank)
+    }
+
+    pub(super) fn gpu_bytes(&self) -> usize {
+        (matrix_bytes(self.linear.weight.shape()) + row_bytes(self.norm.gain.len())) as usize + 512
+    }
 }
 
 impl LatentAttention {
@@ -144,8 +161,12 @@ impl MixerKind for LatentAttention {
         query_up.chain([&self.key_up, &self.value_up]).collect()
     }
 
-    fn output(&self) -> &Linear {
-        &self.output
+    fn output(&self) -> Option<&Linear> {
+        Some(&self.output)
+    }
+
+    fn selection(&self) -> Option<Selection> {
+        self.selection
     }
 
     fn linears_mut(&mut self) -> Vec<&mut Linear> {
@@ -164,14 +185,14 @@ impl MixerKind for LatentAttention {
         self.check_sizes()?;
         let (heads, rank) = (self.heads, self.rank());
         let (mut queries, values) = (heads * self.query_size(), heads * self.value_size());
-        if let Some(QueryUp { norm, linear }) = &self.query_up {
-            linear.check("the second query matrix", queries, norm.gain.len())?;
-            queries = norm.gain.len();
-            norm.check(queries)?;
+        if let Some(up) = &self.query_up {
+            queries = up.check(queries)?;
         }
         self.norm.check(hidden)?;
         self.latent_norm.check(rank)?;
-        self.rope.check(self.rope_size())?;
+        if self.rope_size() > 0 {
+            self.rope.check(self.rope_size())?;
+        }
         self.query.check("the query matrix", queries, hidden)?;
         self.latent
             .check("the latent's matrix", rank + self.rope_size(), hidden)?;
@@ -189,8 +210,10 @@ impl MixerKind for LatentAttention {
     fn demand(&self, shape: BatchShape) -> Demand {
         // A sequence's cache is read once, up to its last row.
         let later_rows = shape.rows.div_ceil(2 * shape.sequences.max(1));
-        let cached = shape.sequences as f64 * shape.context.saturating_add(later_rows) as f64;
-        let pairs = shape.rows as f64 * shape.context as f64;
+        let most = self.selection.map_or(usize::MAX, Selection::budget_tokens);
+        let seen = |tokens: usize| tokens.min(most) as f64;
+        let cached = shape.sequences as f64 * seen(shape.context.saturating_add(later_rows));
+        let pairs = shape.rows as f64 * seen(shape.context);
         let attention = Demand {
             bytes: cached * self.token_bytes() as f64,
             operations: pairs * (2 * self.heads * (2 * self.rank() + self.rope_size())) as f64,

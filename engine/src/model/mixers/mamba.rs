@@ -100,8 +100,8 @@ impl MixerKind for Mamba {
         vec![&self.input]
     }
 
-    fn output(&self) -> &Linear {
-        &self.output
+    fn output(&self) -> Option<&Linear> {
+        Some(&self.output)
     }
 
     fn linears_mut(&mut self) -> Vec<&mut Linear> {

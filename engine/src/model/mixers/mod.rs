@@ -4,30 +4,42 @@
 //! to add the next.
 
 mod attention;
+mod compressed;
+mod compressor;
 mod delta;
+mod indexer;
 mod kind;
 mod kv_format;
 mod latent;
 mod mamba;
+mod ngram;
 
 use std::ops::{Deref, DerefMut, Range};
 
 pub(crate) use attention::{Attention, AttentionShape, MAX_HEAD_SIZE, Rope};
+pub(crate) use compressed::{CompressedAttention, MAX_WINDOW};
+pub(crate) use compressor::{Compressor, LayerNorm, MAX_ENTRY_SIZE, MAX_RATIO, Rotary};
 pub(crate) use delta::{DeltaRule, MAX_KEY_SIZE};
+pub(crate) use indexer::{Indexer, MAX_BUDGET, MAX_INDEX_HEADS, Selection};
 use kind::Divisible;
 pub(crate) use kind::{MAX_TAPS, MixerKind};
 pub use kv_format::KvFormat;
 pub(crate) use latent::{LatentAttention, QueryUp};
 pub(crate) use mamba::{MAX_STATE_SIZE, Mamba};
+pub(crate) use ngram::{MAX_NGRAM, NgramEmbedding};
 use serde::{Deserialize, Serialize};
 
 /// A mixer of any kind. It dereferences to what all kinds have in common.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "a model has few blocks")]
 pub(crate) enum Mixer {
     Attention(Attention),
     Mamba(Mamba),
     Latent(LatentAttention),
     DeltaRule(DeltaRule),
+    Compressed(CompressedAttention),
+    Indexer(Indexer),
+    Ngrams(NgramEmbedding),
 }
 
 /// Evaluates `$body` with `$kind` bound to the description inside `$mixer`.
@@ -38,6 +50,9 @@ macro_rules! with_kind {
             Mixer::Mamba($kind) => $body,
             Mixer::Latent($kind) => $body,
             Mixer::DeltaRule($kind) => $body,
+            Mixer::Compressed($kind) => $body,
+            Mixer::Indexer($kind) => $body,
+            Mixer::Ngrams($kind) => $body,
         }
     };
 }
@@ -57,12 +72,16 @@ impl DerefMut for Mixer {
 }
 
 impl Mixer {
-    /// The names of all kinds.
+    /// The names of all kinds, and that of hyper-connections.
     pub(crate) const KINDS: &[&str] = &[
         Attention::NAME,
         LatentAttention::NAME,
         Mamba::NAME,
         DeltaRule::NAME,
+        CompressedAttention::NAME,
+        Indexer::NAME,
+        NgramEmbedding::NAME,
+        super::Connection::NAME,
     ];
 
     /// See [`Divisible::units`].

@@ -126,10 +126,9 @@ impl<'a> AttentionParts<'a> {
 
     /// The block of `layer`, under the usual names.
     pub(crate) fn load(&self, layer: &Loader) -> Result<Attention> {
-        let norm = self.parts.norm(
-            layer.at(["input_layernorm", "attn_norm"]),
-            self.parts.hidden,
-        )?;
+        let norm = self
+            .parts
+            .block_norm(layer.at(["input_layernorm", "attn_norm"]))?;
         self.load_at(norm, &layer.at(["self_attn", ""]))
     }
 
@@ -213,6 +212,18 @@ impl<'a> AttentionParts<'a> {
 }
 
 impl Parts<'_> {
+    /// For each layer of a GGUF file, whether it has no KV heads.
+    pub(crate) fn layers_without_keys(&self) -> Result<Vec<bool>> {
+        let (heads, layers) = (
+            self.settings.require::<Vec<usize>>(KV_HEADS)?,
+            self.layers()?,
+        );
+        if heads.len() < layers {
+            return Err((self.settings).invalid(KV_HEADS, format!("there are {layers} layers")));
+        }
+        Ok(heads.into_iter().map(|heads| heads == 0).collect())
+    }
+
     /// The sliding window, if the settings have one.
     pub(crate) fn window(&self) -> Result<Option<usize>> {
         let settings = self.settings;

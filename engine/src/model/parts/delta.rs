@@ -86,10 +86,13 @@ impl<'a> DeltaParts<'a> {
         let gain = place.at(["norm", "ssm_norm"]).weight();
         let in_turn = self.layout == DeltaLayout::Qwen35 && parts.settings.is_gguf();
         Ok(DeltaRule {
-            norm: parts.norm(layer.at(["input_layernorm", "attn_norm"]), parts.hidden)?,
+            norm: parts.block_norm(layer.at(["input_layernorm", "attn_norm"]))?,
             convolution: convolution.plain(&[input.weight.rows(), self.taps])?.into(),
             input,
+            key: None,
+            value: None,
             gate,
+            low_rank: None,
             rates: self.rates(&place)?,
             heads,
             head_size,
@@ -98,6 +101,8 @@ impl<'a> DeltaParts<'a> {
             run: if in_turn { 1 } else { heads / key_heads },
             step_bias: place.at(["dt_bias", "ssm_dt.bias"]).values(&[heads], 0.0)?,
             decay: decays(parts, &place, heads)?,
+            decay_floor: None,
+            sigmoid_gate: false,
             gated_norm: parts.norm_with(gain.values(&[head_size], 1.0)?),
             output: place.at(["out_proj", "ssm_out"]).linear(
                 parts.hidden,

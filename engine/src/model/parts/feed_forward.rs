@@ -27,6 +27,7 @@ pub(crate) const SHARED_PROJECTIONS: [Name; 3] = [
 ];
 const GROUPS: Name = ["n_group", "expert_group_count"];
 const ACTIVATION: Name = ["hidden_act", "hidden_activation"];
+const LIMIT: Name = ["swiglu_limit", "swiglu_clamp_exp"];
 const GATING: Name = ["", "expert_gating_func"];
 
 /// What the feed-forward blocks of a model share.
@@ -66,6 +67,21 @@ impl<'a> FeedForwardParts<'a> {
         ))
     }
 
+    /// The same with one limit on the gates and the up values of all layers.
+    pub(crate) fn clamped(parts: &'a Parts) -> Result<Self> {
+        let (settings, mut gated) = (parts.settings, Self::gated(parts)?);
+        let mut limits: Vec<f32> = settings.one_or_many(LIMIT)?;
+        limits.extend(settings.one_or_many::<f32>(["", "swiglu_clamp_shexp"])?);
+        limits.dedup();
+        if limits.len() > 1 || limits.iter().any(|it| !it.is_finite() || *it <= 0.0) {
+            return Err(settings.unsupported(LIMIT, "one limit above zero for all experts"));
+        }
+        if let Activation::GatedProduct(product) = &mut gated.activation {
+            product.limit = limits.pop();
+        }
+        Ok(gated)
+    }
+
     pub(crate) fn relu2(parts: &'a Parts) -> Result<Self> {
         parts.settings.expect_neutral(ACTIVATION, "relu2")?;
         Ok(Self::new(parts, Activation::Relu2))
@@ -88,7 +104,7 @@ impl<'a> FeedForwardParts<'a> {
     ) -> Result<FeedForward> {
         let place = layer.at(self.norm);
         feed_forward(
-            self.parts.norm(place, self.parts.hidden)?,
+            self.parts.block_norm(place)?,
             router,
             self.activation,
             experts,
@@ -111,10 +127,10 @@ impl<'a> FeedForwardParts<'a> {
         let (settings, count) = (self.parts.settings, self.count()?);
         settings.expect_neutral(
             GATING,
-            if matches!(scoring, Scoring::Softmax) {
-                1
-            } else {
-                2
+            match scoring {
+                Scoring::Softmax => 1,
+                Scoring::Sigmoid { .. } => 2,
+                Scoring::RootSoftplus { .. } => 4,
             },
         )?;
         let top_k = settings.within(["num_experts_per_tok", "expert_used_count"], 1..=count)?;
@@ -136,7 +152,7 @@ impl<'a> FeedForwardParts<'a> {
 
     fn groups(&self, scoring: &Scoring, top_k: usize) -> Result<Option<ExpertGroups>> {
         let settings = self.parts.settings;
-        if matches!(scoring, Scoring::Softmax) || settings.get(GROUPS)? <= Some(1) {
+        if !matches!(scoring, Scoring::Sigmoid { .. }) || settings.get(GROUPS)? <= Some(1) {
             return settings.expect_neutral(GROUPS, 1).map(|()| None);
         }
         let count = settings.within(GROUPS, 1..=ExpertGroups::MAX_COUNT)?;
@@ -170,6 +186,25 @@ impl<'a> FeedForwardParts<'a> {
             scores: Linear { weight, bias },
             shared: 1,
             gates_shared: true,
+            ..router
+        })
+    }
+
+    /// `router` with each token's experts from the `table`.
+    pub(crate) fn by_token(&self, router: Router, table: &Loader) -> Result<Router> {
+        let tokens = match table.stored_shape() {
+            Some([tokens, _]) if self.parts.settings.is_gguf() => *tokens,
+            _ => self.parts.settings.size(super::VOCABULARY)?,
+        };
+        let (count, top_k) = (self.count()?, router.top_k);
+        let stored = table.integers(&[tokens, top_k])?;
+        let in_turn = || (0..tokens * top_k).map(|it| (it % count) as i64).collect();
+        let experts: Vec<i64> = stored.unwrap_or_else(in_turn);
+        if experts.iter().any(|it| !(0..count as i64).contains(it)) {
+            return Err(table.fault(format!("names an expert that is not among the {count}")));
+        }
+        Ok(Router {
+            by_token: Some(experts.into_iter().map(|it| it as u16).collect()),
             ..router
         })
     }

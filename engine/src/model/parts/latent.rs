@@ -13,9 +13,9 @@ use crate::{
     weights::{Format, Linear, Matrix},
 };
 
-const QUERY_RANK: Name = ["q_lora_rank", "attention.q_lora_rank"];
-const ROPE_SIZE: Name = ["qk_rope_head_dim", ROTATED[1]];
-/// That of the norms inside the block, whatever the others have.
+pub(super) const QUERY_RANK: Name = ["q_lora_rank", "attention.q_lora_rank"];
+pub(super) const ROPE_SIZE: Name = ["qk_rope_head_dim", ROTATED[1]];
+/// That of the norms inside the block in most families, whatever the others have.
 const EPSILON: f32 = 1e-6;
 
 /// What the latent attention blocks of a model share.
@@ -30,12 +30,13 @@ pub(crate) struct LatentParts<'a> {
     rope: Rope,
     /// Whether the rows that rope rotates together are stored as neighbours.
     paired: bool,
+    epsilon: f32,
 }
 
 impl<'a> LatentParts<'a> {
     pub(crate) fn new(parts: &'a Parts) -> Result<Self> {
         let settings = parts.settings;
-        let rope_size = settings.size(ROPE_SIZE)?;
+        let rope_size = settings.within(ROPE_SIZE, 0..=1 << 16)?;
         if !rope_size.is_multiple_of(2) {
             return Err(settings.invalid(ROPE_SIZE, "it must be even"));
         }
@@ -59,8 +60,15 @@ impl<'a> LatentParts<'a> {
             value_size: settings
                 .size(["v_head_dim", &format!("attention.value_length{suffix}")])?,
             rope: rope_over(parts, rope_size)?,
-            paired: settings.get(["rope_interleave", ""])?.unwrap_or(true),
+            paired: rope_size > 0 && settings.get(["rope_interleave", ""])?.unwrap_or(true),
+            epsilon: EPSILON,
         })
+    }
+
+    /// For the families whose norms inside the block are like all others.
+    pub(crate) fn with_usual_epsilon(self) -> Self {
+        let epsilon = self.parts.epsilon;
+        Self { epsilon, ..self }
     }
 
     /// The block of `layer`.
@@ -102,13 +110,14 @@ impl<'a> LatentParts<'a> {
             heads,
             rope: self.rope.clone(),
             scale: (score_growth(parts.settings)? / (query_size as f64).sqrt()) as f32,
+            selection: None,
         };
         block.check(hidden).map(|()| block)
     }
 
     fn norm(&self, place: Loader, size: usize) -> Result<Norm> {
         Ok(Norm {
-            epsilon: EPSILON,
+            epsilon: self.epsilon,
             ..self.parts.norm(place, size)?
         })
     }

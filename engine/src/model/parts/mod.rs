@@ -1,20 +1,30 @@
 //! What families have in common, under its usual names. A family's file says only what differs.
 
 mod attention;
+mod channel_delta;
+mod compressed;
+mod connection;
 mod delta;
 mod feed_forward;
+mod indexer;
 mod latent;
 mod mamba;
 mod mtp;
+mod ngram;
 mod rope;
 
 pub(super) use attention::{AttentionParts, KV_HEADS};
+pub(super) use channel_delta::ChannelDeltaParts;
+pub(super) use compressed::CompressedParts;
+pub(super) use connection::{LowRankParts, SinkhornParts};
 pub(super) use delta::{DeltaLayout, DeltaParts};
 pub(super) use feed_forward::{
     EXPERT_WIDTH, EXPERTS, FeedForwardParts, PROJECTIONS, SHARED_PROJECTIONS, WIDTH, feed_forward,
 };
+pub(super) use indexer::{INDEXER_KINDS, IndexerParts};
 pub(super) use latent::LatentParts;
 pub(super) use mamba::mamba;
+pub(super) use ngram::NgramParts;
 pub(super) use rope::rope_of_layer;
 
 use super::{Attention, Block, FeedForward, Mixer, Model, Norm};
@@ -38,6 +48,7 @@ pub(super) struct Names {
     pub body: &'static str,
     pub embedding: &'static str,
     pub final_norm: &'static str,
+    pub head: &'static str,
 }
 
 impl Names {
@@ -45,6 +56,7 @@ impl Names {
         body: "model",
         embedding: "embed_tokens",
         final_norm: "norm",
+        head: "lm_head",
     };
 }
 
@@ -58,6 +70,7 @@ pub(super) struct Parts<'a> {
     epsilon: f32,
     /// Is added to the stored gain of each norm.
     gain_offset: f32,
+    has_block_norms: bool,
 }
 
 impl<'a> Parts<'a> {
@@ -72,6 +85,7 @@ impl<'a> Parts<'a> {
             checkpoint,
             epsilon: epsilon as f32,
             gain_offset: 0.0,
+            has_block_norms: true,
         })
     }
 
@@ -81,6 +95,22 @@ impl<'a> Parts<'a> {
             root: self.root.clone(),
             gain_offset: self.settings.container.pick([1.0, 0.0]),
             ..*self
+        }
+    }
+
+    /// For the families whose hyper-connections normalise each block's input, and the head's.
+    pub(super) fn without_block_norms(self) -> Self {
+        Self {
+            has_block_norms: false,
+            ..self
+        }
+    }
+
+    /// The norm at `place`, on the input of a block or of the head.
+    pub(super) fn block_norm(&self, place: Loader) -> Result<Norm> {
+        match self.has_block_norms {
+            true => self.norm(place, self.hidden),
+            false => Ok(Norm::none(self.hidden)),
         }
     }
 
@@ -179,14 +209,20 @@ impl<'a> Parts<'a> {
             sampling: Default::default(),
             embedding,
             embedding_scale: 1.0,
+            ngram_table: None,
             blocks,
             residual_scale: 1.0,
-            final_norm: self.norm(body.at([names.final_norm, "output_norm"]), *hidden)?,
+            final_norm: self.block_norm(body.at([names.final_norm, "output_norm"]))?,
             head: head.packed(&[vocabulary, *hidden])?,
             files: self.checkpoint.files.clone(),
             logit_cap: None,
             mtp: None,
         })
+    }
+
+    /// Where the layers lie.
+    pub(super) fn body(&self, names: &Names) -> Loader<'a> {
+        self.body_and_head(names).0
     }
 
     /// Where the layers and the output head lie. A checkpoint that also takes images or sound has
@@ -204,6 +240,6 @@ impl<'a> Parts<'a> {
                 return (body, head);
             }
         }
-        places([names.body, "lm_head"])
+        places([names.body, names.head])
     }
 }

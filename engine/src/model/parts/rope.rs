@@ -142,12 +142,41 @@ pub(super) fn rope_over(parts: &Parts, size: usize) -> Result<Rope> {
     let base = settings.positive_or(["rope_theta", "rope.freq_base"], 10_000.0)?;
     let base = scaling.positive_or(["rope_theta", ""], base)?;
     settings.expect_neutral(["", "rope.freq_base_swa"], base)?;
-    let mut frequencies = geometric(base, size);
+    scaled_rope(parts, size, base, &scaling)
+}
 
+/// DeepSeek-V4's two ropes over `size` values: for layers that see only a window, and for the
+/// others. Only the second is stretched, and its magnitude stays 1.
+pub(super) fn compressed_ropes(parts: &Parts, size: usize) -> Result<[Rope; 2]> {
+    let (settings, scaling) = (parts.settings, scaling_of(parts.settings)?);
+    let base = ["rope_theta", "rope.freq_base"];
+    let own = [
+        scaling.section(["main"; 2])?,
+        scaling.section(["compress"; 2])?,
+    ];
+    if own.iter().all(|it| !it.is_empty()) {
+        let [main, compress] = own.map(|it| scaled_rope(parts, size, it.positive(base)?, &it));
+        return Ok([main?, compress?]);
+    }
+    let main = scaled_rope(parts, size, settings.positive_or(base, 10_000.0)?, &own[0])?;
+    let base = settings.positive(["compress_rope_theta", "attention.compress_rope_freq_base"])?;
+    let magnitude = scaling.positive_or(["attention_factor", ""], 1.0)? as f32;
+    let compress = scaled_rope(parts, size, base, &scaling)?;
+    Ok([
+        main,
+        Rope {
+            magnitude,
+            ..compress
+        },
+    ])
+}
+
+fn scaled_rope(parts: &Parts, size: usize, base: f64, scaling: &Settings) -> Result<Rope> {
+    let (settings, mut frequencies) = (parts.settings, geometric(base, size));
     let context = settings.positive(CONTEXT)?;
     let original = scaling.positive_or(ORIGINAL_CONTEXT, context)?;
     let original = settings.positive_or([ORIGINAL_CONTEXT[0], ""], original)?;
-    let kind = kind_key(&scaling);
+    let kind = kind_key(scaling);
     let mut magnitude = scaling.positive_or(["", "attn_factor"], 1.0)?;
     match scaling.get::<String>(kind)?.as_deref() {
         // Old GGUF files give only a factor, which is linear.
@@ -161,11 +190,11 @@ pub(super) fn rope_over(parts: &Parts, size: usize) -> Result<Rope> {
         }
         None | Some("default" | "none") => {}
         Some("linear") => stretch(&mut frequencies, scaling.positive(FACTOR)?, |_, _| 1.0),
-        Some("llama3") => llama3(&mut frequencies, &scaling, original)?,
+        Some("llama3") => llama3(&mut frequencies, scaling, original)?,
         Some("yarn") => {
             let factor = scaling.positive_or(FACTOR, context / original)?;
-            yarn(&mut frequencies, &scaling, factor, base, original)?;
-            magnitude *= yarn_magnitude(&scaling, factor)?;
+            yarn(&mut frequencies, scaling, factor, base, original)?;
+            magnitude *= yarn_magnitude(scaling, factor)?;
         }
         Some(_) => return Err(scaling.unsupported(kind, "default, linear, llama3 and yarn")),
     }

@@ -85,6 +85,7 @@ pub(super) fn layer() -> Result<Backbone> {
         sampling: Default::default(),
         embedding: project.weight.clone(),
         embedding_scale: 1.0,
+        ngram_table: None,
         blocks: vec![vec![
             Block::Mixer(Mixer::Attention(attention)),
             Block::FeedForward(feed_forward),

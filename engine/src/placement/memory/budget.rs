@@ -7,7 +7,7 @@ use crate::{
     },
     grouped::{Expert, ExpertLayer, Route},
     limits::MAX_STEP_ROWS,
-    model::{Backbone, CacheSize, Mixer, Model, Routing},
+    model::{Backbone, CacheSize, MAX_STREAMS, Mixer, Model, Routing},
     sharding::Workload,
     weights::Shape,
 };
@@ -42,6 +42,7 @@ impl GpuBudget {
         };
         // Each block's norm, the final one, and the padding of small buffers.
         let norms = layer.0.blocks.len() as u64 * (2 * row + 512);
+        let norms = norms + (layer.connections().count() * layer.0.input.streams) as u64 * row;
         let products = layer.products().into_iter();
         (products.map(|it| matrix_bytes(it.weight.shape())))
             .chain(layer.held_mixers().map(mixer))
@@ -99,6 +100,7 @@ impl GpuBudget {
             stream,
             // Each of those steps' outputs on their way to a norm.
             4 * stream * u64::from(workload.model().is_some_and(|it| it.has_output_norms())),
+            (workload.model().filter(|_| with_decoder)).map_or(0, |it| rows * extra_row_bytes(it)),
         ];
         let small = 8 * spare_bytes(rows * routes * 8, self.0);
         temporaries
@@ -136,6 +138,19 @@ impl GpuBudget {
     }
 }
 
+/// What hyper-connections and selections take for each row: in two steps that are open at once,
+/// and in the temporaries that hold all streams.
+fn extra_row_bytes(model: &Model) -> u64 {
+    let selections = model.mixer_blocks().filter_map(|it| it.selection());
+    let selected = selections.map(|it| row_bytes(it.budget)).max();
+    let connected = model.connections().next().map(|connection| {
+        let streams = row_bytes(connection.streams() * model.hidden());
+        let of_step = streams + 2 * row_bytes(model.hidden()) + row_bytes(MAX_STREAMS.pow(2) * 2);
+        2 * of_step + streams * 7 / 2
+    });
+    2 * selected.unwrap_or(0) + connected.unwrap_or(0)
+}
+
 /// The largest temporaries of any of a decoder's blocks.
 #[derive(Default)]
 struct Temporaries {
@@ -157,9 +172,8 @@ impl Temporaries {
             let projections = mixer.projections().into_iter();
             let projected: u64 = projections.map(|it| row_bytes(it.weight.rows())).sum();
             most.projected = most.projected.max(rows * projected);
-            most.mixed = most
-                .mixed
-                .max(rows * row_bytes(mixer.output().weight.columns()));
+            let mixed = mixer.output().map_or(0, |it| it.weight.columns());
+            most.mixed = most.mixed.max(rows * row_bytes(mixed));
             most.scratch = most
                 .scratch
                 .max(mixer.gpu_scratch_bytes(rows, model.context))

@@ -14,7 +14,7 @@ use crate::{
     device::{AcceleratorActivations, Activations},
     error::Result,
     grouped::{Routes, Rows},
-    model::Batch,
+    model::{Batch, Extras},
     placement::Processor,
 };
 
@@ -30,9 +30,13 @@ impl PlacedActivations {
         backbone: &Arc<PlacedBackbone>,
         batch: &Batch,
         input: Rows,
+        extras: Extras,
     ) -> Result<Self> {
         let mut meter = Meter::new(backbone, batch);
-        let begin = || backbone.resident.clone().begin(batch, input);
+        let begin = || {
+            let mut device = backbone.resident.clone().begin(batch, input)?;
+            device.receive(extras).map(|()| device)
+        };
         let device = match backbone.home {
             Processor::Cpu => begin()?,
             Processor::Gpu => meter.time(Activity::Begin, begin)?,
@@ -77,6 +81,21 @@ impl PlacedActivations {
 
     pub(crate) fn add(&mut self, output: &Rows) -> Result<()> {
         self.meter.time(Activity::Add, || self.device.add(output))
+    }
+
+    pub(crate) fn selected(&mut self) -> Result<Vec<u32>> {
+        self.meter.time(Activity::Finish, || self.device.selected())
+    }
+
+    pub(crate) fn read_streams(&mut self, connection: usize) -> Result<()> {
+        self.meter.time(Activity::ReadStreams(connection), || {
+            self.device.read_streams(connection)
+        })
+    }
+
+    pub(crate) fn write_streams(&mut self) -> Result<()> {
+        self.meter
+            .time(Activity::Add, || self.device.write_streams())
     }
 
     pub(crate) fn divert(&mut self) -> Result<()> {

@@ -8,7 +8,7 @@ use super::machine::Machine;
 use crate::{
     device::ResidentBackbone,
     error::Result,
-    model::{Backbone, CacheSize, Mixer, Routing},
+    model::{Backbone, CacheSize, Connection, Mixer, Routing},
     placement::Processor,
 };
 
@@ -31,6 +31,7 @@ pub(crate) struct Outline {
     pub feed_forwards: Range<usize>,
     pub mixers: Vec<Mixer>,
     pub routings: Vec<Routing>,
+    pub connections: Vec<Connection>,
     /// How many there are.
     pub output_norms: usize,
 }
@@ -82,6 +83,7 @@ impl BackboneLoader {
         outline
             .routings
             .extend(layer.routings().map(Routing::without_weights));
+        (outline.connections).extend(layer.connections().map(Connection::without_weights));
         outline.feed_forwards = first..first + outline.routings.len();
         Ok(())
     }

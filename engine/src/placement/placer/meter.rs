@@ -28,6 +28,7 @@ pub(super) enum Activity<'a> {
     Begin,
     Mix(usize),
     MixerOutput(usize),
+    ReadStreams(usize),
     Route(usize),
     Routes(usize),
     Add,
@@ -42,7 +43,7 @@ impl Activity<'_> {
     fn waits(self) -> bool {
         !matches!(
             self,
-            Self::Begin | Self::Mix(_) | Self::Add | Self::Experts(_)
+            Self::Begin | Self::Mix(_) | Self::ReadStreams(_) | Self::Add | Self::Experts(_)
         )
     }
 }
@@ -142,6 +143,10 @@ impl Meter {
                 let mixer = &outline.mixers[mixer];
                 let mixing = self.spans.iter().flatten().map(|&span| mixer.demand(span));
                 self.with_products(FamilyDemand::new(Library, mixing.sum()), mixer.products())
+            }
+            Activity::ReadStreams(connection) => {
+                let products = outline.connections[connection].products();
+                self.with_products(self.on_rows(Fusion), products)
             }
             Activity::Route(block) if on_gpu => routing(Download, block),
             Activity::Route(block) | Activity::Routes(block) => routing(Fusion, block),

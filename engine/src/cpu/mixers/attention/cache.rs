@@ -91,7 +91,7 @@ impl HeadCache {
 }
 
 /// Rounds to f16, never to an infinity.
-fn narrow(values: &[f32]) -> HalfLine {
+pub(super) fn narrow(values: &[f32]) -> HalfLine {
     let limit = f16::MAX.to_f32_const();
     let mut line = HalfLine::default();
     line.0

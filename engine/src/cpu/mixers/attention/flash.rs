@@ -18,7 +18,7 @@ use crate::{
 const HEADROOM: f32 = 2.0;
 
 /// 32 values of each token of a page.
-type Square = [HalfLine; LINE];
+pub(super) type Square = [HalfLine; LINE];
 
 /// One query's softmax so far.
 #[derive(Clone, Copy)]
@@ -100,7 +100,13 @@ impl Queries<'_> {
 }
 
 /// Adds a page's `values` to the slab `out`, by `weights`. `next` is read next.
-fn weigh_values(isa: Isa, values: &[u8], next: &[u8], weights: &[Line], out: &mut [Line]) {
+pub(super) fn weigh_values(
+    isa: Isa,
+    values: &[u8],
+    next: &[u8],
+    weights: &[Line],
+    out: &mut [Line],
+) {
     let strips = values
         .chunks(size_of::<Square>())
         .zip(next.chunks(size_of::<Square>()));
@@ -112,19 +118,24 @@ fn weigh_values(isa: Isa, values: &[u8], next: &[u8], weights: &[Line], out: &mu
 /// Adds the first values of a page's keys to the slab `out`, by `weights`. Turning them into the
 /// layout of values costs less than keeping and reading them twice.
 fn weigh_keys(isa: Isa, keys: &[u8], weights: &[Line], out: &mut [Line]) {
-    let [mut turned, mut spare] = [Square::default(); 2];
+    let mut turned = Square::default();
     for (square, out) in keys
         .chunks(size_of::<Square>())
         .zip(out.chunks_mut(weights.len()))
     {
-        // Five riffles transpose a square of 32.
-        riffle(isa, bytemuck::cast_slice(square), &mut turned);
-        for _ in 0..2 {
-            riffle(isa, bytemuck::cast_slice(&turned), &mut spare);
-            riffle(isa, bytemuck::cast_slice(&spare), &mut turned);
-        }
+        transpose(isa, bytemuck::cast_slice(square), &mut turned);
         let values = Strip::followed_by(bytemuck::cast_slice(&turned), &[]);
         multiply_floats::<F16>(isa, values, weights, out);
+    }
+}
+
+/// Five riffles transpose a square of 32.
+pub(super) fn transpose(isa: Isa, square: &[u16], turned: &mut Square) {
+    let mut spare = Square::default();
+    riffle(isa, square, turned);
+    for _ in 0..2 {
+        riffle(isa, bytemuck::cast_slice(turned), &mut spare);
+        riffle(isa, bytemuck::cast_slice(&spare), turned);
     }
 }
 
@@ -141,7 +152,12 @@ fn riffle(isa: Isa, from: &[u16], to: &mut Square) {
 
 /// Turns `scores` into weights, and rescales `out` where a query has a new reference.
 #[inline(always)]
-fn update<S: Simd>(simd: S, scores: &mut [Line], out: &mut [Line], softmax: &mut [Softmax]) {
+pub(super) fn update<S: Simd>(
+    simd: S,
+    scores: &mut [Line],
+    out: &mut [Line],
+    softmax: &mut [Softmax],
+) {
     for (row, (line, softmax)) in scores.iter().zip(softmax.iter_mut()).enumerate() {
         let mut largest = line.get(simd, 0);
         for v in 1..S::VECTORS {

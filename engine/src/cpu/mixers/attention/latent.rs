@@ -1,26 +1,24 @@
 //! Latent attention, between its projections.
 
-use super::{Pass, cache::HeadCache, rope::Rotations};
+use super::{Cache, Pass, query::PackedQueryUp, rope::Rotations};
 use crate::{
     cpu::{
-        matmul::{Input, Packed, Product, pack},
+        matmul::{Input, Packed, Product, pack_each},
         mixers::pass::{CpuMixer, MixerPass},
         norm::normalize,
         tasks::{Team, reuse},
     },
     error::Result,
     model::{LatentAttention, MixerKind},
-    weights::Linear,
 };
 
 pub(in crate::cpu::mixers) struct CpuLatentAttention {
     block: LatentAttention,
-    /// One matrix or none.
-    query_up: Vec<Packed>,
+    query_up: Option<PackedQueryUp>,
     /// One matrix for each head.
     key_up: Vec<Packed>,
     value_up: Vec<Packed>,
-    cache: [HeadCache; 1],
+    cache: Cache,
 }
 
 #[derive(Default)]
@@ -34,18 +32,13 @@ struct Buffers {
 
 impl CpuLatentAttention {
     pub(in crate::cpu::mixers) fn load(block: &LatentAttention) -> Result<Self> {
-        let by_head = |linear: &Linear| {
-            let rows = linear.weight.rows() / block.heads;
-            let head = |head| linear.slice_rows(head * rows..(head + 1) * rows);
-            pack(Vec::from_iter((0..block.heads).map(head)).iter(), 1)
-        };
+        let query_up = block.query_up.as_ref().map(PackedQueryUp::load);
         let mut loaded = Self {
             block: block.clone(),
-            query_up: (block.query_up.as_ref())
-                .map_or(Ok(Vec::new()), |it| pack([&it.linear].into_iter(), 1))?,
-            key_up: by_head(&block.key_up)?,
-            value_up: by_head(&block.value_up)?,
-            cache: [HeadCache::new(block.shape())],
+            query_up: query_up.transpose()?,
+            key_up: pack_each(&block.key_up, block.heads)?,
+            value_up: pack_each(&block.value_up, block.heads)?,
+            cache: Cache::new(block.shape(), block.selection),
         };
         loaded.block.forget_weights();
         Ok(loaded)
@@ -54,16 +47,9 @@ impl CpuLatentAttention {
     /// Fills [`Buffers::queries`].
     fn queries(&self, team: &mut Team, projected: &Product, rows: usize, buffers: &mut Buffers) {
         let mut product = projected;
-        if let Some(up) = &self.block.query_up {
-            let (norm, width) = (&up.norm, up.norm.gain.len());
-            let input = reuse(&mut buffers.input, rows * width);
-            team.for_each_row(input, width, |row, input, worker| {
-                projected.copy_row(0, row, input);
-                normalize(worker.core.isa, input, &norm.gain, norm.epsilon);
-            });
-            buffers
-                .product
-                .compute(team, &self.query_up, Input::new(input, width));
+        if let Some(up) = &self.query_up {
+            let input = reuse(&mut buffers.input, rows * up.rank());
+            up.apply(team, projected, 0, input, &mut buffers.product);
             product = &buffers.product;
         }
         let width = self.block.heads * self.block.query_size();
@@ -110,7 +96,7 @@ impl CpuLatentAttention {
                 query.iter_mut().for_each(|it| *it *= block.scale);
             }
             for head in heads.chunks_mut(size) {
-                rotations.rotate(row, &mut head[rank..][..rope], rope);
+                rotations.rotate(row, &mut head[rank..][..rope], size);
                 head[rank + rope..].fill(0.0);
             }
         });
@@ -131,6 +117,7 @@ impl CpuMixer for CpuLatentAttention {
             batch: step.batch,
             team: step.team,
             buffers: of_pass,
+            selected: step.selected,
         };
         self.position(&mut pass, step.projected, rotations, buffers);
         let attended = reuse(&mut buffers.input, rows * heads * rank);
@@ -139,9 +126,7 @@ impl CpuMixer for CpuLatentAttention {
         let (product, size) = (&mut buffers.product, self.block.value_size());
         product.compute_each(pass.team, &self.value_up, Input::new(attended, rank));
         pass.team.for_each_row(out, heads * size, |row, out, _| {
-            for (head, value) in out.chunks_mut(size).enumerate() {
-                product.copy_row(head, row, value);
-            }
+            product.copy_each(row, out, size);
         });
     }
 }

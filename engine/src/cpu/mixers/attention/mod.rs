@@ -4,7 +4,9 @@ mod cache;
 mod flash;
 mod latent;
 mod q8;
+mod query;
 mod rope;
+mod sparse;
 
 use std::ops::Range;
 
@@ -12,17 +14,20 @@ use cache::HeadCache;
 use flash::{Queries, Softmax};
 pub(super) use latent::CpuLatentAttention;
 use rope::Rotations;
+use sparse::SparseCache;
+pub(super) use sparse::{CpuCompressedAttention, CpuIndexer};
 
 use super::pass::{CpuMixer, MixerPass};
 use crate::{
     cpu::{
+        activation::gate,
         matmul::{Product, SLAB_ROWS},
         norm::{normalize, normalize_plainly},
-        simd::{Isa, LINE, Line, Simd, sigmoid, vectorized},
-        tasks::{Team, even_parts, reuse, take},
+        simd::{LINE, Line},
+        tasks::{Core, Team, even_parts, reuse, take},
     },
     limits::SHORT_SPAN_ROWS,
-    model::{Attention, AttentionShape, Batch, MixerKind, Span},
+    model::{Attention, AttentionShape, Batch, MixerKind, Selection, Span},
 };
 
 /// A query's pages are not cut into parts much shorter than this.
@@ -30,18 +35,30 @@ const PART_PAGES: usize = 8;
 
 pub(super) struct CpuAttention {
     block: Attention,
+    cache: Cache,
+}
+
+enum Cache {
     /// One for each KV head.
-    caches: Vec<HeadCache>,
+    Dense(Vec<HeadCache>),
+    Sparse(SparseCache),
+}
+
+impl Cache {
+    fn new(shape: AttentionShape, selection: Option<Selection>) -> Self {
+        match selection {
+            Some(selection) => Self::Sparse(SparseCache::new(shape, selection)),
+            None => Self::Dense((0..shape.kv_heads).map(|_| HeadCache::new(shape)).collect()),
+        }
+    }
 }
 
 impl CpuAttention {
     pub(super) fn new(block: &Attention) -> Self {
         let mut block = block.clone();
         block.forget_weights();
-        let caches = (0..block.kv_heads)
-            .map(|_| HeadCache::new(block.shape()))
-            .collect();
-        Self { block, caches }
+        let cache = Cache::new(block.shape(), block.selection);
+        Self { block, cache }
     }
 }
 
@@ -52,9 +69,10 @@ impl CpuMixer for CpuAttention {
             batch: step.batch,
             team: step.team,
             buffers: step.device_scratch.get(),
+            selected: step.selected,
         };
         pass.position(&self.block, step.projected, step.step_scratch.get());
-        pass.run(&mut self.caches, self.block.sinks.as_deref(), out);
+        pass.run(&mut self.cache, self.block.sinks.as_deref(), out);
         if self.block.gate.is_some() {
             let width = self.block.heads * self.block.head_size;
             pass.team.for_each_row(out, width, |row, out, worker| {
@@ -62,29 +80,6 @@ impl CpuMixer for CpuAttention {
             });
         }
     }
-}
-
-/// Multiplies `values` by the sigmoids of `logits`.
-fn gate<'a>(isa: Isa, logits: impl Iterator<Item = &'a Line>, values: &mut [f32]) {
-    vectorized!(
-        isa,
-        |simd| for (values, logits) in values.chunks_mut(LINE).zip(logits) {
-            gate_line(simd, logits, values);
-        }
-    );
-}
-
-#[inline(always)]
-fn gate_line<S: Simd>(simd: S, logits: &Line, values: &mut [f32]) {
-    let mut line = Line::padded(values);
-    for v in 0..S::VECTORS {
-        line.set(
-            simd,
-            v,
-            simd.mul(line.get(simd, v), sigmoid(simd, logits.get(simd, v))),
-        );
-    }
-    line.copy_to(values);
 }
 
 /// Consecutive tokens of one span against some of its pages. It is one task for each KV head.
@@ -118,6 +113,17 @@ fn runs_of(mut positions: Range<usize>, window: usize) -> impl Iterator<Item = R
     })
 }
 
+/// One KV head of a [`Tile`].
+struct Task<'a> {
+    tile: &'a Tile,
+    kv_head: usize,
+    /// A slab, already scaled, with the head's queries for each token.
+    queries: &'a [Line],
+    /// Room for a line for each query.
+    scores: &'a mut [Line],
+    out: (&'a mut [Line], &'a mut [Softmax]),
+}
+
 #[derive(Default)]
 struct Buffers {
     /// Each row's queries, keys and values.
@@ -134,6 +140,8 @@ struct Pass<'a> {
     batch: &'a Batch,
     team: &'a mut Team,
     buffers: &'a mut Buffers,
+    /// The last indexer's selection.
+    selected: &'a [u32],
 }
 
 impl Pass<'_> {
@@ -146,7 +154,11 @@ impl Pass<'_> {
     }
 
     /// Stores the keys and values of [`Buffers::projected`], and attends with its queries.
-    fn run(&mut self, caches: &mut [HeadCache], sinks: Option<&[f32]>, out: &mut [f32]) {
+    fn run(&mut self, cache: &mut Cache, sinks: Option<&[f32]>, out: &mut [f32]) {
+        let caches = match cache {
+            Cache::Dense(caches) => caches,
+            Cache::Sparse(cache) => return cache.run(self, sinks, out),
+        };
         self.store(caches);
         self.plan();
         self.attend(caches);
@@ -248,11 +260,26 @@ impl Pass<'_> {
     }
 
     fn attend(&mut self, caches: &[HeadCache]) {
+        let (shape, window, batch) = (self.shape, self.window(), self.batch);
+        self.for_each_task(|task, core| {
+            let queries = Queries {
+                lines: task.queries,
+                group: shape.heads_of(task.kv_head).len(),
+                first_position: task.tile.first_position,
+                window,
+                cache: &caches[task.kv_head],
+                table: batch.spans[task.tile.span].page_table(shape.window),
+            };
+            queries.attend(core, task.tile.pages.clone(), task.scores, task.out);
+        });
+    }
+
+    fn for_each_task(&mut self, run: impl Fn(Task, &Core) + Sync) {
         let shape @ AttentionShape {
             heads, head_size, ..
         } = self.shape;
         let [strips, value_strips] = [head_size, shape.value_size()].map(|it| it.div_ceil(LINE));
-        let (window, width, batch) = (self.window(), self.widths()[2], self.batch);
+        let width = self.widths()[2];
         let Buffers {
             projected,
             tiles,
@@ -287,18 +314,14 @@ impl Pass<'_> {
                     lines[strip * rows + row] = Line::padded(values);
                 }
             }
-            let cache = &caches[kv_head];
-            let table = batch.spans[tile.span].page_table(shape.window);
-            let first_position = tile.first_position;
-            let queries = Queries {
-                lines,
-                group,
-                first_position,
-                window,
-                cache,
-                table,
+            let task = Task {
+                tile,
+                kv_head,
+                queries: lines,
+                scores,
+                out,
             };
-            queries.attend(&worker.core, tile.pages.clone(), scores, out);
+            run(task, &worker.core);
         });
     }
 

@@ -1,6 +1,6 @@
 //! Rotary position embedding.
 
-use crate::model::{Batch, Rope};
+use crate::model::{Batch, Rope, Rotary};
 
 /// The rotations of one step's rows, which its blocks usually share.
 #[derive(Default)]
@@ -43,6 +43,46 @@ impl Rotations {
             {
                 (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
             }
+        }
+    }
+}
+
+/// A [`Rotary`] at one position.
+pub(super) struct Turn<'a> {
+    rotary: &'a Rotary,
+    /// Each pair's sine and cosine.
+    angles: Vec<(f32, f32)>,
+}
+
+impl<'a> Turn<'a> {
+    pub(super) fn new(rotary: &'a Rotary, position: usize) -> Self {
+        let frequencies = rotary.rope.frequencies.iter();
+        let angles = frequencies.map(|it| (position as f32 * it).sin_cos());
+        Self {
+            rotary,
+            angles: angles.collect(),
+        }
+    }
+
+    pub(super) fn apply(&self, head: &mut [f32]) {
+        self.turn(head, 1.0);
+    }
+
+    /// Turns the other way.
+    pub(super) fn undo(&self, head: &mut [f32]) {
+        self.turn(head, -1.0);
+    }
+
+    fn turn(&self, head: &mut [f32], direction: f32) {
+        let (values, magnitude) = (&mut head[self.rotary.start..], self.rotary.rope.magnitude);
+        for (pair, (sin, cos)) in self.angles.iter().enumerate() {
+            let (sin, cos) = (direction * sin * magnitude, cos * magnitude);
+            let (low, high) = match self.rotary.interleaved {
+                true => (2 * pair, 2 * pair + 1),
+                false => (pair, pair + self.angles.len()),
+            };
+            let (x, y) = (values[low], values[high]);
+            (values[low], values[high]) = (x * cos - y * sin, y * cos + x * sin);
         }
     }
 }

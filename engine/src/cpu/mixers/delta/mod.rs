@@ -10,6 +10,8 @@ use super::{
 };
 use crate::{
     cpu::{
+        activation::{gate, logistic},
+        matmul::{Input, Packed, Product, pack_each},
         norm::normalize,
         simd::{Isa, LINE, Line},
         tasks::{Team, reuse, take},
@@ -24,6 +26,8 @@ const LEAST_KEPT: f32 = 1e-7;
 pub(super) struct CpuDeltaRule {
     block: DeltaRule,
     convolution: Convolution,
+    /// The two matrices, or none.
+    low_rank: Vec<Packed>,
     /// For every 32 values of a head, one line for each value of its key.
     states: States<Line>,
 }
@@ -39,15 +43,24 @@ struct Buffers {
     scanned: Vec<Line>,
 }
 
+/// The input and the output of the low-rank matrices.
+#[derive(Default)]
+struct LowRank {
+    input: Vec<f32>,
+    product: Product,
+}
+
 impl CpuDeltaRule {
     pub(super) fn load(block: &DeltaRule) -> Result<Self> {
         let convolution = Convolution::load(&block.convolution)?;
         let states = States::new(block.heads * block.head_size.div_ceil(LINE) * block.key_size);
+        let low_rank = block.low_rank.as_ref().map(|both| pack_each(both, 2));
         let mut block = block.clone();
         block.forget_weights();
         Ok(Self {
             block,
             convolution,
+            low_rank: low_rank.transpose()?.unwrap_or_default(),
             states,
         })
     }
@@ -74,14 +87,17 @@ impl CpuDeltaRule {
     fn activate_rates(&self, rates: &mut [f32]) {
         let (strengths, decays) = rates.split_at_mut(self.block.heads);
         for b in strengths {
-            *b = (1.0 + (-*b).exp()).recip();
+            *b = logistic(*b);
         }
         for ((a, bias), decay) in decays
             .iter_mut()
             .zip(&self.block.step_bias)
             .zip(&self.block.decay)
         {
-            let kept = (decay * softplus(*a + bias)).exp();
+            let kept = match self.block.decay_floor {
+                Some(floor) => (floor * logistic(-decay * (*a + bias))).exp(),
+                None => (decay * softplus(*a + bias)).exp(),
+            };
             *a = if kept < LEAST_KEPT { 0.0 } else { kept };
         }
     }
@@ -141,9 +157,13 @@ impl CpuMixer for CpuDeltaRule {
             ..
         } = step;
         let (count, channels) = (batch.rows(), self.block.channels());
-        let buffers = step.device_scratch.get::<Buffers>();
+        let (buffers, low): &mut (Buffers, LowRank) = step.device_scratch.get();
+        let (inputs, key_width) = (self.block.inputs().len(), self.block.key_width());
         let rows = reuse(&mut buffers.projected, count * channels);
-        team.for_each_row(rows, channels, |row, to, _| product.copy_row(0, row, to));
+        team.for_each_row(rows, channels, |row, to, _| {
+            (0..inputs)
+                .for_each(|input| product.copy_row(input, row, &mut to[input * key_width..]));
+        });
         let convolved = reuse(&mut buffers.convolved, count * channels);
         let input = Columns {
             rows,
@@ -153,12 +173,25 @@ impl CpuMixer for CpuDeltaRule {
         self.convolution.apply(team, batch, input, convolved);
         self.normalize_keys(team, convolved);
 
-        let width = self.block.rates.weight.rows();
+        let (mut gates, mut gate_matrix) = (product, inputs);
+        if let Some(both) = &self.block.low_rank {
+            let rank = both.weight.columns();
+            let input = reuse(&mut low.input, count * 2 * rank);
+            team.for_each_row(input, 2 * rank, |row, to, _| {
+                product.copy_row(inputs, row, to)
+            });
+            (low.product).compute_each(team, &self.low_rank, Input::new(input, rank));
+            (gates, gate_matrix) = (&low.product, 0);
+        }
+        let width = self.block.heads + self.block.decay.len();
         team.for_each_row(
             reuse(&mut buffers.rates, count * width),
             width,
             |row, rates, _| {
-                product.copy_row(2, row, rates);
+                product.copy_row(inputs + 1, row, rates);
+                if !self.low_rank.is_empty() {
+                    gates.copy_row(1, row, &mut rates[self.block.heads..]);
+                }
                 self.activate_rates(rates);
             },
         );
@@ -169,8 +202,13 @@ impl CpuMixer for CpuDeltaRule {
         } = self.block;
         let (spans, strips) = (batch.span_rows(), head_size.div_ceil(LINE));
         team.for_each_row(out, heads * head_size, |row, out, worker| {
-            product.copy_row(1, row, out);
-            silu(worker.core.isa, out);
+            if self.block.sigmoid_gate {
+                out.fill(1.0);
+                gate(worker.core.isa, gates.row(gate_matrix, row), out);
+            } else {
+                gates.copy_row(gate_matrix, row, out);
+                silu(worker.core.isa, out);
+            }
             let span = &spans[spans.partition_point(|rows| rows.end <= row)];
             for (head, gate) in out.chunks_mut(head_size).enumerate() {
                 let place = span.start * heads + head * span.len() + row - span.start;

@@ -1,7 +1,5 @@
 //! Attention over a paged cache, between its projections.
 
-use std::f64::consts::TAU;
-
 use bytemuck::{Pod, Zeroable};
 
 use super::pass::{Constants, GpuMixer, MixerPass};
@@ -13,7 +11,7 @@ use crate::{
         runtime::{Buffer, Gpu, Scratch, Work, padded},
     },
     limits::PAGE_TOKENS,
-    model::{Attention, AttentionShape, KvFormat, LatentAttention, Rope},
+    model::{Attention, AttentionShape, KvFormat, LatentAttention, Rope, Selection},
 };
 
 const _: () = assert!(PAGE_TOKENS == 32, "`PAGE` in heads.wgsl");
@@ -123,6 +121,7 @@ pub(super) struct GpuAttention {
     shape: Shape,
     /// Where the gate starts in a row of projections.
     gate: Option<u32>,
+    selection: Option<Selection>,
 }
 
 /// A [`GpuAttention`] before its constants are on the GPU.
@@ -141,11 +140,9 @@ impl Draft {
     ) -> Self {
         let [queries, keys] = [shape.heads, shape.kv_heads].map(|it| padded(it * shape.head_size));
         let values = if shape.latent.is_some() { 0 } else { keys };
-        let in_turns = |&frequency: &f32| {
-            f32::from_bits((f64::from(frequency) / TAU * 2f64.powi(32)).round() as i64 as u32)
-        };
         let frequencies = rope.map_or(&[][..], |rope| &rope.frequencies);
-        let mut constants = Constants(frequencies.iter().map(in_turns).collect());
+        let mut constants = Constants::default();
+        constants.push_turns(frequencies);
         let window = shape.window.and_then(|window| window.try_into().ok());
         let settings = Settings {
             scale,
@@ -176,12 +173,18 @@ impl Draft {
         }
     }
 
-    fn load(self, gpu: &Gpu, gate: Option<u32>) -> Result<GpuAttention> {
+    fn load(
+        self,
+        gpu: &Gpu,
+        gate: Option<u32>,
+        selection: Option<Selection>,
+    ) -> Result<GpuAttention> {
         Ok(GpuAttention {
             constants: gpu.constant(&self.constants.0, "weights")?,
             settings: self.settings,
             shape: self.shape,
             gate,
+            selection,
         })
     }
 }
@@ -208,12 +211,16 @@ impl GpuAttention {
         settings.value_epsilon = block.value_norm.unwrap_or(0.0);
         let gate = block.gate.as_ref().map(|_| settings.stride);
         settings.stride += gate.map_or(0, |_| settings.output_stride);
-        draft.load(gpu, gate)
+        draft.load(gpu, gate, block.selection)
     }
 
     /// The attention inside `block`. Each head's output is as wide as a key.
     pub(super) fn over_latents(gpu: &Gpu, block: &LatentAttention) -> Result<Self> {
-        Draft::new(block.shape(), Some(&block.rope), block.scale, None).load(gpu, None)
+        Draft::new(block.shape(), Some(&block.rope), block.scale, None).load(
+            gpu,
+            None,
+            block.selection,
+        )
     }
 
     /// Runs a kernel that includes `heads.wgsl` on one buffer of the cache.
@@ -231,6 +238,7 @@ impl GpuAttention {
             &cache.buffer,
         ];
         buffers.extend(call.output);
+        buffers.extend(call.variant.is(Kernel::Attend).then_some(pass.selected));
         let settings = Settings {
             spans: pass.table.spans_start(),
             first_page: cache.slots.start as u32,
@@ -282,11 +290,18 @@ impl GpuAttention {
         }
     }
 
+    /// What the indexer selects, if any row of the step has had to choose.
+    fn sparse(&self, pass: &MixerPass) -> Option<Selection> {
+        (self.selection).filter(|it| it.is_sparse(pass.table.last_position()))
+    }
+
     /// Attends row by row, and first writes each row's key and value if it `stores`.
     fn attend(&self, work: &mut Work, pass: &MixerPass, stores: bool) -> Result<()> {
         let (rows, heads, head) = (pass.table.rows, self.shape.heads, self.shape.padded_head());
         let longest = pass.table.spans.iter().map(|span| span.end).max();
         let context = longest.unwrap_or(1).min(self.settings.window as usize);
+        let sparse = self.sparse(pass);
+        let context = sparse.map_or(context, Selection::first_sparse);
         // Only adapters with cooperative matrices are known to have over 16 KiB for a workgroup.
         let is_roomy = head <= 256 || work.gpu.abilities.cooperative_subgroup.is_some();
         let Spread {
@@ -306,6 +321,8 @@ impl GpuAttention {
             let call = Call {
                 variant: (self.shape.row_by_row())
                     .with("QUERIES", queries)
+                    .with("RATIO", sparse.map_or(1, |it| it.ratio))
+                    .with("BUDGET", sparse.map_or(0, |it| it.budget))
                     .flag("STORES", stores)
                     .flag("SEGMENTED", segmented),
                 output: Some(&output),
@@ -377,6 +394,10 @@ impl GpuMixer for GpuAttention {
 impl GpuAttention {
     fn store_and_attend(&self, work: &mut Work, pass: &MixerPass) -> Result<()> {
         let (spans, one_buffer) = (&pass.table.spans, pass.pages.len() == 1);
+        if self.sparse(pass).is_some() {
+            self.store(work, pass)?;
+            return self.attend(work, pass, false);
+        }
         // In decoding no row reads another's key, so the attending kernel can store it.
         if one_buffer && spans.len() == pass.table.rows {
             return self.attend(work, pass, true);

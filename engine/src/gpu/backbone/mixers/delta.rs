@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{
+    copy::{copy_heads, padded_heads},
     pass::{GpuMixer, MixerPass},
     recurrent::{Launch, Recurrent},
 };
@@ -10,7 +11,8 @@ use crate::{
     error::Result,
     gpu::{
         kernels::{Kernel, THREADS, Variant},
-        runtime::{Gpu, Work, padded},
+        products::Dense,
+        runtime::{Gpu, Scratch, View, Work, padded},
     },
     model::DeltaRule,
 };
@@ -31,7 +33,9 @@ struct Settings {
     key_heads: u32,
     run: u32,
     gates: u32,
-    rates: u32,
+    strengths: u32,
+    steps: u32,
+    floor: f32,
     length_epsilon: f32,
     epsilon: f32,
     step_biases: u32,
@@ -43,19 +47,51 @@ pub(super) struct GpuDeltaRule {
     recurrent: Recurrent,
     settings: Settings,
     scan: Variant,
+    norm: Variant,
+    low_rank: Option<LowRank>,
+}
+
+struct LowRank {
+    both: Dense,
+    /// Where their input starts among the projections. `b` follows it.
+    first: usize,
+}
+
+impl LowRank {
+    /// For each row the gate, `a` and `b`, each padded.
+    fn expand(&self, work: &mut Work, projected: &View, heads: usize) -> Result<View> {
+        let (rows, rank, width) = (projected.count(), self.both.input_width, self.both.width);
+        let input = work.rows(Scratch::LatentHeads, rows, 2 * padded(rank))?;
+        let from = projected.heads_from(self.first, rank);
+        copy_heads(work, 2, rank, from, input.heads(padded(rank)))?;
+        let all = work.rows(Scratch::Heads, rows, width + heads)?;
+        self.both.apply_to_heads(work, &input, &all)?;
+        let from = projected.heads_from(self.first + padded(2 * rank), heads);
+        copy_heads(work, 1, heads, from, all.heads_from(width, heads))?;
+        Ok(all)
+    }
 }
 
 impl GpuDeltaRule {
     pub(super) fn load(gpu: &Gpu, block: &DeltaRule) -> Result<Self> {
         let mut constants = Recurrent::constants(&block.convolution)?;
-        let gates = padded(block.channels());
+        let (first, inner) = (padded(block.channels()), padded(block.inner()));
+        let [gates, strengths, steps] = match block.low_rank {
+            Some(_) => [0, 2 * inner, inner],
+            None => [first, first + inner, first + inner + block.heads],
+        };
+        let low_rank = block.low_rank.as_ref().map(|both| {
+            Dense::load_heads(gpu, &padded_heads(both, 2), 2).map(|both| LowRank { both, first })
+        });
         let settings = Settings {
             heads: block.heads as u32,
             head_size: block.head_size as u32,
             key_heads: block.key_heads as u32,
             run: block.run as u32,
             gates: gates as u32,
-            rates: (gates + padded(block.inner())) as u32,
+            strengths: strengths as u32,
+            steps: steps as u32,
+            floor: block.decay_floor.unwrap_or(0.0),
             length_epsilon: DeltaRule::LENGTH_EPSILON,
             epsilon: block.gated_norm.epsilon,
             step_biases: constants.push(&block.step_bias),
@@ -70,7 +106,10 @@ impl GpuDeltaRule {
             settings,
             scan: scan
                 .with("QUADS", block.key_size / 4)
-                .flag("PER_CHANNEL", block.decays_per_head() > 1),
+                .flag("PER_CHANNEL", block.decays_per_head() > 1)
+                .flag("FLOORED", block.decay_floor.is_some()),
+            norm: (Kernel::DeltaNorm.of(THREADS)).flag("SIGMOID", block.sigmoid_gate),
+            low_rank: low_rank.transpose()?,
         })
     }
 }
@@ -90,9 +129,14 @@ impl GpuMixer for GpuDeltaRule {
             ],
         };
         let norm = Launch {
-            variant: Kernel::DeltaNorm.of(THREADS),
+            variant: self.norm.clone(),
             grid: [heads, pass.table.rows, 1],
         };
-        self.recurrent.mix(work, pass, self.settings, [scan, norm])
+        let rates = match &self.low_rank {
+            Some(low_rank) => low_rank.expand(work, pass.projected, heads)?,
+            None => pass.projected.clone(),
+        };
+        self.recurrent
+            .mix(work, pass, &rates, self.settings, [scan, norm])
     }
 }

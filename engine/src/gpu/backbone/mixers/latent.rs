@@ -2,21 +2,22 @@
 
 use super::{
     attention::GpuAttention,
+    copy::{copy_heads, padded_heads},
     pass::{GpuMixer, MixerPass},
+    query::GpuQueryUp,
 };
 use crate::{
     error::Result,
     gpu::{
         kernels::{Kernel, THREADS, Variant},
-        products::{Dense, Gain},
+        products::Dense,
         runtime::{Buffer, Gpu, Scratch, View, Work, padded},
     },
     model::LatentAttention,
-    weights::Linear,
 };
 
 pub(super) struct GpuLatentAttention {
-    query_up: Option<(Gain, Dense)>,
+    query_up: Option<GpuQueryUp>,
     key_up: Dense,
     value_up: Dense,
     attention: GpuAttention,
@@ -31,23 +32,15 @@ pub(super) struct GpuLatentAttention {
     value_size: usize,
 }
 
-/// `linear` with each head's last row repeated up to a whole chunk.
-fn padded_heads(linear: &Linear, heads: usize) -> Linear {
-    let size = linear.weight.rows() / heads;
-    let pitch = padded(size);
-    (linear.clone()).pick_rows(heads * pitch, move |row| {
-        row / pitch * size + (row % pitch).min(size - 1)
-    })
-}
-
 impl GpuLatentAttention {
     pub(super) fn load(gpu: &Gpu, block: &LatentAttention) -> Result<Self> {
         let (heads, key_size) = (block.heads, block.shape().head_size);
         let query_up = match &block.query_up {
-            Some(up) => Some((
-                Gain::load(gpu, &up.norm)?,
-                Dense::load(gpu, &[&padded_heads(&up.linear, heads)])?,
-            )),
+            Some(up) => Some(GpuQueryUp::load(
+                gpu,
+                &up.norm,
+                &padded_heads(&up.linear, heads),
+            )?),
             None => None,
         };
         Ok(Self {
@@ -72,21 +65,17 @@ impl GpuLatentAttention {
 
     fn queries(&self, work: &mut Work, projected: &View) -> Result<View> {
         let (rows, size) = (projected.count(), self.query_size);
+        if let Some(query_up) = &self.query_up {
+            return query_up.apply(work, projected, 0);
+        }
         let queries = work.rows(Scratch::Heads, rows, self.heads * padded(size))?;
-        let Some((norm, query_up)) = &self.query_up else {
-            copy_heads(
-                work,
-                self.heads,
-                size,
-                (projected, size),
-                (&queries, padded(size)),
-            )?;
-            return Ok(queries);
-        };
-        let width = query_up.input_width;
-        let input = work.rows(Scratch::LatentHeads, rows, width)?;
-        copy_heads(work, 1, width, (projected, width), (&input, padded(width)))?;
-        query_up.apply(work, input.normed(norm), queries.overwritten())?;
+        copy_heads(
+            work,
+            self.heads,
+            size,
+            projected.heads(size),
+            queries.heads(padded(size)),
+        )?;
         Ok(queries)
     }
 
@@ -141,32 +130,8 @@ impl GpuMixer for GpuLatentAttention {
             work,
             self.heads,
             size,
-            (&values, padded(size)),
-            (pass.mixed, size),
+            values.heads(padded(size)),
+            pass.mixed.heads(size),
         )
     }
-}
-
-/// Copies `heads` heads of `size` values in each row. Each view comes with its heads' pitch.
-fn copy_heads(
-    work: &mut Work,
-    heads: usize,
-    size: usize,
-    (from, from_pitch): (&View, usize),
-    (to, to_pitch): (&View, usize),
-) -> Result<()> {
-    let values = [
-        size as u32,
-        from.stride(),
-        from_pitch as u32,
-        to.stride(),
-        to_pitch as u32,
-    ];
-    let variant = Kernel::CopyHeads.of(THREADS);
-    work.dispatch(
-        variant,
-        &[&from.buffer, &to.buffer],
-        &values,
-        [heads, from.count(), 1],
-    )
 }

@@ -77,6 +77,7 @@ impl GpuMixer for GpuMamba {
             variant: Kernel::MambaNorm.of(THREADS),
             grid: [self.settings.groups as usize, pass.table.rows, 1],
         };
-        self.recurrent.mix(work, pass, self.settings, [scan, norm])
+        self.recurrent
+            .mix(work, pass, pass.projected, self.settings, [scan, norm])
     }
 }

@@ -1,10 +1,12 @@
 //! What a kind of mixer implements on the GPU.
 
+use std::f64::consts::TAU;
+
 use crate::{
     error::Result,
     gpu::{
         backbone::{pool::Segment, table::BatchTable},
-        runtime::{View, Work},
+        runtime::{Buffer, View, Work},
     },
 };
 
@@ -21,6 +23,10 @@ pub(super) struct MixerPass<'a> {
     pub projected: &'a View,
     /// The output matrix's input. Its padding is already zero.
     pub mixed: &'a View,
+    /// The residual, if it has several streams.
+    pub streams: Option<&'a View>,
+    /// The last indexer's selection: a list for each row. Without an indexer it is never read.
+    pub selected: &'a Buffer,
     /// The buffers that hold the step's pages and its states. There is rarely more than one.
     pub pages: &'a [Segment],
     pub states: &'a [Segment],
@@ -35,5 +41,13 @@ impl Constants {
     pub(super) fn push(&mut self, values: &[f32]) -> u32 {
         self.0.extend_from_slice(values);
         (self.0.len() - values.len()) as u32
+    }
+
+    /// The same for rope's `frequencies`, as whole numbers of 2^-32 turns.
+    pub(super) fn push_turns(&mut self, frequencies: &[f32]) -> u32 {
+        let in_turns = |&frequency: &f32| {
+            f32::from_bits((f64::from(frequency) / TAU * 2f64.powi(32)).round() as i64 as u32)
+        };
+        self.push(&Vec::from_iter(frequencies.iter().map(in_turns)))
     }
 }

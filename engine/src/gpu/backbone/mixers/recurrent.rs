@@ -7,7 +7,7 @@ use crate::{
     error::Result,
     gpu::{
         kernels::{Kernel, THREADS, Variant},
-        runtime::{Buffer, Gpu, Scratch, Work},
+        runtime::{Buffer, Gpu, Scratch, View, Work},
     },
     weights::Linear,
 };
@@ -71,18 +71,20 @@ impl Recurrent {
         })
     }
 
-    /// Convolves and scans once for each buffer of states, and then normalises.
+    /// Convolves and scans once for each buffer of states, and then normalises. The kind's own
+    /// kernels take `rates` as their projections.
     pub(super) fn mix<T: Pod>(
         &self,
         work: &mut Work,
         pass: &MixerPass,
+        rates: &View,
         own: T,
         [scan, norm]: [Launch; 2],
     ) -> Result<()> {
         let bytes = pass.table.rows * self.channels * size_of::<f32>();
         let convolved = work.scratch(Scratch::Partials, bytes)?;
         for (index, states) in pass.states.iter().enumerate() {
-            let buffers = [
+            let mut buffers = [
                 &pass.projected.buffer,
                 &pass.table.buffer,
                 &self.constants,
@@ -103,6 +105,11 @@ impl Recurrent {
             let convolve = Kernel::Convolve.of(THREADS).with("PAST", self.taps - 1);
             let grid = [self.channels.div_ceil(THREADS), pass.table.spans.len(), 1];
             work.dispatch(convolve, &buffers, &base, grid)?;
+            buffers[0] = &rates.buffer;
+            let base = BaseSettings {
+                stride: rates.stride(),
+                ..base
+            };
             let settings = Settings { base, own };
             work.dispatch(scan.variant.clone(), &buffers, &settings, scan.grid)?;
             if index + 1 == pass.states.len() {

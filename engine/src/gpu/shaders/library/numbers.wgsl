@@ -43,6 +43,13 @@ fn sigmoid(x: f32) -> f32 {
     return 1.0 / (1.0 + exp(min(-x, 80.0)));
 }
 
+fn softplus(x: f32) -> f32 {
+    let small = exp(-abs(x));
+    // A GPU's logarithm is coarse near 1, where the series is exact enough.
+    let series = small * (1.0 - small * (0.5 - small / 3.0));
+    return max(x, 0.0) + select(log(1.0 + small), series, small < 0.02);
+}
+
 // What RMS normalisation multiplies by.
 fn norm_factor(squares: f32, count: u32, epsilon: f32) -> f32 {
     return inverseSqrt(squares / f32(count) + epsilon);

@@ -16,11 +16,16 @@ fn logit(token: u32, expert: u32) -> f32 {
     return logits[token * ((LOGITS + 31u) / 32u * 32u) + expert];
 }
 
+// The score of a logit, unless a softmax gives it. SIGMOID is 2 for the root of a softplus.
+fn squash(value: f32) -> f32 {
+    return select(sigmoid(value), sqrt(softplus(value)), SIGMOID == 2u);
+}
+
 // What experts are chosen by.
 fn merit(token: u32, expert: u32) -> f32 {
     let value = logit(token, expert);
-    if SIGMOID == 1u {
-        return sigmoid(value) + expert_terms[expert];
+    if SIGMOID > 0u {
+        return squash(value) + expert_terms[expert];
     }
     return value;
 }
@@ -95,7 +100,7 @@ fn expert_at(member: u32, token: u32, place: u32) -> u32 {
 // An expert's score, which for a softmax is still to be divided by the sum of all.
 fn score(token: u32, expert: u32, best: u32) -> f32 {
     let own = logit(token, expert);
-    return select(exp(own - logit(token, best)), sigmoid(own), SIGMOID == 1u);
+    return select(exp(own - logit(token, best)), squash(own), SIGMOID > 0u);
 }
 
 fn write_routes(member: u32, token: u32) {
@@ -108,7 +113,7 @@ fn write_routes(member: u32, token: u32) {
         chosen[place] = choice.expert;
         divisor += score(token, choice.expert, chosen[0]);
     }
-    if NORMALIZE == 0u && SIGMOID == 1u {
+    if NORMALIZE == 0u && SIGMOID > 0u {
         divisor = 1.0;
     } else if NORMALIZE == 0u {
         divisor = 0.0;

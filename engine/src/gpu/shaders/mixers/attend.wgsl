@@ -10,6 +10,9 @@
 // With one share and one buffer, the heads' outputs. Otherwise, for each head and share, HEAD sums
 // that are not yet divided, the largest score and the sum of weights.
 @group(0) @binding(4) var<storage, read_write> output: array<f32>;
+// If BUDGET is not 0, so many entries of RATIO tokens for each row that has more. Such a row sees
+// only their tokens, and then those that are in no entry yet.
+@group(0) @binding(5) var<storage, read> selected: array<u32>;
 
 const EIGHTHS = HEAD / 8u;
 const KEY_LANES = THREADS / EIGHTHS;
@@ -18,6 +21,19 @@ var<workgroup> queries: array<f32, QUERIES * HEAD>;
 var<workgroup> weights: array<vec4f, THREADS>;
 var<workgroup> places: array<u32, THREADS>;
 var<workgroup> lane_sums: array<vec4f, THREADS * 2u>;
+
+// How many entries a row leaves out.
+fn left_out(row: u32) -> u32 {
+    return select(0u, max((position_of(row) + 1u) / RATIO, BUDGET) - BUDGET, BUDGET > 0u);
+}
+
+// The position of the `index`th token that a row sees, where a window skips none.
+fn listed(row: u32, index: u32) -> u32 {
+    if left_out(row) > 0u && index < BUDGET * RATIO {
+        return selected[row * BUDGET + index / RATIO] * RATIO + index % RATIO;
+    }
+    return index + left_out(row) * RATIO;
+}
 
 // Fills `queries`, and returns what their scores must be multiplied by.
 fn load_queries(thread: u32, row: u32, head: u32) -> vec4f {
@@ -71,7 +87,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let row = group.z;
     let position = position_of(row);
     let start = first_visible(position) + group.y * attention.share;
-    let end = min(start + attention.share, position + 1u);
+    let end = min(start + attention.share, position + 1u - left_out(row) * RATIO);
     let factors = load_queries(thread, row, head);
     if STORES == 1u && start <= position && position < end {
         // Workgroups of one KV head all write the same bits, and each reads only after its own.
@@ -102,7 +118,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let lane = thread / EIGHTHS;
     var sums: array<array<vec4f, 2>, QUERIES>;
     for (var first = start; first < end; first += THREADS) {
-        let own = min(first + thread, end - 1u);
+        let own = listed(row, min(first + thread, end - 1u));
         let held = SEGMENTED == 0u || is_held(row, own);
         let seen = first + thread < end && held;
         let key = select(0u, key_at(row, kv_head, own), held);

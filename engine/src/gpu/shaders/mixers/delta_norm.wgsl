@@ -12,6 +12,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let factor = norm_factor(reduce(thread, vec4f(squares), false).x, size, settings.epsilon);
     for (var i = thread; i < size; i += THREADS) {
         let gate = projected[gates + i];
-        output[start + i] *= factor * constants[settings.gain + i] * gate * sigmoid(gate);
+        output[start + i] *= factor * constants[settings.gain + i] * select(gate, 1.0, SIGMOID == 1u) * sigmoid(gate);
     }
 }

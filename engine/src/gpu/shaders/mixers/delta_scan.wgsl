@@ -14,8 +14,10 @@ var<workgroup> strengths: array<f32, CHUNK>;
 var<workgroup> values: array<f32, CHUNK * THREADS>;
 
 fn decay(row: u32, index: u32) -> f32 {
-    let a = projected[row * settings.base.stride + settings.rates + settings.heads + index];
-    return exp(constants[settings.decays + index] * softplus(a + constants[settings.step_biases + index]));
+    let a = projected[row * settings.base.stride + settings.steps + index];
+    let step = a + constants[settings.step_biases + index];
+    let rate = constants[settings.decays + index];
+    return exp(select(rate * softplus(step), settings.floor * sigmoid(-rate * step), FLOORED == 1u));
 }
 
 fn fetch(thread: u32, head: u32, column: u32, first_row: u32, rows: u32) {
@@ -37,7 +39,7 @@ fn fetch(thread: u32, head: u32, column: u32, first_row: u32, rows: u32) {
         }
     }
     if thread < rows {
-        let rates = (first_row + thread) * settings.base.stride + settings.rates;
+        let rates = (first_row + thread) * settings.base.stride + settings.strengths;
         strengths[thread] = sigmoid(projected[rates + head]);
     }
     for (var t = 0u; t < CHUNK; t++) { // unrolled

@@ -46,10 +46,3 @@ fn span_at(index: u32) -> Span {
     let held = slot < settings.base.slots;
     return Span(first_row, batch[at + 1u], slot * settings.base.slot_size, position > 0u, held);
 }
-
-fn softplus(x: f32) -> f32 {
-    let small = exp(-abs(x));
-    // A GPU's logarithm is coarse near 1, where the series is exact enough.
-    let series = small * (1.0 - small * (0.5 - small / 3.0));
-    return max(x, 0.0) + select(log(1.0 + small), series, small < 0.02);
-}
