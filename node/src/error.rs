@@ -46,7 +46,8 @@ pub enum Error {
     MissingOperations(Vec<(String, Vec<GroupedOperationRequirement>)>),
     /// The ranks that are present have too little memory.
     #[error(
-        "the model does not fit: {what} {}, which is {} short{}",
+        "the model does not fit: {what} {}, which is {} short{}; add a machine (--invite), or try a \
+         smaller format (--quantize q4_k) or a shorter --context",
         ByteSize(*needed), ByteSize(needed.saturating_sub(*available).max(1)), list_absent(absent)
     )]
     DoesNotFit {

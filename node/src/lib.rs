@@ -61,12 +61,13 @@ pub use api::{
     PlanPreview, Prompt, RankCheckup, RankPreview, Request, ScalePreview,
 };
 pub use cluster::{
-    Cluster, ClusterFileError, Description, Job, RankOptions, RankSpec, Slurm, create_keys,
-    default_keys,
+    Cluster, ClusterFileError, Description, Invitation, Job, JoinOptions, JoinedMachines,
+    LoadSettings, RankOptions, RankSpec, Slurm, create_keys, default_keys,
 };
 pub use error::{Error, Result};
 pub use monitor::{
-    Event, Explanation, Health, Placement, Progress, RankState, RankStatus, Status, Timeline, Wait,
+    Event, Explanation, Health, Placement, Prediction, Progress, RankState, RankStatus, Status,
+    Timeline, Wait,
 };
 #[doc(hidden)]
 pub use partita_engine::TextStream;
@@ -78,7 +79,7 @@ pub use partita_engine::{
     Processor, ProviderOperationFamily, Recording, Sampling, SamplingDefaults, Tally, Tokenizer,
 };
 pub use partita_transport::{Error as TransportError, Version};
-pub use rank::{DeviceChoice, numa_nodes};
+pub use rank::{CheckpointChoice, DeviceChoice, numa_nodes};
 pub use scheduler::{Constraint, FinishReason, Score, Token};
 pub use speculation::Speculate;
 pub use split::{Split, StageInfo};

@@ -2,6 +2,7 @@
 //! unwritable is simply made afresh.
 
 use std::{
+    fs::{File, TryLockError},
     io::Write,
     path::{Path, PathBuf},
 };
@@ -11,7 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 const FORMAT: u32 = 1;
 
 /// One file: a line with the format and a checksum, then JSON.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Record(PathBuf);
 
 impl Record {
@@ -27,6 +28,18 @@ impl Record {
             .split_once('\n')
             .filter(|(first, json)| *first == heading(json))?;
         serde_json::from_str(json).ok()
+    }
+
+    /// Makes it this process's for as long as the result lives, unless it is another's.
+    pub(crate) fn claim(&self) -> Option<File> {
+        std::fs::create_dir_all(self.0.parent()?).ok()?;
+        let lock = File::create(self.0.with_extension("lock")).ok()?;
+        lock.try_lock().ok().map(|()| lock)
+    }
+
+    pub(crate) fn is_claimed(&self) -> bool {
+        let lock = File::open(self.0.with_extension("lock"));
+        lock.is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
     }
 
     pub(crate) fn write(&self, content: &impl Serialize) {

@@ -112,6 +112,8 @@ def test_an_answer_can_be_stopped(page):
 def test_the_page_follows_a_rank_that_is_killed(page, server):
     expect(page.locator(".stage")).to_have_count(2)
     expect(page.locator(".rank strong")).to_have_text(["laptop", "<b>tower"])
+    expect(page.locator(".rank").last).to_contain_text(re.compile(r"memory .*link [\d.]+ ms"))
+    expect(page.locator("#alone")).to_contain_text(re.compile(r"\d tokens/s"))
     (rank,) = subprocess.check_output(["pgrep", "-P", str(server.pid)]).split()
     os.kill(int(rank), signal.SIGKILL)
     expect(page.locator("#events")).to_contain_text("rank <b>tower is lost")

@@ -5,7 +5,7 @@ use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 use quinn::{EndpointConfig, TokioRuntime};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Keys, Link, Result, Socket, keys::SERVER_NAME, tuning};
+use crate::{Error, Fingerprint, Keys, Link, Result, Socket, keys::SERVER_NAME, tuning};
 
 /// The first frame in each direction. Its layout never changes, so that any two releases can tell
 /// each other what they are.
@@ -27,11 +27,12 @@ impl fmt::Display for Version {
 #[derive(Clone, Debug)]
 pub struct Endpoint {
     quic: quinn::Endpoint,
-    keys: Keys,
+    client: quinn::ClientConfig,
     version: Version,
 }
 
-/// How long an accepted peer may be silent, unless it asks for less. Whoever connects decides.
+/// How long an accepted peer may be silent, unless it asks for less. Whoever connects decides,
+/// but for a public endpoint.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// How long an accepted peer has to prove its keys and state its version.
@@ -40,6 +41,16 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 impl Endpoint {
     /// An endpoint that only connects.
     pub fn client(socket: Socket, keys: &Keys, version: Version) -> Result<Self> {
+        Self::new(socket, keys.client(), version)
+    }
+
+    /// An endpoint that only connects, and only to the [public](Endpoint::public) one whose keys
+    /// have this `fingerprint`.
+    pub fn pinned(socket: Socket, fingerprint: Fingerprint, version: Version) -> Result<Self> {
+        Self::new(socket, fingerprint.client()?, version)
+    }
+
+    fn new(socket: Socket, client: quinn::ClientConfig, version: Version) -> Result<Self> {
         let mut config = EndpointConfig::default();
         config.rng_seed(
             socket
@@ -54,7 +65,7 @@ impl Endpoint {
         let quic = quinn::Endpoint::new_with_abstract_socket(config, None, socket.inner, runtime);
         Ok(Self {
             quic: quic.map_err(|e| broken(&e))?,
-            keys: keys.clone(),
+            client,
             version,
         })
     }
@@ -69,6 +80,22 @@ impl Endpoint {
         Ok(endpoint)
     }
 
+    /// An endpoint that proves its `keys` and accepts anybody, who may be silent for `timeout`. The
+    /// caller must have each peer prove itself on the link, and then [trust](Link::trust) it.
+    pub fn public(
+        socket: Socket,
+        keys: &Keys,
+        version: Version,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let endpoint = Self::client(socket, keys, version)?;
+        let mut config = keys.public_server();
+        let loopback = endpoint.address()?.ip().is_loopback();
+        config.transport_config(tuning::public_transport(timeout, loopback));
+        endpoint.quic.set_server_config(Some(config));
+        Ok(endpoint)
+    }
+
     /// The local address.
     pub fn address(&self) -> Result<SocketAddr> {
         self.quic
@@ -78,7 +105,7 @@ impl Endpoint {
 
     /// Connects to `peer`. Both ends give up on the link when the other is silent for `timeout`.
     pub async fn connect(&self, peer: SocketAddr, timeout: Duration) -> Result<Link> {
-        let mut config = self.keys.client();
+        let mut config = self.client.clone();
         config.transport_config(tuning::transport(timeout, peer.ip().is_loopback()));
         let connecting = self.quic.connect_with(config, peer, SERVER_NAME);
         let link = Link(
@@ -89,7 +116,7 @@ impl Endpoint {
         let introduction = async {
             let (mut writer, mut reader) = link.open().await?;
             writer.send(&self.version, &[]).await?;
-            agree(&self.version, reader.expect().await?.0)
+            agree(&self.version, reader.expect_greeting().await?)
         };
         // Keep-alives alone would hold open a link whose peer never states its version.
         let limit = timeout.max(HANDSHAKE_TIMEOUT);
@@ -133,10 +160,9 @@ impl Incoming {
             let link = Link(self.quic.await?);
             let (mut writer, mut reader) = link.accept().await?;
             let theirs = reader
-                .expect()
+                .expect_greeting()
                 .await
-                .inspect_err(|e| link.close(&e.to_string()))?
-                .0;
+                .inspect_err(|e| link.close(&e.to_string()))?;
             writer.send(&self.version, &[]).await?;
             if let Err(mismatch) = agree(&self.version, theirs) {
                 // The peer hangs up once it has read ours.

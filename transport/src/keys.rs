@@ -5,12 +5,13 @@ use std::{fmt, sync::Arc};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustls::{
     RootCertStore,
+    crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-    server::WebPkiClientVerifier,
+    server::{WebPkiClientVerifier, danger::ClientCertVerifier},
     version::TLS13,
 };
 
-use crate::{Error, Result};
+use crate::{Error, Fingerprint, Result};
 
 /// The name in every certificate. Peers are told apart by their keys, not by host names.
 pub(crate) const SERVER_NAME: &str = "partita";
@@ -22,10 +23,36 @@ pub struct Keys {
     pem: Arc<str>,
     client: Arc<QuicClientConfig>,
     server: Arc<QuicServerConfig>,
+    /// Asks its peers for no certificate.
+    public_server: Arc<QuicServerConfig>,
+    fingerprint: Fingerprint,
 }
 
-fn unusable(cause: impl fmt::Display) -> Error {
+pub(crate) fn unusable(cause: impl fmt::Display) -> Error {
     Error::Keys(cause.to_string())
+}
+
+#[allow(
+    deprecated,
+    reason = "the post-quantum provider is a long C build on a Raspberry Pi"
+)]
+pub(crate) fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+fn server(
+    certificate: &CertificateDer<'static>,
+    key: &PrivateKeyDer,
+    clients: Arc<dyn ClientCertVerifier>,
+) -> Result<Arc<QuicServerConfig>> {
+    let mut server = rustls::ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&TLS13])
+        .map_err(unusable)?
+        .with_client_cert_verifier(clients)
+        .with_single_cert(vec![certificate.clone()], key.clone_key())
+        .map_err(unusable)?;
+    server.send_tls13_tickets = 0;
+    Ok(Arc::new(server.try_into().map_err(unusable)?))
 }
 
 impl Keys {
@@ -50,36 +77,34 @@ impl Keys {
         let mut roots = RootCertStore::empty();
         roots.add(certificate.clone()).map_err(unusable)?;
         let roots = Arc::new(roots);
-        #[allow(
-            deprecated,
-            reason = "the post-quantum provider is a long C build on a Raspberry Pi"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-
-        let client = rustls::ClientConfig::builder_with_provider(provider.clone())
+        let client = rustls::ClientConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&TLS13])
             .map_err(unusable)?
             .with_root_certificates(roots.clone())
             .with_client_auth_cert(vec![certificate.clone()], key.clone_key())
             .map_err(unusable)?;
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider.clone());
-        let mut server = rustls::ServerConfig::builder_with_provider(provider)
-            .with_protocol_versions(&[&TLS13])
-            .map_err(unusable)?
-            .with_client_cert_verifier(verifier.build().map_err(unusable)?)
-            .with_single_cert(vec![certificate], key)
-            .map_err(unusable)?;
-        server.send_tls13_tickets = 0;
+        let holders = WebPkiClientVerifier::builder_with_provider(roots, provider());
         Ok(Self {
             pem: pem.into(),
             client: Arc::new(client.try_into().map_err(unusable)?),
-            server: Arc::new(server.try_into().map_err(unusable)?),
+            server: server(&certificate, &key, holders.build().map_err(unusable)?)?,
+            public_server: server(&certificate, &key, WebPkiClientVerifier::no_client_auth())?,
+            fingerprint: Fingerprint::of(&certificate),
         })
     }
 
     /// The certificate and the private key, as PEM text. Whoever reads it can join the cluster.
     pub fn to_pem(&self) -> &str {
         &self.pem
+    }
+
+    /// What [`Endpoint::pinned`](crate::Endpoint::pinned) knows the holder of these keys by.
+    pub fn fingerprint(&self) -> Fingerprint {
+        self.fingerprint
+    }
+
+    pub(crate) fn public_server(&self) -> quinn::ServerConfig {
+        quinn::ServerConfig::with_crypto(self.public_server.clone())
     }
 
     pub(crate) fn client(&self) -> quinn::ClientConfig {

@@ -1,6 +1,6 @@
 //! One authenticated connection.
 
-use crate::{Error, FrameReader, FrameWriter, Result};
+use crate::{Error, FrameReader, FrameWriter, Result, tuning::LINK_WINDOW};
 
 /// A connection whose two ends have proved their keys and agreed on the protocol. Clones share it.
 #[derive(Clone, Debug)]
@@ -17,6 +17,11 @@ impl Link {
     pub async fn accept(&self) -> Result<(FrameWriter, FrameReader)> {
         let (send, receive) = self.0.accept_bi().await?;
         Ok((FrameWriter(send), FrameReader(receive)))
+    }
+
+    /// Lets the peer of a [public](crate::Endpoint::public) endpoint send at full speed.
+    pub fn trust(&self) {
+        self.0.set_receive_window(LINK_WINDOW.into());
     }
 
     /// Ends the link at once. The peer sees [`Error::Closed`] with `reason`.

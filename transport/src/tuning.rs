@@ -13,7 +13,10 @@ const INITIAL_ROUND_TRIP: Duration = Duration::from_millis(5);
 const CHANNEL_WINDOW: u32 = 8 << 20;
 
 /// Weights in transit must leave room for rows.
-const LINK_WINDOW: u32 = 3 * CHANNEL_WINDOW;
+pub(crate) const LINK_WINDOW: u32 = 3 * CHANNEL_WINDOW;
+
+/// The most that a peer without keys can have waiting in memory, until it is trusted.
+const STRANGER_WINDOW: u32 = 64 << 10;
 
 /// One for control, one for exchanges, and some for weights.
 const CHANNELS: u32 = 8;
@@ -30,6 +33,17 @@ const SAFE_PACKET: u16 = 1200;
 /// `timeout` is how long the peer may be silent. Several keep-alives fit in it, so a lost one
 /// does not end the link.
 pub(crate) fn transport(timeout: Duration, loopback: bool) -> Arc<TransportConfig> {
+    Arc::new(settings(timeout, loopback))
+}
+
+/// As [`transport`], for links that anybody may make.
+pub(crate) fn public_transport(timeout: Duration, loopback: bool) -> Arc<TransportConfig> {
+    let mut config = settings(timeout, loopback);
+    config.receive_window(STRANGER_WINDOW.into());
+    Arc::new(config)
+}
+
+fn settings(timeout: Duration, loopback: bool) -> TransportConfig {
     let mut acknowledgements = AckFrequencyConfig::default();
     // An exchange's reply carries the acknowledgement of its request for free.
     acknowledgements.max_ack_delay(Some(Duration::from_millis(1)));
@@ -54,5 +68,5 @@ pub(crate) fn transport(timeout: Duration, loopback: bool) -> Arc<TransportConfi
         .initial_mtu(if loopback { MAX_PACKET } else { SAFE_PACKET })
         .mtu_discovery_config(Some(discovery))
         .congestion_controller_factory(Arc::new(congestion));
-    Arc::new(config)
+    config
 }

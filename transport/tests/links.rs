@@ -122,3 +122,26 @@ async fn a_closing_reason_reaches_the_peer() {
     server.close("busy");
     assert!(matches!(client.closed().await, Error::Closed(reason) if reason == "busy"));
 }
+
+#[tokio::test]
+async fn a_public_endpoint_is_known_by_its_fingerprint_and_takes_only_small_greetings() {
+    let (keys, other) = (Keys::generate().unwrap(), Keys::generate().unwrap());
+    let server = Endpoint::public(socket(), &keys, version(1), PATIENCE).unwrap();
+    let call = async |expected: &Keys| {
+        let client = Endpoint::pinned(socket(), expected.fingerprint(), version(1)).unwrap();
+        let accept = async { server.accept().await.unwrap().establish().await };
+        tokio::join!(client.connect(server.address().unwrap(), PATIENCE), accept)
+    };
+    let (client, _) = call(&other).await;
+    assert!(matches!(client, Err(Error::WrongKeys)), "{client:?}");
+
+    let (client, accepted) = call(&keys).await;
+    let (client, accepted) = (client.unwrap(), accepted.unwrap());
+    let (mut writer, _reader) = client.open().await.unwrap();
+    writer.send(&"hello", &[]).await.unwrap();
+    writer.send(&"x".repeat(9000), &[]).await.unwrap();
+    let (_writer, mut reader) = accepted.accept().await.unwrap();
+    assert_eq!(reader.expect_greeting::<String>().await.unwrap(), "hello");
+    let long = reader.expect_greeting::<String>().await;
+    assert!(matches!(long, Err(Error::Oversized { .. })), "{long:?}");
+}

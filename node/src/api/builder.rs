@@ -6,9 +6,11 @@ use partita_engine::{ExpertLayer, ExpertsOn, Format, KvFormat, OpenOptions};
 
 use super::{Coordinator, Loaded};
 use crate::{
-    Cluster, DeviceChoice, Progress, Result, Speculate, Split,
+    Cluster, DeviceChoice, Invitation, JoinedMachines, LoadSettings, Progress, Result, Speculate,
+    Split,
     cluster::{Machine, Simulated, ThisMachine, Topology},
     coordinator::Fault,
+    group::Waiting,
     monitor::OnProgress,
     planner::Limits,
 };
@@ -44,12 +46,19 @@ pub struct Builder {
     /// `None` for the topology's own.
     pub(crate) split: Option<Split>,
     pub(crate) stages: Option<usize>,
-    pub(crate) waits_for_ranks: bool,
     pub(crate) speculate: Speculate,
     pub(crate) draft_model: Option<String>,
     #[cfg(feature = "testing")]
     pub(crate) scripted_drafts: Option<crate::speculation::Scripted>,
+    pub(crate) waiting: Waiting,
+    pub(crate) joined: Option<JoinedMachines>,
+    pub(crate) on_invitation: Option<OnInvitation>,
+    pub(crate) is_long_running: bool,
+    /// The cluster that it was given, to compare a new one with.
+    pub(crate) cluster: Option<Arc<Cluster>>,
 }
+
+type OnInvitation = Arc<dyn Fn(&Invitation) + Send + Sync>;
 
 impl Default for Builder {
     fn default() -> Self {
@@ -66,11 +75,15 @@ impl Default for Builder {
             progress: Arc::new(|_| {}),
             split: None,
             stages: None,
-            waits_for_ranks: false,
             speculate: Speculate::Auto,
             draft_model: None,
             #[cfg(feature = "testing")]
             scripted_drafts: None,
+            waiting: Waiting::Never,
+            joined: None,
+            on_invitation: None,
+            is_long_running: false,
+            cluster: None,
         }
     }
 }
@@ -113,15 +126,68 @@ impl Builder {
         }
     }
 
-    /// Uses the ranks of `cluster`, and its model unless one is given.
+    /// Uses the ranks of `cluster`, and its model and [`LoadSettings`] where others are not given.
     pub fn cluster(self, cluster: Cluster) -> Self {
         let builder = match &cluster.model {
             Some(model) if self.source.is_none() => self.model(model),
             _ => self,
         };
+        let cluster = Arc::new(cluster);
         Self {
-            topology: Arc::new(cluster),
-            ..builder
+            topology: cluster.clone(),
+            cluster: Some(cluster.clone()),
+            ..builder.or(&cluster.load)
+        }
+    }
+
+    /// Takes each of `settings` that is at its default here.
+    fn or(mut self, settings: &LoadSettings) -> Self {
+        fn fill<T: Default + PartialEq>(own: &mut T, other: Option<T>) {
+            if let Some(other) = other.filter(|_| *own == T::default()) {
+                *own = other;
+            }
+        }
+        let (machine, limits) = (&mut self.machine, &mut self.limits);
+        fill(&mut machine.device, settings.device);
+        machine.threads = machine.threads.or(settings.threads);
+        machine.gpu_memory = machine.gpu_memory.or(settings.gpu_memory);
+        limits.context = limits.context.or(settings.context);
+        limits.kv_memory = limits.kv_memory.or(settings.kv_memory);
+        limits.chunk = limits.chunk.or(settings.chunk);
+        fill(&mut self.speculate, settings.speculate);
+        self.draft_model = self.draft_model.or(settings.draft_model.clone());
+        fill(&mut self.experts, settings.experts);
+        fill(&mut self.kv_format, settings.kv_format);
+        self.options.quantize = self.options.quantize.or(settings.quantize);
+        self
+    }
+
+    /// Takes in the `machines` that have joined before, whenever they come. If there are any, the
+    /// coordinator listens for them and announces itself by mDNS.
+    pub fn joined_machines(self, machines: JoinedMachines) -> Self {
+        Self {
+            joined: Some(machines),
+            ..self
+        }
+    }
+
+    /// Lets new machines join too, and has the start wait until they have room for the model.
+    /// `show` is called with the code before the model is opened. The machines are remembered where
+    /// [`Builder::joined_machines`] says, or else in the default folder.
+    pub fn invite(self, show: impl Fn(&Invitation) + Send + Sync + 'static) -> Self {
+        Self {
+            on_invitation: Some(Arc::new(show)),
+            ..self
+        }
+    }
+
+    /// For a job that others look at while it runs. Its ranks are measured even where shares leave
+    /// nothing to decide, so that [`Status`](crate::Status) has their links and a prediction, and
+    /// [`Builder::plan`] and [`Builder::check`] on this machine report on it.
+    pub fn long_running(self) -> Self {
+        Self {
+            is_long_running: true,
+            ..self
         }
     }
 
@@ -145,7 +211,7 @@ impl Builder {
     /// Has the start wait for absent ranks without which the model does not fit, instead of failing.
     pub fn wait_for_ranks(self) -> Self {
         Self {
-            waits_for_ranks: true,
+            waiting: Waiting::ForAbsentRanks,
             ..self
         }
     }

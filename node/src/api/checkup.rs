@@ -4,18 +4,19 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use bytesize::ByteSize;
 use futures::future::join_all;
-use partita_engine::Format;
+use partita_engine::{Format, Speeds};
 use partita_transport::{SOCKET_BUFFER_BYTES, Socket};
 use serde::Serialize;
 
-use super::preview::briefly;
+use super::{launch::running_job, preview::briefly};
 use crate::{
-    Builder, Result,
+    Builder, Error, Result,
     cluster::Ranks,
-    group::Slot,
+    group::{Slot, Survey},
+    limits::MAX_RANKS,
     mesh::{Mesh, Port},
-    protocol::version,
-    rank::{Admission, Joined, Loader, RankHandle},
+    protocol::{LinkSpeed, RankInfo, version},
+    rank::{Admission, JobTerms, Joined, Loader, RankHandle},
     worker::Worker,
 };
 
@@ -36,6 +37,8 @@ pub struct RankCheckup {
     pub name: String,
     /// Why it cannot be used, if so.
     pub problem: Option<String>,
+    /// The job that it is at work for, if any. Its memory then counts as it was before that job.
+    pub running_job: Option<String>,
     /// The release of Partita that it runs.
     pub version: Option<String>,
     /// What it computes on.
@@ -69,13 +72,24 @@ pub struct PeerCheckup {
 }
 
 impl Builder {
-    /// Starts or reaches every rank, measures it and its link, and stops it again.
+    /// Starts or reaches every rank, measures it and its link, and stops it again. Beside a
+    /// [long-running](Builder::long_running) job on the same ranks, it reports what that job has found.
     pub async fn check(self) -> Result<Vec<RankCheckup>> {
         briefly(async move {
-            let Ranks { home, slots, .. } = self.topology.ranks(self.machine)?;
+            let mut ranks = self.topology.ranks(self.machine)?;
+            if let Some(survey) = running_job(&ranks) {
+                return report_on(&survey);
+            }
+            let (changes, _ignored) = tokio::sync::mpsc::channel(MAX_RANKS);
+            let _reception = self.open_reception(&mut ranks, changes)?;
+            let Ranks { home, slots, .. } = ranks;
             let port = Port::new(Mesh::new(slots.len()), slots.len());
             let worker = Worker::start(home.open(true)?, port.clone(), 0, None);
-            let own = Admission::of_coordinator(port);
+            let terms = JobTerms {
+                only_measures: true,
+                ..JobTerms::default()
+            };
+            let own = Admission::of_coordinator(port, terms);
             let reaching = (0..slots.len()).map(|address| {
                 reach(
                     &slots[address],
@@ -106,7 +120,7 @@ impl Builder {
                     if let Some((rank, peer)) =
                         remote(&reached[address]).zip(remote(&reached[other]))
                     {
-                        checkup.examine_link(rank, peer, &slots[other].name).await;
+                        checkup.note_link(&slots[other].name, rank.link_with(peer, true).await);
                     }
                 }
                 checkups.push(checkup);
@@ -115,6 +129,36 @@ impl Builder {
         })
         .await
     }
+}
+
+fn report_on(survey: &Survey) -> Result<Vec<RankCheckup>> {
+    let mut checkups = Vec::new();
+    for (address, rank) in survey
+        .ranks
+        .iter()
+        .enumerate()
+        .filter(|(_, it)| !it.is_vacant)
+    {
+        let checkup = checkups.push_mut(RankCheckup {
+            name: rank.name.clone(),
+            problem: rank.absence.clone(),
+            ..Default::default()
+        });
+        let Some(speed) = rank.speed.filter(|_| rank.absence.is_none()) else {
+            continue;
+        };
+        checkup.note_rank(&rank.info);
+        checkup.running_job = Some(survey.job());
+        checkup.note_speeds(&rank.info, speed.devices, speed.link)?;
+        for &([_, other], link) in survey.links.iter().filter(|(pair, _)| pair[0] == address) {
+            let peer = &survey.ranks[other];
+            if peer.absence.is_none() {
+                let unlinked = || Error::Rank("they have not reached each other".into());
+                checkup.note_link(&peer.name, link.map(Some).ok_or_else(unlinked));
+            }
+        }
+    }
+    Ok(checkups)
 }
 
 fn remote(reached: &Result<RankHandle>) -> Option<&RankHandle> {
@@ -132,12 +176,12 @@ async fn reach(slot: &Slot, admission: Admission, home: &Loader) -> Result<Joine
 }
 
 impl RankCheckup {
-    async fn examine_link(&mut self, rank: &RankHandle, peer: &RankHandle, name: &str) {
+    fn note_link(&mut self, name: &str, link: Result<Option<LinkSpeed>>) {
         let checkup = self.peers.push_mut(PeerCheckup {
             name: name.into(),
             ..Default::default()
         });
-        match rank.link_with(peer, true).await {
+        match link {
             Ok(speed) => {
                 checkup.round_trip_seconds = speed.map(|it| it.round_trip.as_secs_f64());
                 checkup.link_bytes_per_second = speed.map(|it| it.bytes_per_second);
@@ -150,18 +194,31 @@ impl RankCheckup {
     }
 
     async fn examine(&mut self, rank: &RankHandle) -> Result<()> {
-        let (info, ours) = (&rank.info, version().release);
-        self.version = Some(info.release.clone());
-        (self.device, self.free_memory) = (Some(info.device.clone()), Some(info.memory));
+        self.note_rank(&rank.info);
         let speeds = rank.measure(Format::Q8_0).await?;
-        self.weight_bytes_per_second = Some(1.0 / speeds.on_gpu.unwrap_or(speeds.in_ram).per_byte);
+        self.note_speeds(&rank.info, speeds, rank.measure_link().await?)
+    }
+
+    fn note_rank(&mut self, info: &RankInfo) {
+        (self.version, self.running_job) = (Some(info.release.clone()), info.job());
+        (self.device, self.free_memory) = (Some(info.device.clone()), Some(info.memory));
+        let ours = version().release;
         if info.release != ours {
             self.advice.push(format!(
                 "it runs {}, and the coordinator {ours}",
                 info.release
             ));
         }
-        let Some(link) = rank.measure_link().await? else {
+    }
+
+    fn note_speeds(
+        &mut self,
+        info: &RankInfo,
+        speeds: Speeds,
+        link: Option<LinkSpeed>,
+    ) -> Result<()> {
+        self.weight_bytes_per_second = Some(1.0 / speeds.on_gpu.unwrap_or(speeds.in_ram).per_byte);
+        let Some(link) = link else {
             return Ok(());
         };
         let round_trip = link.round_trip.as_secs_f64();

@@ -61,9 +61,9 @@ impl Builder {
         let refuse = |problem: String| Err(Error::Settings(problem));
         match (self.speculate, &self.draft_model, model.mtp()) {
             (Speculate::Auto | Speculate::Draft, Some(name), _) => {
-                let (draft, tokenizer) = self.open_model(name)?;
-                check_vocabulary(main, model, name, &draft, &tokenizer)?;
-                Ok(Some(DraftModel::new(draft)))
+                let draft = self.open_model(name)?;
+                check_vocabulary(main, model, name, &draft.model, &draft.tokenizer)?;
+                Ok(Some(DraftModel::new(draft.model)))
             }
             (Speculate::Draft, None, _) => {
                 refuse("--speculate draft needs a model: name one with --draft-model".into())

@@ -1,15 +1,22 @@
 //! The handle through which a running coordinator is used.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+};
 
 use futures::Stream;
 use kameo::actor::ActorRef;
-use partita_engine::{Recording, Routes, Rows, Sampler, SamplingDefaults, Tokenizer};
+use partita_engine::{
+    Format, KvFormat, Recording, Routes, Rows, Sampler, SamplingDefaults, Tokenizer,
+};
 use tokio::sync::{broadcast::error::RecvError, mpsc, oneshot, watch};
 
-use super::{Answer, Builder, Loaded, Prompt, Request, places::Places, stops::Stops};
+use super::{
+    Answer, Builder, Loaded, Prompt, Request, places::Places, reload::Reloader, stops::Stops,
+};
 use crate::{
-    Error, Event, Explanation, Result, Score, Status,
+    Cluster, Error, Event, Explanation, Result, Score, Status,
     coordinator::{Apply, CoordinatorActor, Explain, Record, Running, Submit},
     monitor::Monitor,
     scheduler::{Answering, RequestKind, Sequence},
@@ -34,6 +41,10 @@ pub struct ModelInfo {
     pub stop_tokens: Vec<u32>,
     /// How its makers say that it should be sampled. [`Request::new`] does not apply this.
     pub sampling: SamplingDefaults,
+    /// What its matrices of floats were converted to, if anything.
+    pub quantize: Option<Format>,
+    /// How its keys and values are stored.
+    pub kv_format: KvFormat,
 }
 
 /// A running coordinator and its ranks. Clones share them, and dropping the last stops them.
@@ -49,6 +60,8 @@ struct Shared {
     /// Partita's own, so that tokenising blocks no caller's.
     runtime: tokio::runtime::Handle,
     stop: watch::Sender<bool>,
+    /// `None` in a simulation.
+    reloader: Option<Weak<Reloader>>,
 }
 
 impl Coordinator {
@@ -62,8 +75,9 @@ impl Coordinator {
         Loaded {
             name, tokenizer, ..
         }: Loaded,
-        queue: usize,
+        builder: &Builder,
         stop: watch::Sender<bool>,
+        reloader: Option<Weak<Reloader>>,
     ) -> Self {
         let model = running
             .home
@@ -83,10 +97,13 @@ impl Coordinator {
                     context: capacity.context,
                     stop_tokens,
                     sampling: model.sampling(),
+                    quantize: builder.options.quantize,
+                    kv_format: builder.kv_format,
                 }
             });
-        let places =
-            queue.saturating_add(running.capacity.map_or(0, |capacity| capacity.sequences));
+        let places = builder
+            .queue
+            .saturating_add(running.capacity.map_or(0, |capacity| capacity.sequences));
         Self(Arc::new(Shared {
             actor: running.actor(),
             monitor: running.home.monitor.clone(),
@@ -95,6 +112,7 @@ impl Coordinator {
             places: Places::new(places),
             runtime: tokio::runtime::Handle::current(),
             stop,
+            reloader,
         }))
     }
 
@@ -268,6 +286,14 @@ impl Coordinator {
     /// The trace since [`Coordinator::record`], without that of any rank that was lost since.
     pub async fn explain(&self) -> Result<Explanation> {
         Ok(self.0.actor.ask(Explain).await?)
+    }
+
+    /// Takes the ranks, shares, split and stages of `cluster` in place of those of
+    /// [`Builder::cluster`]. Weights move in the background, and a rank that is gone or has other
+    /// settings hands over its work first. If this fails, nothing has changed.
+    pub async fn reload(&self, cluster: Cluster) -> Result<()> {
+        let reloader = self.0.reloader.as_ref().and_then(Weak::upgrade);
+        reloader.ok_or(Error::Stopped)?.reload(cluster).await
     }
 
     /// How the cluster is doing. It does not wait for a step to end.

@@ -1,19 +1,24 @@
 //! From a builder to a coordinator at work on its own thread.
 
-use std::sync::Arc;
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use partita_engine::{ExpertLayer, Model, Tokenizer, Workload};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 
-use super::{Builder, Coordinator, DEFAULT_MODEL, Source, drafts::PlacedDraft};
+use super::{Builder, Coordinator, DEFAULT_MODEL, Source, drafts::PlacedDraft, reload::Reloader};
 use crate::{
-    Error, Progress, Result, Speculate,
-    cluster::Ranks,
+    Error, JoinedMachines, Progress, Result, Speculate,
+    cluster::{Ranks, Reception},
     coordinator::{Launch, Options, Running},
-    group::{ExpertUsage, Planning},
+    group::{Change, ExpertUsage, Planning, SlotKind, Survey, Waiting},
     hub,
+    limits::MAX_RANKS,
     planner::Preferences,
-    rank::Hardware,
+    protocol::ModelSource,
+    rank::{FileStamps, Hardware, JobTerms, KnownHashes},
     records::Record,
     runtime::on_own_thread,
 };
@@ -25,6 +30,29 @@ pub(crate) struct Loaded {
     pub workload: Workload,
     /// Or why there is none, which matters only to those who bring text.
     pub tokenizer: Result<Tokenizer>,
+    /// `None` unless its weights are in files.
+    pub files: Option<ModelFiles>,
+}
+
+pub(super) struct Opened {
+    pub model: Model,
+    /// Or why there is none.
+    pub tokenizer: Result<Tokenizer>,
+    files: Option<ModelFiles>,
+}
+
+#[derive(Clone)]
+pub(crate) struct ModelFiles {
+    source: ModelSource,
+    /// `None` if they changed while the model was opened.
+    stamps: Option<FileStamps>,
+}
+
+/// What a coordinator is prepared for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Aim {
+    Work,
+    Measure,
 }
 
 impl Loaded {
@@ -36,6 +64,19 @@ impl Loaded {
             name: String::new(),
             workload: Workload::of_layers(layers),
             tokenizer,
+            files: None,
+        }
+    }
+
+    fn terms(&self, aim: Aim, cache: Option<&Path>) -> JobTerms {
+        let hashes = |files: &ModelFiles| {
+            let (folder, stamps) = (cache?.join("hashes"), files.stamps.as_ref()?);
+            Some(KnownHashes::new(folder, stamps, files.source.quantize))
+        };
+        JobTerms {
+            model: self.files.as_ref().map(|files| files.source.clone()),
+            hashes: self.files.as_ref().and_then(hashes),
+            only_measures: aim == Aim::Measure,
         }
     }
 }
@@ -48,20 +89,22 @@ impl Builder {
             Some(Source::Named(name)) => name,
             None => DEFAULT_MODEL,
         };
-        let (model, tokenizer) = self.open_model(name)?;
+        let opened = self.open_model(name)?;
         Ok(Loaded {
             name: name.into(),
-            workload: Workload::of_model(Arc::new(model)),
-            tokenizer,
+            workload: Workload::of_model(Arc::new(opened.model)),
+            tokenizer: opened.tokenizer,
+            files: opened.files,
         })
     }
 
-    /// A model, and its tokenizer or why it has none. Blocks.
-    pub(super) fn open_model(&self, name: &str) -> Result<(Model, Result<Tokenizer>)> {
+    /// Downloads a model if need be. Blocks.
+    pub(super) fn open_model(&self, name: &str) -> Result<Opened> {
         let progress =
             |file: &str, done, total| (self.progress)(Progress::Downloading { file, done, total });
         let path = hub::resolve(name, self.options.random_weights, &progress)
             .map_err(|cause| Error::Download(cause.to_string()))?;
+        let stamps = FileStamps::of(&path).ok();
         let model = Model::open(&path, &self.options)?.with_kv_format(self.kv_format);
         let absent = || {
             Error::Request(format!(
@@ -71,7 +114,25 @@ impl Builder {
         let tokenizer = Tokenizer::open(&path)
             .map_err(Error::from)
             .and_then(|t| t.ok_or_else(absent));
-        Ok((model, tokenizer))
+        Ok(Opened {
+            model,
+            tokenizer,
+            files: self.files(name, &path, stamps),
+        })
+    }
+
+    /// Of a model that was just opened, and had these `stamps` before.
+    fn files(&self, name: &str, path: &Path, stamps: Option<FileStamps>) -> Option<ModelFiles> {
+        let source = ModelSource {
+            // Only a path in UTF-8 can be sent.
+            path: std::path::absolute(path)
+                .ok()
+                .filter(|it| it.to_str().is_some())?,
+            name: (!Path::new(name).exists()).then(|| name.into()),
+            quantize: self.options.quantize,
+        };
+        let stamps = stamps.filter(|before| FileStamps::of(path).is_ok_and(|now| now == *before));
+        (!self.options.random_weights).then_some(ModelFiles { source, stamps })
     }
 
     /// The same settings with only the shapes of the model, if that is still to be downloaded.
@@ -91,6 +152,7 @@ impl Builder {
                 name,
                 workload: Workload::of_model(Arc::new(model.with_kv_format(self.kv_format))),
                 tokenizer: Err(Error::Internal("an outline has no tokenizer".into())),
+                files: None,
             })),
             // An outline may lack the MTP layer, and a draft model would have to be downloaded.
             speculate: Speculate::Off,
@@ -100,6 +162,9 @@ impl Builder {
 
     /// Refuses to download a model for which the ranks have no room, if all of them are there.
     async fn check_fit(&self) -> Result<()> {
+        if self.on_invitation.is_some() {
+            return Ok(());
+        }
         let Some(outlined) = self.outlined().await? else {
             return Ok(());
         };
@@ -112,8 +177,47 @@ impl Builder {
         }
     }
 
+    /// Listens for machines and adds those that have joined to `ranks`, if there are or may be any.
+    pub(super) fn open_reception(
+        &self,
+        ranks: &mut Ranks,
+        changes: mpsc::Sender<Change>,
+    ) -> Result<Option<Reception>> {
+        let open = |machines, invites| {
+            let settings = ranks.reception.clone();
+            Reception::open(machines, invites, settings, &mut ranks.slots, changes)
+        };
+        match (self.joined.clone(), &self.on_invitation) {
+            (None, None) => Ok(None),
+            (Some(machines), None) => open(machines, false).or_else(|cause| {
+                tracing::warn!("going on without joined machines: {cause}");
+                Ok(None)
+            }),
+            (machines, Some(show)) => {
+                let reception = open(
+                    machines.map_or_else(|| JoinedMachines::new(None), Ok)?,
+                    true,
+                )?;
+                if let Some(reception) = &reception {
+                    show(&reception.invite()?);
+                }
+                Ok(reception)
+            }
+        }
+    }
+
     /// Opens the device and the model. It must run on the thread that the coordinator is to have.
-    pub(super) async fn prepare(&self) -> Result<Prepared> {
+    pub(super) async fn prepare(&self, aim: Aim) -> Result<Prepared> {
+        let mut ranks = self.topology.ranks(self.machine)?;
+        let survey = (aim == Aim::Measure).then(|| running_job(&ranks)).flatten();
+        let (changes, changed) = mpsc::channel(MAX_RANKS);
+        let reception = match survey {
+            Some(_) => None,
+            None => self.open_reception(&mut ranks, changes.clone())?,
+        };
+        let is_listed = |kind: &SlotKind| matches!(kind, SlotKind::Listed(_));
+        let may_grow = reception.is_some() || ranks.slots.iter().any(|it| is_listed(&it.kind));
+        let surveys = surveys(&ranks).filter(|_| may_grow);
         let Ranks {
             home,
             slots,
@@ -121,12 +225,14 @@ impl Builder {
             plans,
             split,
             stages,
-        } = self.topology.ranks(self.machine)?;
+            ..
+        } = ranks;
         let hardware = Hardware {
             experts: self.experts,
             ..home
         };
-        let mut rank = hardware.open(slots.iter().any(|slot| slot.connector.is_some()))?;
+        let mut rank =
+            hardware.open(may_grow || slots.iter().any(|slot| slot.connector.is_some()))?;
         let (builder, mut info) = (self.clone(), rank.info.clone());
         let open = move || {
             let loaded = builder.open()?;
@@ -137,6 +243,7 @@ impl Builder {
         (loaded, draft, rank.info) = rank.executor.aside(open).await?;
         let workload = loaded.workload.clone();
         let model = serde_json::json!([loaded.name, workload.units(), workload.total_bytes()]);
+        let terms = loaded.terms(aim, hardware.cache.as_deref());
         let usage = hardware
             .cache
             .map(|folder| Record::new(&folder.join("usage"), &model));
@@ -150,18 +257,28 @@ impl Builder {
                 preferences,
                 folder: plans,
                 always_measures: false,
+                reports: reception.is_some()
+                    || (self.is_long_running && (may_grow || slots.len() > 1)),
+                surveys,
+                is_open: reception.is_some(),
                 described,
             },
             usage: ExpertUsage::new(usage),
-            waits_for_ranks: self.waits_for_ranks,
+            waiting: match self.on_invitation {
+                Some(_) => Waiting::ForAnyone,
+                None => self.waiting,
+            },
+            changes: Some(changed),
             faults: self.faults.clone(),
             ..Options::default()
         };
         Ok(Prepared {
-            launch: Launch::new(workload, rank, slots, self.progress.clone()),
+            launch: Launch::new(workload, rank, slots, self.progress.clone(), terms),
             options,
             loaded,
             draft,
+            reloader: Reloader::new(self, changes, reception),
+            survey,
         })
     }
 
@@ -191,6 +308,25 @@ pub(super) struct Prepared {
     pub options: Options,
     pub loaded: Loaded,
     pub draft: Option<PlacedDraft>,
+    /// Machines can join for as long as this lives.
+    pub reloader: Reloader,
+    /// That of a job which is running on the same ranks, if they are only to be measured.
+    pub survey: Option<Survey>,
+}
+
+fn surveys(ranks: &Ranks) -> Option<PathBuf> {
+    ranks.home.cache.as_ref().map(|cache| cache.join("jobs"))
+}
+
+/// What a job that is running on `ranks` from this machine has measured of them.
+pub(super) fn running_job(ranks: &Ranks) -> Option<Survey> {
+    let mut survey = Survey::of_running_job(&surveys(ranks)?, &ranks.slots)?;
+    for rank in &mut survey.ranks {
+        if let Some(slot) = ranks.slots.iter().find(|slot| slot.name == rank.name) {
+            (rank.share, rank.bound) = (slot.share, slot.memory);
+        }
+    }
+    Some(survey)
 }
 
 pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
@@ -204,7 +340,10 @@ pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
                 mut options,
                 loaded,
                 draft,
-            } = builder.prepare().await?;
+                reloader,
+                ..
+            } = builder.prepare(Aim::Work).await?;
+            let reloader = Arc::new(reloader);
             options.speculator = builder.load_drafts(draft, &launch.home).await?;
             for machine in options.planning.described.drain(..) {
                 tracing::warn!(
@@ -214,10 +353,9 @@ pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
             }
             let running = launch.start(options).await?;
             builder.warn_of_context(&running);
-            Ok((
-                Coordinator::new(&running, loaded, builder.queue, stop),
-                running,
-            ))
+            let reloads = Some(Arc::downgrade(&reloader));
+            let coordinator = Coordinator::new(&running, loaded, &builder, stop, reloads);
+            Ok((coordinator, running, reloader))
         };
         let launched = tokio::select! {
             launched = launch => launched,
@@ -228,7 +366,7 @@ pub(super) async fn start(builder: Builder) -> Result<Coordinator> {
                 Running::farewell().await;
                 drop(started.send(Err(cause)));
             }
-            Ok((coordinator, running)) => {
+            Ok((coordinator, running, _reloader)) => {
                 drop(started.send(Ok(coordinator)));
                 // This also ends when the last handle is dropped.
                 drop(stopping.wait_for(|stop| *stop).await);

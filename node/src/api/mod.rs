@@ -8,6 +8,7 @@ mod handle;
 mod launch;
 mod places;
 mod preview;
+mod reload;
 mod request;
 mod scale;
 mod stops;

@@ -4,11 +4,11 @@ use partita_engine::ExpertCut;
 use serde::Serialize;
 use tokio::sync::oneshot;
 
-use super::launch::Prepared;
+use super::launch::{Aim, Prepared};
 use crate::{
     Builder, Error, Result, StageInfo,
     coordinator::Running,
-    group::Planning,
+    group::{Planning, Survey},
     planner::{Layout, Plan, Problem, QUOTED_PROMPT},
     runtime::on_own_thread,
 };
@@ -47,6 +47,8 @@ pub struct PlanPreview {
     pub alone_prefill_seconds: Option<f64>,
     /// What the cluster gains over that machine, in a sentence.
     pub gain: String,
+    /// The job that is running on these ranks, if one is. Their memory counts as it was before that.
+    pub running_job: Option<String>,
 }
 
 /// One rank's part in a [`PlanPreview`].
@@ -75,31 +77,41 @@ pub struct RankPreview {
 
 impl Builder {
     /// Starts and measures the ranks, plans, and stops them again. It reads no weights, and of a
-    /// model on the hub it fetches only config.json or the GGUF headers.
+    /// model on the hub it fetches only config.json or the GGUF headers. Beside a
+    /// [long-running](Builder::long_running) job on the same ranks, it takes that job's measurements.
     pub async fn plan(self) -> Result<PlanPreview> {
         briefly(async move {
             let builder = self.outlined().await?.unwrap_or(self);
             let Prepared {
-                launch, options, ..
-            } = builder.prepare().await?;
-            let mut membership = launch
-                .gather(Planning {
-                    always_measures: true,
-                    ..options.planning
-                })
-                .await?;
-            let (problem, plan) = membership.plan().await?;
+                launch,
+                options,
+                survey,
+                reloader: _reception,
+                ..
+            } = builder.prepare(Aim::Measure).await?;
+            let planning = Planning {
+                always_measures: true,
+                ..options.planning
+            };
+            let job = survey.as_ref().map(Survey::job);
+            let (problem, plan) = match survey {
+                Some(survey) => {
+                    let problem = planning.problem(&launch.home, survey)?;
+                    planning.solve(&launch.home, problem).await?
+                }
+                None => launch.gather(planning).await?.plan().await?,
+            };
             launch
                 .home
                 .executor()
-                .aside(move || preview(&problem, &plan))
+                .aside(move || preview(&problem, &plan, job))
                 .await
         })
         .await
     }
 }
 
-fn preview(problem: &Problem, plan: &Plan) -> Result<PlanPreview> {
+fn preview(problem: &Problem, plan: &Plan, job: Option<String>) -> Result<PlanPreview> {
     let (workload, layout) = (&problem.workload, &plan.layout);
     let (decode, prefill) = (
         problem.forecast_decode(layout, 0)?,
@@ -129,7 +141,10 @@ fn preview(problem: &Problem, plan: &Plan) -> Result<PlanPreview> {
     };
     let best = alone.first();
     Ok(PlanPreview {
-        ranks: (0..problem.ranks.len()).map(rank).collect(),
+        ranks: (0..problem.ranks.len())
+            .filter(|&address| !problem.ranks[address].is_vacant)
+            .map(rank)
+            .collect(),
         stages: problem.describe(plan),
         whole_experts: plan
             .layout
@@ -153,6 +168,7 @@ fn preview(problem: &Problem, plan: &Plan) -> Result<PlanPreview> {
             .transpose()?
             .map(|it| it.seconds),
         gain: gain(problem, plan, best)?,
+        running_job: job.or_else(|| problem.ranks.iter().find_map(|rank| rank.info.job())),
     })
 }
 

@@ -5,7 +5,10 @@ use std::time::Duration;
 use partita_engine::{Cost, ExpertCut, Speeds};
 use serde::Serialize;
 
-use super::{launch::Prepared, preview::briefly};
+use super::{
+    launch::{Aim, Prepared},
+    preview::briefly,
+};
 use crate::{
     Builder, DeviceChoice, Error, Result, Split,
     group::Planning,
@@ -73,11 +76,16 @@ impl Builder {
             };
             // Each of the two ranks has all the threads, as each machine would.
             let threads = 2 * self.machine.threads.unwrap_or_else(cores);
-            let Prepared { launch, .. } = self
+            let alone = Builder {
+                joined: None,
+                on_invitation: None,
+                ..self
+            };
+            let Prepared { launch, .. } = alone
                 .ranks(2)
                 .threads(threads)
                 .device(DeviceChoice::Cpu)
-                .prepare()
+                .prepare(Aim::Measure)
                 .await?;
             // The second rank tells what QUIC itself costs here, which no network takes away.
             let mut measured = launch

@@ -7,8 +7,9 @@ use partita_transport::Keys;
 
 use super::network::{Dialer, bind};
 use crate::{
-    Listener, Result,
+    CheckpointChoice, Listener, Result,
     rank::{Admission, Connector, Hardware, Joined, Loss},
+    worker::RankSetup,
 };
 
 pub(super) struct Loopback(pub Hardware);
@@ -18,7 +19,12 @@ impl Connector for Loopback {
         Box::pin(async move {
             let keys = Keys::generate()?;
             let socket = || bind(Some(Ipv4Addr::LOCALHOST.into()), 0..=0);
-            let listener = Listener::start(self.0.clone(), None, keys.clone(), socket).await?;
+            let setup = RankSetup {
+                hardware: self.0.clone(),
+                cache: None,
+                checkpoint: CheckpointChoice::Off,
+            };
+            let listener = Listener::start(setup, keys.clone(), socket, None).await?;
             let dialer = Dialer {
                 keys: keys.clone(),
                 interface: None,

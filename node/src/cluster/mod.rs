@@ -4,7 +4,9 @@ mod calibration;
 mod description;
 mod file;
 mod folders;
+mod joining;
 mod keys;
+mod load_settings;
 mod loopback;
 mod network;
 mod options;
@@ -19,7 +21,10 @@ use std::path::PathBuf;
 
 pub use description::Description;
 pub use file::ClusterFileError;
+pub use joining::{Invitation, JoinOptions, JoinedMachines};
+pub(crate) use joining::{Reception, ReceptionSettings};
 pub use keys::{create_keys, default_keys};
+pub use load_settings::LoadSettings;
 pub use options::RankOptions;
 pub(crate) use simulated::{Simulated, ThisMachine};
 pub use slurm::Slurm;
@@ -51,6 +56,7 @@ pub(crate) struct Ranks {
     /// These two apply unless the builder is given others.
     pub split: Split,
     pub stages: Option<usize>,
+    pub reception: ReceptionSettings,
 }
 
 /// A description of some ranks.

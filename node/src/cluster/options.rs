@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{folders, keys, network::Address};
 use crate::{
-    DeviceChoice, Error, ExpertsOn, Listener, Result,
+    CheckpointChoice, DeviceChoice, Error, ExpertsOn, Listener, Result,
     rank::{Cache, Hardware, cores, numa_cores},
+    worker::RankSetup,
 };
 
 const DEFAULT_CACHE_BYTES: u64 = 64 << 30;
@@ -32,6 +33,9 @@ pub struct RankOptions {
     /// The NUMA node whose cores and memory it uses. By default any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub numa: Option<usize>,
+    /// Where it looks for its own copy of the model. By default [`CheckpointChoice::Auto`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<CheckpointChoice>,
 }
 
 impl RankOptions {
@@ -41,7 +45,19 @@ impl RankOptions {
         let address: Address = address.parse().map_err(Error::Settings)?;
         let (keys, address) = (keys::read(keys)?, address.resolve().await?[0]);
         let bind = move || Ok(Socket::bind(address)?);
-        Listener::start(self.hardware(true), self.weights_cache(), keys, bind).await
+        Listener::start(self.setup(true), keys, bind, None).await
+    }
+
+    pub(super) fn setup(&self, may_spin: bool) -> RankSetup {
+        let checkpoint = match self.checkpoint.clone().unwrap_or_default() {
+            CheckpointChoice::At(path) => CheckpointChoice::At(folders::expand(&path)),
+            choice => choice,
+        };
+        RankSetup {
+            hardware: self.hardware(may_spin),
+            cache: self.weights_cache(),
+            checkpoint,
+        }
     }
 
     pub(super) fn hardware(&self, may_spin: bool) -> Hardware {
@@ -60,7 +76,7 @@ impl RankOptions {
         }
     }
 
-    pub(super) fn weights_cache(&self) -> Option<Cache> {
+    fn weights_cache(&self) -> Option<Cache> {
         let limit =
             Some(self.cache_size.unwrap_or(DEFAULT_CACHE_BYTES)).filter(|&size| size > 0)?;
         Some(Cache {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Cluster, Machine, RankSpec, Ranks, Topology, folders, loopback::Loopback};
 use crate::{
     Error, ExpertsOn, Result, Split,
-    group::Slot,
+    group::{Slot, SlotKind},
     limits::{MAX_RANKS, MAX_TIMEOUT},
     rank::{Hardware, cores},
 };
@@ -15,7 +15,8 @@ pub(crate) struct ThisMachine;
 
 impl Topology for ThisMachine {
     fn ranks(&self, machine: Machine) -> Result<Ranks> {
-        let ranks = Cluster::new([RankSpec::inside("0")]).ranks(machine)?;
+        let mut ranks = Cluster::new([RankSpec::inside("0")]).ranks(machine)?;
+        (ranks.slots.iter_mut()).for_each(|slot| slot.kind = SlotKind::Fixed);
         Ok(Ranks {
             plans: None,
             ..ranks
@@ -79,6 +80,7 @@ impl Topology for Simulated {
             timeout: MAX_TIMEOUT,
             speed: None,
             connector: (rank > 0).then(|| Arc::new(Loopback(hardware(rank))) as _),
+            kind: SlotKind::Fixed,
         };
         Ok(Ranks {
             home: hardware(0),
@@ -86,6 +88,7 @@ impl Topology for Simulated {
             described: Vec::new(),
             split: Split::Experts,
             stages: None,
+            reception: Default::default(),
             plans: None,
         })
     }

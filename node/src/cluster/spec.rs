@@ -2,7 +2,7 @@
 
 use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
 
-use super::{Description, RankOptions, Slurm, network::Address, ssh::Destination};
+use super::{Description, LoadSettings, RankOptions, Slurm, network::Address, ssh::Destination};
 use crate::{
     Split,
     limits::{DEFAULT_TIMEOUT, MAX_RANKS, MAX_THREADS, MAX_TIMEOUT, MIN_TIMEOUT},
@@ -33,7 +33,8 @@ pub struct Cluster {
     pub keys: Option<PathBuf>,
     /// The network interface of every machine, such as `ib0`, or an address of the coordinator's.
     pub interface: Option<String>,
-    /// The UDP ports from which each started rank takes one. By default any.
+    /// The UDP ports from which each started rank takes one, by default any; and from which the
+    /// coordinator takes one for joined machines, by default 7401 and up.
     pub ports: Option<RangeInclusive<u16>>,
     /// The coordinator's folder for plans, and the default of [`RankOptions::cache`].
     pub cache: Option<PathBuf>,
@@ -44,6 +45,8 @@ pub struct Cluster {
     /// What child processes and Slurm's ranks run, unless they name their own binary. By default
     /// `partita` from the `PATH`.
     pub program: PathBuf,
+    /// How the model is loaded, unless the builder is told.
+    pub load: LoadSettings,
     pub(super) job: Option<Job>,
 }
 
@@ -71,6 +74,8 @@ pub struct RankSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Start {
     Inside,
+    /// On a thread of the coordinator, behind QUIC on loopback.
+    Loopback,
     Process,
     Ssh(String),
     Slurm(Slurm),
@@ -127,6 +132,7 @@ impl Cluster {
             cache_size: None,
             timeout: DEFAULT_TIMEOUT,
             program: "partita".into(),
+            load: LoadSettings::default(),
             job: None,
         }
     }

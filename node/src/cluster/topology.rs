@@ -5,7 +5,8 @@ use std::{ffi::OsString, net::IpAddr, sync::Arc};
 use partita_transport::Keys;
 
 use super::{
-    Cluster, Machine, RankOptions, RankSpec, Ranks, Topology, folders, keys,
+    Cluster, Machine, RankOptions, RankSpec, Ranks, ReceptionSettings, Topology, folders, keys,
+    loopback::Loopback,
     network::{Address, Dialer, Listening, interface_address},
     options::cache_folder,
     spec::Start,
@@ -14,7 +15,7 @@ use super::{
 };
 use crate::{
     DeviceChoice, Error, Result,
-    group::{Described, Slot},
+    group::{Described, Slot, SlotKind},
     limits::MAX_RANKS,
     rank::{Connector, Hardware, cores, numa_cores, real_gpus},
     worker::Local,
@@ -41,6 +42,7 @@ impl Topology for Cluster {
         let own = ranks
             .iter()
             .position(|rank| rank.spec.start == Start::Inside);
+        let kinds = Vec::from_iter(ranks.iter().map(|rank| self.kind(rank)));
         let mut decoder = RankOptions::default();
         let local = ranks
             .iter_mut()
@@ -64,6 +66,7 @@ impl Topology for Cluster {
                 connector: (own != Some(index))
                     .then(|| self.connector(rank, spin))
                     .transpose()?,
+                kind: kinds[index].clone(),
             })
         };
         Ok(Ranks {
@@ -74,12 +77,29 @@ impl Topology for Cluster {
             described: self.ranks.iter().filter_map(described).collect(),
             split: self.split,
             stages: self.stages,
+            reception: ReceptionSettings {
+                interface: self.interface.clone(),
+                ports: self.ports.clone(),
+                timeout: self.timeout,
+            },
             plans: cache_folder(self.cache.as_deref()).map(|folder| folder.join("plans")),
         })
     }
 }
 
 impl Cluster {
+    /// What a reload compares: a rank's settings as the user wrote them, but for its share and memory.
+    fn kind(&self, Placed { spec, launcher, .. }: &Placed) -> SlotKind {
+        let spec = RankSpec {
+            share: None,
+            options: self.options(&spec.options),
+            ..spec.clone()
+        };
+        let shared = (&self.keys, &self.interface, &self.ports, self.timeout);
+        let shared = (spec.start != Start::Inside).then_some(shared);
+        SlotKind::Listed(format!("{:?}", (spec, launcher, shared)))
+    }
+
     fn place(&self, machine: Machine) -> Result<Vec<Placed>> {
         let mut ranks = Vec::new();
         for spec in &self.ranks {
@@ -94,7 +114,7 @@ impl Cluster {
                 Start::Inside if self.may_use_all_gpus(spec, machine) => {
                     ranks.extend(one_for_each_gpu(spec))
                 }
-                Start::Inside | Start::Process => ranks.push(alone(true)),
+                Start::Inside | Start::Loopback | Start::Process => ranks.push(alone(true)),
                 Start::Described(_) => {}
                 Start::Address(_) => ranks.push(alone(false)),
                 Start::Ssh(host) => ranks.push(alone(destination(host)?.address.is_loopback())),
@@ -126,10 +146,12 @@ impl Cluster {
 
     /// Whether `rank` is the only one on this machine, and is left to choose its device and share.
     fn may_use_all_gpus(&self, rank: &RankSpec, machine: Machine) -> bool {
-        let here = self
-            .ranks
-            .iter()
-            .filter(|other| matches!(other.start, Start::Inside | Start::Process));
+        let here = self.ranks.iter().filter(|other| {
+            matches!(
+                other.start,
+                Start::Inside | Start::Loopback | Start::Process
+            )
+        });
         let is_bounded = rank.share.is_some() || rank.options.memory.is_some();
         here.count() == 1
             && !is_bounded
@@ -157,13 +179,13 @@ impl Cluster {
             .clone()
             .filter(|name| name.parse::<IpAddr>().is_err());
         let mut interface = spec.interface.clone().or(shared);
+        let hardware = || Hardware {
+            neighbour: rank.neighbour,
+            ..options.hardware(spin)
+        };
         let (command, host) = match &spec.start {
-            Start::Inside => {
-                return Ok(Arc::new(Local(Hardware {
-                    neighbour: rank.neighbour,
-                    ..options.hardware(spin)
-                })));
-            }
+            Start::Inside => return Ok(Arc::new(Local(hardware()))),
+            Start::Loopback => return Ok(Arc::new(Loopback(hardware()))),
             Start::Described(_) => {
                 return Err(Error::Internal("a described rank has no slot".into()));
             }

@@ -1,7 +1,8 @@
 //! When the pipeline takes up a new table.
 //!
 //! New holders of experts cost only a wait for the batches in flight. New backbones cost the KV
-//! cache, so unless the old ones are lost, they wait for a moment when nobody is being answered.
+//! cache, so unless the old ones are lost, they wait until their own is warmed up, or for a moment
+//! when nobody is being answered.
 
 use std::{sync::Arc, time::Duration};
 
@@ -26,6 +27,8 @@ pub(super) struct Epochs {
     state: Option<StateKey>,
     /// Present while new backbones wait.
     deadline: Option<Instant>,
+    /// As the last [`Epochs::begin`] was told.
+    returns_final_rows: bool,
 }
 
 /// Why [`Epochs::news`] has returned.
@@ -45,6 +48,7 @@ impl Epochs {
             current: None,
             state: None,
             deadline: None,
+            returns_final_rows: false,
         }
     }
 
@@ -92,6 +96,31 @@ impl Epochs {
         !is_broken && (is_idle || deadline <= Instant::now())
     }
 
+    /// The table in force, if `latest` has other backbones and waits to take its place.
+    pub(super) fn being_replaced(&self) -> Option<&Arc<Table>> {
+        self.deadline.and(self.current.as_ref()).map(|it| &it.table)
+    }
+
+    /// Installs `table` for a turn of its warm-up, or the old one again after that. The scheduler's
+    /// pages and the deadline stay as they are. Nothing may be in flight.
+    pub(super) fn switch(&mut self, table: Arc<Table>) -> Result<Arc<Installed>> {
+        let deadline = self.deadline;
+        self.end();
+        self.deadline = deadline;
+        self.install(table)
+    }
+
+    fn install(&mut self, table: Arc<Table>) -> Result<Arc<Installed>> {
+        self.exchanger.port.epoch += 1;
+        let installed = Installed::new(
+            table,
+            self.home.clone(),
+            self.exchanger.clone(),
+            self.returns_final_rows,
+        )?;
+        Ok(self.current.insert(installed).clone())
+    }
+
     /// Has every rank drop its stages, and with them any batch in flight.
     pub(super) fn end(&mut self) {
         let Some(ended) = self.current.take() else {
@@ -106,18 +135,13 @@ impl Epochs {
 
     /// Installs a usable table. Says whether the KV cache is still as it was.
     pub(super) fn begin(&mut self, table: Arc<Table>, returns_final_rows: bool) -> Result<bool> {
-        self.exchanger.port.epoch += 1;
+        self.returns_final_rows = returns_final_rows;
         let keeps_state = self
             .state
             .as_ref()
             .is_some_and(|state| table.has_state(state));
         let state = table.state();
-        self.current = Some(Installed::new(
-            table,
-            self.home.clone(),
-            self.exchanger.clone(),
-            returns_final_rows,
-        )?);
+        self.install(table)?;
         self.state = Some(state);
         Ok(keeps_state)
     }

@@ -7,22 +7,26 @@
 mod actor;
 mod epochs;
 mod recorder;
+mod warm_up;
 
 use std::{sync::Arc, time::Duration};
 
 pub(crate) use actor::{Apply, CoordinatorActor, Explain, Record, Submit};
 use kameo::actor::ActorRef;
 use partita_engine::Workload;
+use tokio::sync::mpsc;
 use tracing::Instrument;
 
 use crate::{
     Result,
-    group::{Exchanger, ExpertUsage, Home, Membership, Planning, Rebalancer, Slot},
+    group::{
+        Change, Exchanger, ExpertUsage, Home, Membership, Planning, Rebalancer, Slot, Waiting,
+    },
     mesh::{Mesh, Port},
     monitor::{Monitor, OnProgress},
     planner::Capacity,
     protocol::Address,
-    rank::{Admission, Rank},
+    rank::{Admission, JobTerms, Rank},
     runtime::{OwnedActor, Task},
     scheduler::Scheduler,
     speculation::Speculator,
@@ -53,8 +57,9 @@ pub(crate) struct Launch {
 pub(crate) struct Options {
     pub planning: Planning,
     pub usage: Arc<ExpertUsage>,
-    /// Whether the start waits for absent ranks that it cannot do without.
-    pub waits_for_ranks: bool,
+    pub waiting: Waiting,
+    /// Slots that come and go while it runs.
+    pub changes: Option<mpsc::Receiver<Change>>,
     pub faults: Vec<Fault>,
     pub speculator: Speculator,
 }
@@ -67,7 +72,6 @@ pub(crate) struct Running {
     actor: OwnedActor<CoordinatorActor>,
     rebalancer: OwnedActor<Rebalancer>,
     usage: Arc<ExpertUsage>,
-    has_links: bool,
     _saving: Task,
 }
 
@@ -78,6 +82,7 @@ impl Launch {
         rank: Rank,
         slots: Vec<Slot>,
         progress: OnProgress,
+        terms: JobTerms,
     ) -> Self {
         let monitor = Monitor::new(slots.iter().map(|slot| slot.name.clone()), progress);
         let address = slots
@@ -89,7 +94,7 @@ impl Launch {
         let home = Home::new(
             workload,
             monitor,
-            Admission::of_coordinator(port.clone()),
+            Admission::of_coordinator(port.clone(), terms),
             worker.loader.clone(),
         );
         Self {
@@ -110,18 +115,19 @@ impl Launch {
         let Options {
             planning,
             usage,
-            waits_for_ranks,
+            waiting,
+            changes,
             faults,
             speculator,
         } = options;
-        let membership = self.gather(planning).await?;
-        let rebalancer = Rebalancer::load(membership, usage.clone(), waits_for_ranks);
+        let mut membership = self.gather(planning).await?;
+        if let Some(changes) = changes {
+            membership.follow(changes);
+        }
+        let rebalancer = Rebalancer::load(membership, usage.clone(), waiting);
         let rebalancer = rebalancer.instrument(tracing::info_span!("load")).await?;
         let Self {
-            home,
-            slots,
-            worker,
-            port,
+            home, worker, port, ..
         } = self;
         let exchanger = Exchanger {
             rank: home.rank().clone(),
@@ -136,7 +142,6 @@ impl Launch {
         Ok(Running {
             actor: CoordinatorActor::start(home.clone(), worker, epochs, scheduler, faults),
             rebalancer: rebalancer.start(),
-            has_links: slots.iter().any(|slot| slot.connector.is_some()),
             _saving: Task::spawn(usage.clone().save_regularly(home.clone())),
             usage,
             capacity,
@@ -155,7 +160,7 @@ impl Running {
         self.actor.stop().await;
         self.rebalancer.stop().await;
         self.usage.save(&self.home).await;
-        if self.has_links {
+        if self.home.has_links() {
             Self::farewell().await;
         }
     }

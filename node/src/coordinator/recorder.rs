@@ -44,7 +44,7 @@ impl Recorder {
         ranks: Vec<Arc<RankHandle>>,
         recording: Recording,
     ) -> Self {
-        let (began, status, mut recorded) = (Instant::now(), home.monitor.status(), Vec::new());
+        let (began, mut recorded) = (Instant::now(), Vec::new());
         home.rank().placer.record(recording);
         home.monitor.record_waits(recording == Recording::Timeline);
         // One at a time, since a rank's clock is set by the middle of its round trip.
@@ -56,7 +56,7 @@ impl Recorder {
             if rank.record(recording).await.is_ok() {
                 let (delay, waited) = (
                     (asked + began.elapsed()) / 2,
-                    status.ranks[rank.address()].wait_time,
+                    home.monitor.rank(rank.address()).wait_time,
                 );
                 recorded.push(Recorded {
                     handle: Arc::downgrade(&rank),
@@ -80,13 +80,13 @@ impl Recorder {
         let mut explanation = Explanation::default();
         explanation.add(&own, home.rank().placer.trace(), Duration::ZERO);
 
-        let (status, waits) = (home.monitor.status(), home.monitor.waits());
+        let waits = home.monitor.waits();
         let traces = join_all(self.ranks.iter().map(Recorded::fetch)).await;
         for (recorded, fetched) in self.ranks.iter().zip(traces) {
             let Some((address, trace)) = fetched else {
                 continue;
             };
-            let rank = &status.ranks[address];
+            let rank = home.monitor.rank(address);
             let seconds = (rank.wait_time - recorded.waited).as_secs_f64();
             explanation.waits.push(Wait {
                 rank: rank.name.clone(),

@@ -3,13 +3,17 @@
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
-use kameo::{prelude::*, supervision::RestartPolicy};
+use kameo::prelude::*;
 use partita_engine::Speeds;
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::{mpsc, watch},
+    time::timeout,
+};
 
 use super::{
-    Described, Home, Slot,
-    slot::{Common, Presence, SlotActor},
+    Change, Described, Home, Slot, Survey,
+    changes::{SlotEditor, Supervisor},
+    slot::{Common, Presence, SlotState, Slots},
 };
 use crate::{
     Error, Result, Split,
@@ -36,149 +40,25 @@ pub(crate) struct Planning {
     pub folder: Option<PathBuf>,
     /// Whether to measure the ranks even where shares leave nothing to decide.
     pub always_measures: bool,
+    /// Whether to measure them even so, but only for the status and for plans that change later.
+    pub reports: bool,
+    /// Where a job that `reports` keeps its [`Survey`].
+    pub surveys: Option<PathBuf>,
+    /// Whether machines may join, so that the ranks so far need not be enough for the stages.
+    pub is_open: bool,
     /// Machines to plan with as if they were there.
     pub described: Vec<Described>,
 }
 
-/// Restarts a slot that panics. It lives as long as any slot does.
-#[derive(Actor)]
-struct Supervisor;
-
-pub(crate) struct Membership {
-    slots: Vec<Slot>,
-    planning: Planning,
-    common: Arc<Common>,
-    presences: watch::Receiver<Vec<Presence>>,
-    /// The devices of a coordinator that has no rank.
-    home_speeds: Option<Speeds>,
-    links: BTreeMap<Pair, Option<LinkSpeed>>,
-    linking: Option<Task>,
-    supervisor: ActorRef<Supervisor>,
-}
-
-impl Membership {
-    /// Tries every slot at once, and waits until each is filled or has failed.
-    pub(crate) async fn gather(
-        home: Arc<Home>,
-        slots: Vec<Slot>,
-        planning: Planning,
-    ) -> Result<Self> {
-        let chooses_split =
-            planning.preferences.split == Split::Auto && home.workload.model().is_some();
-        let has_choice =
-            slots.len() > 1 && (chooses_split || slots.iter().any(|slot| slot.share.is_none()));
-        let has_no_rank = home.address() == slots.len();
-        let measures = has_choice || planning.always_measures || (chooses_split && has_no_rank);
-        let (sender, mut presences) = watch::channel(vec![Presence::Unknown; slots.len()]);
-        let common = Arc::new(Common {
-            home: home.clone(),
-            measures,
-            measuring: ().into(),
-            presences: sender,
-            short_handed: watch::Sender::new(false),
-        });
-        let supervisor = Supervisor::spawn(Supervisor);
-        for (address, slot) in slots.iter().enumerate() {
-            let slot = SlotActor::supervise(
-                &supervisor,
-                SlotActor::new(address, slot.clone(), common.clone()),
-            );
-            slot.restart_policy(RestartPolicy::Transient).spawn().await;
-        }
-        let mut membership = Self {
-            slots,
-            planning,
-            common,
-            presences: presences.clone(),
-            home_speeds: None,
-            links: BTreeMap::new(),
-            linking: None,
-            supervisor,
-        };
-        let is_known = |presence: &Presence| !matches!(presence, Presence::Unknown);
-        presences
-            .wait_for(|all| all.iter().all(is_known))
-            .await
-            .map(drop)
-            .map_err(|_| Error::Stopped)?;
-        if measures && has_no_rank {
-            membership.home_speeds =
-                Some(home.rank().measure(home.workload.typical_format()).await?);
-        }
-        Ok(membership)
-    }
-
-    pub(super) fn home(&self) -> &Arc<Home> {
-        &self.common.home
-    }
-
-    pub(crate) fn rank(&self, address: Address) -> Option<Arc<RankHandle>> {
-        match self.presences.borrow().get(address)? {
-            Presence::Present(handle, _) if !handle.is_lost() => Some(handle.clone()),
-            _ => None,
-        }
-    }
-
-    pub(super) fn slots(&self) -> usize {
-        self.slots.len()
-    }
-
-    pub(super) fn is_complete(&self) -> bool {
-        (0..self.slots.len()).all(|address| self.rank(address).is_some())
-    }
-
-    /// Whether a rank has come or gone since [`Membership::problem`].
-    pub(super) fn has_changed(&self) -> bool {
-        self.presences.has_changed().unwrap_or(false)
-    }
-
-    /// Ready when [`Membership::has_changed`].
-    pub(super) fn changed(&self) -> impl Future<Output = ()> + use<> {
-        let mut presences = self.presences.clone();
-        async move { drop(presences.changed().await) }
-    }
-
-    /// Says whether even ranks that were left out are needed.
-    pub(super) fn set_short_handed(&self, short_handed: bool) {
-        self.common.short_handed.send_replace(short_handed);
-    }
-
-    /// The cluster as the planner sees it now.
-    pub(crate) fn problem(&mut self) -> Result<Problem> {
-        let candidate = |(slot, presence): (&Slot, &Presence)| {
-            let named = Candidate {
-                name: slot.name.clone(),
-                share: slot.share,
-                bound: slot.memory,
-                ..Default::default()
-            };
-            match presence {
-                Presence::Unknown => Candidate {
-                    absence: Some("it has not been tried yet".into()),
-                    ..named
-                },
-                Presence::Absent(cause) => Candidate {
-                    absence: Some(cause.clone()),
-                    ..named
-                },
-                Presence::Present(handle, speed) => {
-                    let absence = handle.loss().map(|loss| loss.cause.clone());
-                    Candidate {
-                        info: handle.info.clone(),
-                        speed: *speed,
-                        absence,
-                        ..named
-                    }
-                }
-            }
-        };
-        let mut ranks: Vec<_> = self
-            .slots
-            .iter()
-            .zip(&*self.presences.borrow_and_update())
-            .map(candidate)
-            .collect();
-        let home = self.home();
+impl Planning {
+    /// The cluster as the planner sees it, with the ranks of `survey`.
+    pub(crate) fn problem(&self, home: &Home, survey: Survey) -> Result<Problem> {
+        let Survey {
+            mut ranks,
+            home: mut devices,
+            links,
+            ..
+        } = survey;
         let imagine = |it: &Described| Candidate {
             name: it.name.clone(),
             share: it.share,
@@ -192,36 +72,23 @@ impl Membership {
             speed: Some(it.speed),
             ..Default::default()
         };
-        ranks.extend(self.planning.described.iter().map(imagine));
-        let address = if home.address() < self.slots.len() {
-            home.address()
-        } else {
-            ranks.len()
-        };
-        let devices = HomeDevices {
-            address,
-            info: home.rank().info.clone(),
-            speeds: self.home_speeds,
-        };
-        let mut problem = Problem::new(
-            (*home.workload).clone(),
-            self.planning.preferences,
-            ranks,
-            devices,
-        )?;
-        problem.links = self.links.clone();
+        if devices.address == ranks.len() {
+            devices.address += self.described.len();
+        }
+        ranks.extend(self.described.iter().map(imagine));
+        let mut preferences = self.preferences;
+        if self.is_open {
+            let most = ranks.iter().filter(|rank| !rank.is_vacant).count();
+            preferences.stages = preferences.stages.map(|stages| stages.min(most));
+        }
+        let mut problem = Problem::new((*home.workload).clone(), preferences, ranks, devices)?;
+        problem.links = links.into_iter().collect();
         Ok(problem.without_noise())
     }
 
-    /// A fresh plan for the ranks now present, unless the remembered one will do.
-    pub(crate) async fn plan(&mut self) -> Result<(Problem, Plan)> {
-        self.measure_links().await;
-        let problem = self.problem()?;
-        let folder = self
-            .planning
-            .folder
-            .clone()
-            .filter(|_| self.planning.described.is_empty());
+    /// A fresh plan, unless the remembered one will do.
+    pub(crate) async fn solve(&self, home: &Home, problem: Problem) -> Result<(Problem, Plan)> {
+        let folder = self.folder.clone().filter(|_| self.described.is_empty());
         let solve = move || {
             let plan = match folder {
                 Some(folder) => Remembered::new(&folder, &problem).solve(&problem),
@@ -229,19 +96,209 @@ impl Membership {
             };
             Ok((problem, plan?))
         };
-        self.home().executor().aside(solve).await
+        home.executor().aside(solve).await
+    }
+
+    /// Whether a plan for these slots depends on their speeds.
+    fn needs_speeds(&self, home: &Home, slots: &Slots) -> bool {
+        let chooses_split =
+            slots.preferences.split == Split::Auto && home.workload.model().is_some();
+        let mut all = slots.lasting().map(|state| &state.slot);
+        let has_no_rank = all.clone().all(|slot| slot.connector.is_some());
+        let has_choice =
+            all.clone().count() > 1 && (chooses_split || all.any(|slot| slot.share.is_none()));
+        has_choice || self.always_measures || (chooses_split && has_no_rank)
+    }
+}
+
+pub(crate) struct Membership {
+    planning: Planning,
+    common: Arc<Common>,
+    slots: watch::Receiver<Slots>,
+    /// That of the slots at the last [`Membership::problem`].
+    revision: u64,
+    /// The devices of a coordinator that has no rank.
+    home_speeds: Option<Speeds>,
+    links: BTreeMap<Pair, Option<LinkSpeed>>,
+    linking: Option<Task>,
+    editor: SlotEditor,
+    editing: Option<Task>,
+}
+
+impl Membership {
+    /// Tries every slot at once, and waits until each is filled or has failed.
+    pub(crate) async fn gather(
+        home: Arc<Home>,
+        slots: Vec<Slot>,
+        planning: Planning,
+    ) -> Result<Self> {
+        let count = slots.len();
+        let slots = Slots {
+            by_address: slots.into_iter().map(SlotState::new).map(Some).collect(),
+            preferences: planning.preferences,
+            revision: 0,
+        };
+        let measures = planning.needs_speeds(&home, &slots) || planning.reports;
+        let (sender, mut slots) = watch::channel(slots);
+        let common = Arc::new(Common {
+            home: home.clone(),
+            measures,
+            measuring: ().into(),
+            slots: sender,
+            short_handed: watch::Sender::new(false),
+        });
+        let editor = SlotEditor {
+            common: common.clone(),
+            supervisor: Supervisor::spawn(Supervisor),
+        };
+        let mut membership = Self {
+            planning,
+            common,
+            slots: slots.clone(),
+            revision: 0,
+            home_speeds: None,
+            links: BTreeMap::new(),
+            linking: None,
+            editor,
+            editing: None,
+        };
+        for address in 0..count {
+            membership.editor.start(address).await;
+        }
+        slots
+            .wait_for(|slots| !has_untried(slots))
+            .await
+            .map(drop)
+            .map_err(|_| Error::Stopped)?;
+        if measures && home.address() == count {
+            membership.home_speeds =
+                Some(home.rank().measure(home.workload.typical_format()).await?);
+        }
+        Ok(membership)
+    }
+
+    /// Adds and removes slots as `changes` say.
+    pub(crate) fn follow(&mut self, changes: mpsc::Receiver<Change>) {
+        self.editing = Some(Task::spawn(self.editor.clone().follow(changes)));
+    }
+
+    pub(super) fn home(&self) -> &Arc<Home> {
+        &self.common.home
+    }
+
+    pub(super) fn planning(&self) -> &Planning {
+        &self.planning
+    }
+
+    /// The rank at `address`, if it may be given work.
+    pub(crate) fn rank(&self, address: Address) -> Option<Arc<RankHandle>> {
+        let slots = self.slots.borrow();
+        slots.by_address.get(address)?.as_ref()?.rank().cloned()
+    }
+
+    /// The memory that the rank at `address` offers.
+    pub(super) fn memory(&self, address: Address) -> Option<u64> {
+        let slots = self.slots.borrow();
+        let state = slots.by_address.get(address)?.as_ref()?;
+        let offered = state.rank()?.info.total_memory();
+        Some(offered.min(state.slot.memory.unwrap_or(u64::MAX)))
+    }
+
+    /// The number of addresses that slots have or have had.
+    pub(super) fn slots(&self) -> usize {
+        self.slots.borrow().by_address.len()
+    }
+
+    pub(super) fn lasting_slots(&self) -> Vec<Slot> {
+        let slots = self.slots.borrow();
+        slots.lasting().map(|state| state.slot.clone()).collect()
+    }
+
+    pub(super) fn is_complete(&self) -> bool {
+        let slots = self.slots.borrow();
+        slots.lasting().all(|state| state.rank().is_some())
+    }
+
+    /// Whether a slot is new, and its rank may be about to come.
+    pub(super) fn expects_newcomer(&self) -> bool {
+        has_untried(&self.slots.borrow())
+    }
+
+    /// Grows when a plan from before no longer does what the user wants.
+    pub(super) fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    /// Whether a rank has come or gone since [`Membership::problem`].
+    pub(super) fn has_changed(&self) -> bool {
+        self.slots.has_changed().unwrap_or(false)
+    }
+
+    /// Ready when [`Membership::has_changed`].
+    pub(super) fn changed(&self) -> impl Future<Output = ()> + use<> {
+        let mut slots = self.slots.clone();
+        async move { drop(slots.changed().await) }
+    }
+
+    /// Says whether even ranks that were left out are needed.
+    pub(super) fn set_short_handed(&self, short_handed: bool) {
+        self.common.short_handed.send_replace(short_handed);
+    }
+
+    /// All that is known of the ranks.
+    pub(super) fn survey(&self) -> Survey {
+        let (home, slots) = (self.home(), self.slots.borrow());
+        let candidate =
+            |state: &Option<SlotState>| state.as_ref().map_or_else(Candidate::vacant, candidate);
+        Survey {
+            process: std::process::id(),
+            ranks: slots.by_address.iter().map(candidate).collect(),
+            home: HomeDevices {
+                address: home.address(),
+                info: home.rank().info.clone(),
+                speeds: self.home_speeds,
+            },
+            links: self.links.clone().into_iter().collect(),
+        }
+    }
+
+    fn needs_speeds(&self) -> bool {
+        self.planning
+            .needs_speeds(self.home(), &self.slots.borrow())
+    }
+
+    /// The cluster as the planner sees it now.
+    pub(crate) fn problem(&mut self) -> Result<Problem> {
+        {
+            let slots = self.slots.borrow_and_update();
+            (self.planning.preferences, self.revision) = (slots.preferences, slots.revision);
+        }
+        let mut survey = self.survey();
+        // What was measured only for the status must not sway a plan that the user has fixed.
+        if self.planning.reports && !self.needs_speeds() {
+            survey.home.speeds = None;
+            survey.ranks.iter_mut().for_each(|rank| rank.speed = None);
+        }
+        self.planning.problem(self.home(), survey)
+    }
+
+    /// A fresh plan for the ranks now present, unless the remembered one will do.
+    pub(crate) async fn plan(&mut self) -> Result<(Problem, Plan)> {
+        self.measure_links().await;
+        let problem = self.problem()?;
+        self.planning.solve(self.home(), problem).await
     }
 
     /// Times the links between remote ranks, where a plan could use them.
     async fn measure_links(&mut self) {
-        let remote: Vec<_> = (0..self.slots.len())
+        let remote: Vec<_> = (0..self.slots())
             .filter_map(|it| self.rank(it))
             .filter(|it| it.is_remote())
             .collect();
         let Preferences { split, stages, .. } = self.planning.preferences;
         let is_central = split == Split::Experts && stages.is_none_or(|stages| stages == 1);
-        let is_known = self.slots.iter().all(|slot| slot.speed.is_some());
-        if !self.common.measures || is_known || is_central || remote.len() > MAX_MEASURED_PEERS {
+        let is_known = self.lasting_slots().iter().all(|slot| slot.speed.is_some());
+        if !self.needs_speeds() || is_known || is_central || remote.len() > MAX_MEASURED_PEERS {
             return;
         }
         let pairs = remote
@@ -289,6 +346,38 @@ impl Membership {
     }
 }
 
+fn has_untried(slots: &Slots) -> bool {
+    let mut all = slots.lasting();
+    all.any(|state| matches!(state.presence, Presence::Unknown))
+}
+
+fn candidate(state: &SlotState) -> Candidate {
+    let named = Candidate {
+        name: state.slot.name.clone(),
+        share: state.slot.share,
+        bound: state.slot.memory,
+        ..Default::default()
+    };
+    let absence = match &state.presence {
+        _ if state.removal.initialized() => return Candidate::vacant(),
+        Presence::Unknown => "it has not been tried yet",
+        Presence::Leaving => "it is leaving",
+        Presence::Absent(cause) => cause,
+        Presence::Present(handle, speed) => {
+            return Candidate {
+                info: handle.info.clone(),
+                speed: *speed,
+                absence: handle.loss().map(|loss| loss.cause.clone()),
+                ..named
+            };
+        }
+    };
+    Candidate {
+        absence: Some(absence.into()),
+        ..named
+    }
+}
+
 async fn link(home: Arc<Home>, [one, other]: [Arc<RankHandle>; 2]) {
     if let Err(cause) = one.link_with(&other, false).await
         && !(one.is_lost() || other.is_lost())
@@ -302,9 +391,7 @@ async fn link(home: Arc<Home>, [one, other]: [Arc<RankHandle>; 2]) {
 impl Drop for Membership {
     /// Ends every link at once, so that listening ranks are free for their next coordinator.
     fn drop(&mut self) {
-        self.common
-            .presences
-            .send_modify(|all| all.fill(Presence::Unknown));
-        self.supervisor.kill();
+        (self.common.slots).send_modify(|slots| slots.by_address.fill(None));
+        self.editor.supervisor.kill();
     }
 }

@@ -5,6 +5,7 @@
 //! state on the way as a [`Table`]. Steps use the [`Exchanger`] and [`AllReduce`].
 
 mod all_reduce;
+mod changes;
 mod exchange;
 mod home;
 mod membership;
@@ -12,15 +13,19 @@ mod mover;
 mod offload;
 mod publisher;
 mod rebalancer;
+mod reporter;
 mod slot;
+mod survey;
 mod table;
 
 pub(crate) use all_reduce::AllReduce;
+pub(crate) use changes::Change;
 pub(crate) use exchange::{Exchanger, HeadPart, WorkLog};
 pub(crate) use home::Home;
 pub(crate) use membership::{Membership, Planning};
 pub(crate) use offload::ExpertUsage;
 pub(crate) use publisher::Tables;
-pub(crate) use rebalancer::Rebalancer;
-pub(crate) use slot::{Described, Slot};
+pub(crate) use rebalancer::{Rebalancer, Waiting};
+pub(crate) use slot::{Described, Slot, SlotKind};
+pub(crate) use survey::Survey;
 pub(crate) use table::{Routing, StateKey, Table};

@@ -13,6 +13,7 @@ use super::{
 use crate::{
     Error, Result,
     planner::{Member, Plan, StagePlan},
+    protocol::Origin,
 };
 
 /// One unit is sent while the one before is packed; more would only take memory.
@@ -111,7 +112,10 @@ impl Mover<'_> {
             return Ok(None);
         };
         let weights = home.workload.weights(unit, &wanted.part)?;
-        let shard = rank.load(weights, offload.clone(), home.executor()).await?;
+        let origin = Some(Origin::of(unit, &wanted.part));
+        let shard = rank
+            .load(weights, origin, offload.clone(), home.executor())
+            .await?;
         Ok(shard.map(|shard| {
             Arc::new(Holding {
                 part: wanted.part.clone(),
@@ -158,7 +162,12 @@ impl Mover<'_> {
             let layers = plan.backbone(model, member)?;
             let bytes: u64 = layers.iter().map(Backbone::weight_bytes).sum();
             let loaded = rank
-                .load_backbone(layers, plan.sites[member], home.executor())
+                .load_backbone(
+                    layers,
+                    origins(plan, member),
+                    plan.sites[member],
+                    home.executor(),
+                )
                 .await?;
             Ok(loaded.map(|backbone| (backbone, bytes)))
         };
@@ -200,6 +209,16 @@ impl Mover<'_> {
             .map_or(0, |model| model.layer_count())));
         self.stages(&wanted, held.to_vec()).await
     }
+}
+
+/// Where the layers of a stage's `member` are in the model.
+fn origins(stage: &StagePlan, member: usize) -> Vec<Origin> {
+    let origin = |layer| Origin::Backbone {
+        layer,
+        head_shares: stage.members.iter().map(|member| member.heads).collect(),
+        member,
+    };
+    stage.layers.clone().map(origin).collect()
 }
 
 fn all_or_none<T>(loads: Vec<Result<Option<T>>>) -> Result<Option<Vec<T>>> {

@@ -73,10 +73,12 @@ impl ExpertUsage {
             .map(|it| vec![Offload::default(); it.len()])
             .collect();
         for rank in (0..membership.slots()).filter_map(|address| membership.rank(address)) {
-            let (Some(gpu), address) = (&rank.info.gpu, rank.address()) else {
+            let address = rank.address();
+            // A rank may have come since the plan was made.
+            let (Some(gpu), Some(room)) = (&rank.info.gpu, plan.rooms.get(address)) else {
                 continue;
             };
-            let (mut room, mut is_full) = (plan.rooms[address].gpu, false);
+            let (mut room, mut is_full) = (room.gpu, false);
             let (mut places, mut parts) = (Vec::new(), Vec::new());
             for (unit, assignments) in units.iter().enumerate() {
                 for (index, wanted) in assignments

@@ -41,6 +41,7 @@ impl Publisher {
             }
         }
         for (address, held) in held.iter_mut().enumerate() {
+            held.memory_bytes = membership.memory(address).unwrap_or(0);
             held.shipped_bytes = membership
                 .rank(address)
                 .map_or(0, |rank| rank.take_shipped());

@@ -6,7 +6,10 @@ use std::{ops::ControlFlow, sync::Arc, time::Duration};
 use futures::future::join_all;
 use kameo::{error::Infallible, prelude::*};
 
-use super::{ExpertUsage, Home, Membership, Table, Tables, mover::Mover, publisher::Publisher};
+use super::{
+    ExpertUsage, Home, Membership, Table, Tables, mover::Mover, publisher::Publisher,
+    reporter::Reporter,
+};
 use crate::{
     Error, Health, Progress, Result,
     planner::{Capacity, Plan},
@@ -22,6 +25,39 @@ const LONGEST_RETRY: Duration = Duration::from_secs(15);
 struct Baseline {
     plan: Plan,
     present: Vec<bool>,
+    /// The membership's, when it was made.
+    revision: u64,
+}
+
+/// Whom a start waits for, if the model does not fit without them.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Waiting {
+    #[default]
+    Never,
+    ForAbsentRanks,
+    /// Also for machines that have yet to join.
+    ForAnyone,
+}
+
+impl Waiting {
+    /// The bytes that are missing, if `cause` is worth waiting out.
+    fn missing(self, cause: &Error) -> Option<u64> {
+        let Error::DoesNotFit {
+            needed,
+            available,
+            absent,
+            ..
+        } = cause
+        else {
+            return None;
+        };
+        let waits = match self {
+            Self::Never => false,
+            Self::ForAbsentRanks => !absent.is_empty(),
+            Self::ForAnyone => true,
+        };
+        waits.then(|| needed.saturating_sub(*available).max(1))
+    }
 }
 
 pub(crate) struct Rebalancer {
@@ -30,6 +66,7 @@ pub(crate) struct Rebalancer {
     baseline: Option<Arc<Baseline>>,
     table: Table,
     publisher: Publisher,
+    reporter: Reporter,
     /// False during the first load, when the table still has holes.
     is_serving: bool,
     /// Present while a move has to be tried again.
@@ -37,17 +74,18 @@ pub(crate) struct Rebalancer {
 }
 
 impl Rebalancer {
-    /// Plans, and loads all weights. If it `waits`, it does not give up while a rank is absent.
+    /// Plans, and loads all weights.
     pub(crate) async fn load(
         membership: Membership,
         usage: Arc<ExpertUsage>,
-        waits: bool,
+        waiting: Waiting,
     ) -> Result<Self> {
         let table = Table {
             units: vec![Vec::new(); membership.home().workload.units()],
             ..Table::default()
         };
         let mut rebalancer = Self {
+            reporter: Reporter::new(membership.planning().surveys.clone()),
             membership,
             usage,
             baseline: None,
@@ -56,19 +94,20 @@ impl Rebalancer {
             is_serving: false,
             retry: None,
         };
-        loop {
-            match rebalancer.settle().await {
-                Err(cause)
-                    if waits
-                        && matches!(&cause, Error::DoesNotFit { absent, .. } if !absent.is_empty()) =>
-                {
-                    tracing::warn!("waiting for a rank: {cause}");
-                    rebalancer.membership.set_short_handed(true);
-                    rebalancer.membership.changed().await;
-                }
-                settled => return settled.map(|()| rebalancer),
+        let mut told = String::new();
+        while let Err(cause) = rebalancer.settle().await {
+            let (problem, missing) = (cause.to_string(), waiting.missing(&cause).ok_or(cause)?);
+            let membership = &rebalancer.membership;
+            if problem != told && !membership.expects_newcomer() {
+                tracing::warn!("waiting for a rank: {problem}");
+                told = problem;
+                let problem = &told;
+                (membership.home().monitor).progress(Progress::Waiting { missing, problem });
             }
+            membership.set_short_handed(true);
+            membership.changed().await;
         }
+        Ok(rebalancer)
     }
 
     pub(crate) fn tables(&self) -> Tables {
@@ -92,7 +131,7 @@ impl Rebalancer {
 
     /// Moves weights until they match the plan for the ranks present.
     async fn settle(&mut self) -> Result<()> {
-        loop {
+        let plan = loop {
             if self.is_serving && !self.table.is_usable() {
                 let Some(stages) = Mover(&self.membership).stand_in(&self.table.stages).await?
                 else {
@@ -104,9 +143,9 @@ impl Rebalancer {
             }
             let plan = self.target().await?;
             if self.move_to(&plan).await? {
-                break;
+                break plan;
             }
-        }
+        };
         self.membership.set_short_handed(false);
         let linked = self.membership.link(self.table.pairs(self.home()));
         if !std::mem::replace(&mut self.is_serving, true) {
@@ -119,17 +158,17 @@ impl Rebalancer {
         };
         self.publisher
             .publish(&self.membership, &self.table, health);
+        self.reporter.report(&self.membership, plan.layout).await;
         Ok(())
     }
 
     async fn target(&mut self) -> Result<Plan> {
         let problem = self.membership.problem()?;
         let is_known = |baseline: &Baseline| {
-            problem
-                .ranks
-                .iter()
-                .zip(&baseline.present)
-                .all(|(now, then)| *then || now.absence.is_some())
+            let was_there = |rank| baseline.present.get(rank) == Some(&true);
+            let mut ranks = problem.ranks.iter().enumerate();
+            baseline.revision == self.membership.revision()
+                && ranks.all(|(rank, now)| was_there(rank) || now.absence.is_some())
         };
         let baseline = match self.baseline.clone() {
             Some(baseline) if is_known(&baseline) => baseline,
@@ -143,6 +182,7 @@ impl Rebalancer {
                     self.baseline = Some(Arc::new(Baseline {
                         plan: plan.clone(),
                         present,
+                        revision: self.membership.revision(),
                     }));
                     return Ok(plan);
                 }
@@ -282,6 +322,10 @@ impl Rebalancer {
     /// Goes on with the table as it is if that can answer, and otherwise lets requests fail.
     fn cope_with(&mut self, cause: Error) {
         let is_short = matches!(cause, Error::DoesNotFit { .. });
+        // A rank that is leaving stays for one that is about to take its place.
+        if is_short && self.table.is_usable() && self.membership.expects_newcomer() {
+            return;
+        }
         self.membership.set_short_handed(is_short);
         self.retry = (!is_short).then(|| {
             self.retry

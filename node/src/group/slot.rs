@@ -1,18 +1,21 @@
-//! One place in the cluster: its rank is reached, serves, is lost, and is reached again.
+//! One place in the cluster: its rank is reached, serves, leaves or is lost, and is reached again.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use futures::{FutureExt, future::OptionFuture};
+use futures::{
+    FutureExt,
+    future::{OptionFuture, join_all},
+};
 use kameo::{error::Infallible, prelude::*};
 use tokio::{
-    sync::{Mutex, watch},
+    sync::{Mutex, SetOnce, watch},
     time::{Instant, sleep, timeout},
 };
 
 use super::Home;
 use crate::{
     Error, Result,
-    planner::Speed,
+    planner::{Preferences, Speed},
     protocol::Address,
     rank::{Connector, Joined, Loss, RankHandle},
 };
@@ -24,6 +27,12 @@ const LONGEST_RETRY: Duration = Duration::from_secs(15);
 /// out for that long, unless the cluster cannot do without it.
 const MAX_LOSSES: usize = 4;
 const PROBATION: Duration = Duration::from_secs(600);
+
+/// A rank that takes longer to hand over its work is let go, and counts as lost.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// The reason with which the link of a removed rank is closed.
+const REMOVED: &str = "it is no longer in the cluster";
 
 /// A place in the cluster, which one rank after another may fill.
 #[derive(Clone)]
@@ -38,6 +47,19 @@ pub(crate) struct Slot {
     pub speed: Option<Speed>,
     /// `None` for the coordinator's own rank, of which there is at most one.
     pub connector: Option<Arc<dyn Connector>>,
+    pub kind: SlotKind,
+}
+
+/// How a slot comes to be in the cluster.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) enum SlotKind {
+    /// It comes from flags, or is simulated.
+    #[default]
+    Fixed,
+    /// From a cluster file. The text is all the settings that cannot change while its rank runs.
+    Listed(String),
+    /// Its machine was invited.
+    Joined,
 }
 
 /// A machine that exists only on paper, for `plan`.
@@ -55,7 +77,47 @@ pub(super) enum Presence {
     #[default]
     Unknown,
     Present(Arc<RankHandle>, Option<Speed>),
+    /// It computes with what it has, but is given nothing more.
+    Leaving,
     Absent(String),
+}
+
+/// The cluster as it stands.
+#[derive(Default)]
+pub(super) struct Slots {
+    /// By address. An address is never used again, so that of a removed rank has `None`.
+    pub by_address: Vec<Option<SlotState>>,
+    pub preferences: Preferences,
+    /// Grows when the user changes what plans are made from.
+    pub revision: u64,
+}
+
+#[derive(Clone)]
+pub(super) struct SlotState {
+    pub slot: Slot,
+    pub presence: Presence,
+    /// Set when the slot is to go, once its rank has handed over its work.
+    pub removal: Arc<SetOnce<()>>,
+}
+
+impl Slots {
+    /// The slots that are not about to go.
+    pub(super) fn lasting(&self) -> impl Iterator<Item = &SlotState> + Clone {
+        let all = self.by_address.iter().flatten();
+        all.filter(|state| !state.removal.initialized())
+    }
+}
+
+impl SlotState {
+    /// Its rank, if that may be given work.
+    pub(super) fn rank(&self) -> Option<&Arc<RankHandle>> {
+        match &self.presence {
+            Presence::Present(handle, _) if !handle.is_lost() && !self.removal.initialized() => {
+                Some(handle)
+            }
+            _ => None,
+        }
+    }
 }
 
 /// What all slots of a job share.
@@ -65,7 +127,7 @@ pub(super) struct Common {
     /// Links share the coordinator's port, and some ranks its machine, so those are timed in turn.
     pub measuring: Mutex<()>,
     /// The slots stop when nobody reads this any more.
-    pub presences: watch::Sender<Vec<Presence>>,
+    pub slots: watch::Sender<Slots>,
     /// Whether the ranks that are present are too few.
     pub short_handed: watch::Sender<bool>,
 }
@@ -75,6 +137,7 @@ pub(super) struct Common {
 pub(super) struct SlotActor {
     address: Address,
     slot: Slot,
+    removal: Arc<SetOnce<()>>,
     common: Arc<Common>,
     /// A slot is measured once, so that a rank that returns gets the shard that it has cached.
     speed: Option<Speed>,
@@ -84,21 +147,29 @@ pub(super) struct SlotActor {
 }
 
 impl SlotActor {
-    pub(super) fn new(address: Address, slot: Slot, common: Arc<Common>) -> Self {
+    pub(super) fn new(address: Address, state: SlotState, common: Arc<Common>) -> Self {
+        let SlotState { slot, removal, .. } = state;
         Self {
             address,
             speed: slot.speed,
             slot,
+            removal,
             common,
             losses: VecDeque::new(),
             retry: None,
         }
     }
 
-    /// Reaches the rank and keeps it until it is lost, then waits until it may be tried again.
+    /// Reaches the rank and keeps it until it is gone, then waits until it may be tried again. It
+    /// ends early if the slot is removed.
     async fn attempt(&mut self) {
-        let monitor = self.common.home.monitor.clone();
-        match self.reach().await {
+        let (monitor, removal) = (self.common.home.monitor.clone(), self.removal.clone());
+        let reached = tokio::select! {
+            biased;
+            _ = removal.wait() => return,
+            reached = self.reach() => reached,
+        };
+        match reached {
             Ok(joined) => {
                 let loss = self.keep(joined).await;
                 self.count(&loss);
@@ -113,6 +184,15 @@ impl SlotActor {
                 self.retry = self.retry.map(|last| LONGEST_RETRY.min(2 * last));
             }
         }
+        tokio::select! {
+            biased;
+            _ = removal.wait() => {}
+            () = self.back_off() => {}
+        }
+    }
+
+    async fn back_off(&mut self) {
+        let monitor = self.common.home.monitor.clone();
         if self.slot.connector.is_none() {
             monitor.rank_left_out(self.address);
             return std::future::pending().await;
@@ -166,20 +246,59 @@ impl SlotActor {
         })
     }
 
-    /// Waits for the rank's loss.
-    async fn keep(&self, Joined { handle, ended }: Joined) -> Loss {
+    /// Waits until the rank has left or is lost.
+    async fn keep(&self, Joined { handle, mut ended }: Joined) -> Loss {
         let (handle, monitor) = (Arc::new(handle), &self.common.home.monitor);
-        monitor.rank_joined(self.address, &handle.info.device);
+        let link = self.speed.and_then(|speed| speed.link);
+        monitor.rank_joined(self.address, &handle.info.device, link);
         self.publish(Presence::Present(handle.clone(), self.speed));
-        let loss = tokio::select! {
+        let Departure { loss, is_relieved } = tokio::select! {
             biased;
-            loss = ended => loss,
-            loss = handle.lost() => loss.clone(),
+            loss = &mut ended => Departure::sudden(loss),
+            loss = handle.lost() => Departure::sudden(loss.clone()),
+            departure = self.hand_over(&handle) => departure,
         };
         handle.lose(loss.clone());
-        monitor.rank_lost(self.address, loss.cause.clone());
+        if is_relieved {
+            monitor.rank_left(self.address, loss.cause.clone());
+        } else {
+            monitor.rank_lost(self.address, loss.cause.clone());
+        }
         self.publish(Presence::Absent(loss.cause.clone()));
         loss
+    }
+
+    /// Waits until the rank wants to go or is removed, and then until the others have its work.
+    async fn hand_over(&self, handle: &RankHandle) -> Departure {
+        let cause = tokio::select! {
+            biased;
+            () = handle.leaving() => Loss::STOPPED,
+            _ = self.removal.wait() => REMOVED,
+        };
+        self.common.home.monitor.rank_leaving(self.address);
+        self.publish(Presence::Leaving);
+        let mut short_handed = self.common.short_handed.subscribe();
+        let is_relieved = tokio::select! {
+            biased;
+            () = handle.emptied() => true,
+            // The others have no room for its work, so waiting would not help.
+            () = short_handed.wait_for(|&short| short).map(drop) => false,
+            () = sleep(HANDOVER_TIMEOUT) => false,
+        };
+        let loss = Loss {
+            cause: cause.into(),
+            clean: true,
+        };
+        Departure { loss, is_relieved }
+    }
+
+    /// Gives up the slot's address, and has the other ranks close their links to it.
+    async fn vacate(&self) {
+        let Common { slots, home, .. } = &*self.common;
+        slots.send_modify(|slots| slots.by_address[self.address] = None);
+        home.monitor.rank_removed(self.address);
+        let others = Vec::from_iter(slots.borrow().lasting().filter_map(|it| it.rank().cloned()));
+        join_all(others.iter().map(|rank| rank.dismiss(self.address))).await;
     }
 
     /// Neither a clean stop nor the coordinator's own pause counts against a rank.
@@ -194,9 +313,26 @@ impl SlotActor {
     }
 
     fn publish(&self, presence: Presence) {
-        self.common
-            .presences
-            .send_modify(|all| all[self.address] = presence);
+        self.common.slots.send_modify(|slots| {
+            if let Some(Some(state)) = slots.by_address.get_mut(self.address) {
+                state.presence = presence;
+            }
+        });
+    }
+}
+
+struct Departure {
+    loss: Loss,
+    /// Whether the others had taken over all of its work.
+    is_relieved: bool,
+}
+
+impl Departure {
+    fn sudden(loss: Loss) -> Self {
+        Self {
+            loss,
+            is_relieved: false,
+        }
     }
 }
 
@@ -205,8 +341,14 @@ impl Actor for SlotActor {
     type Error = Infallible;
 
     async fn on_start(mut slot: Self, myself: ActorRef<Self>) -> Result<Self, Infallible> {
-        let before = slot.common.presences.borrow()[slot.address].clone();
-        if let Presence::Present(handle, _) = before {
+        let before = slot
+            .common
+            .slots
+            .borrow()
+            .by_address
+            .get(slot.address)
+            .cloned();
+        if let Some(Presence::Present(handle, _)) = before.flatten().map(|it| it.presence) {
             let loss = Loss::fault(&"the actor that watched it has failed");
             slot.common
                 .home
@@ -230,8 +372,14 @@ impl Message<Attempt> for SlotActor {
         let common = self.common.clone();
         tokio::select! {
             biased;
-            () = common.presences.closed() => context.stop(),
-            () = self.attempt() => drop(context.actor_ref().tell(Attempt).try_send()),
+            () = common.slots.closed() => return context.stop(),
+            () = self.attempt() => {}
+        }
+        if self.removal.initialized() {
+            self.vacate().await;
+            context.stop();
+        } else {
+            let _ = context.actor_ref().tell(Attempt).try_send();
         }
     }
 }

@@ -99,6 +99,10 @@ impl Table {
         self.ranks().iter().any(|rank| rank.info.gpu.is_some())
     }
 
+    pub(crate) fn shares_backbone_with(&self, other: &Self) -> bool {
+        (self.backbones()).any(|own| other.backbones().any(|it| it.id == own.id))
+    }
+
     pub(super) fn has_lost_experts(&self) -> bool {
         self.units.iter().flatten().any(|holding| holding.is_lost())
     }

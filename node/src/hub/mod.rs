@@ -51,6 +51,15 @@ pub(crate) fn outline(model: &str, options: &OpenOptions) -> Result<Option<Model
     find(model, options.random_weights, |_| None, outline)
 }
 
+/// The path of a model of the hub, if all of it is in this machine's cache.
+pub(crate) fn downloaded(model: &str) -> Option<PathBuf> {
+    let name = &ModelName::parse(model).ok()?;
+    let settings = Settings::from_variables(|name| std::env::var_os(name), std::env::home_dir());
+    let repository = Repository::new(&settings.ok()?.cache, &name.repo);
+    let config_only = false;
+    cached(&Request { name, config_only }, &repository.current()?)
+}
+
 fn fetch_supported(remote: &Remote, progress: Progress) -> Result<PathBuf> {
     remote.outline(&OpenOptions::default())?;
     remote.fetch(progress)

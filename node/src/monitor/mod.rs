@@ -5,18 +5,19 @@ mod explanation;
 mod status;
 
 use std::{
+    collections::BTreeSet,
     ops::Range,
     sync::{Arc, Mutex},
 };
 
 pub use explanation::{Explanation, Placement, Timeline, Wait};
 use partita_engine::Trace;
-pub use status::{Event, Health, Progress, RankState, RankStatus, Status};
+pub use status::{Event, Health, Prediction, Progress, RankState, RankStatus, Status};
 use tokio::{sync::broadcast, time::Instant};
 
 use crate::{
     StageInfo,
-    protocol::{Address, RankWork},
+    protocol::{Address, LinkSpeed, RankWork},
     runtime::lock,
 };
 
@@ -33,8 +34,10 @@ pub(crate) struct Monitor {
 
 #[derive(Default)]
 struct State {
-    /// Its health is that of the weights' placement alone.
+    /// Its health is that of the weights' placement alone, and its ranks go by address.
     status: Status,
+    /// Addresses that belong to no rank.
+    vacant: BTreeSet<Address>,
     /// Why the last step failed, if it did.
     failure: Option<String>,
     last_wait: Option<Instant>,
@@ -55,6 +58,8 @@ pub(crate) struct Held {
     pub shard_bytes: u64,
     pub backbone_bytes: u64,
     pub shipped_bytes: u64,
+    /// All that it offers.
+    pub memory_bytes: u64,
 }
 
 /// The scheduler's counters, which [`Status`] describes.
@@ -97,14 +102,18 @@ impl Monitor {
 
     pub(crate) fn status(&self) -> Status {
         let state = lock(&self.state);
-        match &state.failure {
-            Some(cause) => Status {
-                health: Health::Unavailable,
-                problem: Some(cause.clone()),
-                ..state.status.clone()
-            },
-            None => state.status.clone(),
+        let mut status = state.status.clone();
+        for &address in state.vacant.iter().rev() {
+            status.ranks.remove(address);
         }
+        if let Some(cause) = &state.failure {
+            (status.health, status.problem) = (Health::Unavailable, Some(cause.clone()));
+        }
+        status
+    }
+
+    pub(crate) fn rank(&self, rank: Address) -> RankStatus {
+        lock(&self.state).status.ranks[rank].clone()
     }
 
     pub(crate) fn subscribe(&self) -> broadcast::Receiver<Event> {
@@ -113,11 +122,27 @@ impl Monitor {
 
     /// `None` for the address of a coordinator that has no rank.
     pub(crate) fn name(&self, rank: Address) -> Option<String> {
-        lock(&self.state)
-            .status
-            .ranks
-            .get(rank)
-            .map(|rank| rank.name.clone())
+        let state = lock(&self.state);
+        let found = state.status.ranks.get(rank)?;
+        (!state.vacant.contains(&rank)).then(|| found.name.clone())
+    }
+
+    /// Gives the next address to a rank of this name, or leaves it vacant.
+    pub(crate) fn add_rank(&self, name: Option<String>) {
+        let state = &mut *lock(&self.state);
+        if name.is_none() {
+            state.vacant.insert(state.status.ranks.len());
+        }
+        state.status.ranks.push(RankStatus {
+            name: name.unwrap_or_default(),
+            ..Default::default()
+        });
+    }
+
+    pub(crate) fn rank_removed(&self, address: Address) {
+        let rank = self.rank(address).name;
+        lock(&self.state).vacant.insert(address);
+        self.announce(Event::RankRemoved { rank });
     }
 
     pub(crate) fn progress(&self, progress: Progress) {
@@ -126,7 +151,7 @@ impl Monitor {
 
     fn announce(&self, event: Event) {
         match event {
-            Event::RankJoined { .. } | Event::Settled => tracing::info!("{event}"),
+            _ if event.is_routine() => tracing::info!("{event}"),
             _ => tracing::warn!("{event}"),
         }
         let _ = self.events.send(event);
@@ -139,11 +164,32 @@ impl Monitor {
         status.name.clone()
     }
 
-    pub(crate) fn rank_joined(&self, rank: Address, device: &str) {
+    pub(crate) fn rank_joined(&self, rank: Address, device: &str, link: Option<LinkSpeed>) {
         let rank = self.change_rank(rank, |it| {
-            (it.state, it.problem, it.device) = (RankState::Present, None, device.into())
+            (it.state, it.problem, it.device) = (RankState::Present, None, device.into());
+            it.round_trip_seconds = link.map(|link| link.round_trip.as_secs_f64());
+            it.link_bytes_per_second = link.map(|link| link.bytes_per_second);
         });
         self.announce(Event::RankJoined { rank });
+    }
+
+    pub(crate) fn rank_leaving(&self, rank: Address) {
+        let rank = self.change_rank(rank, |it| {
+            it.problem = Some("it is handing over its work".into())
+        });
+        self.announce(Event::RankLeaving { rank });
+    }
+
+    pub(crate) fn rank_left(&self, rank: Address, cause: String) {
+        let rank = self.rank_absent(rank, cause);
+        self.announce(Event::RankLeft { rank });
+    }
+
+    fn rank_absent(&self, rank: Address, cause: String) -> String {
+        self.change_rank(rank, |it| {
+            (it.state, it.problem) = (RankState::Absent, Some(cause));
+            (it.shard_bytes, it.backbone_bytes) = (0, 0);
+        })
     }
 
     pub(crate) fn rank_unreachable(&self, rank: Address, cause: String) {
@@ -152,10 +198,7 @@ impl Monitor {
     }
 
     pub(crate) fn rank_lost(&self, rank: Address, cause: String) {
-        let rank = self.change_rank(rank, |it| {
-            (it.state, it.problem) = (RankState::Absent, Some(cause.clone()));
-            (it.shard_bytes, it.backbone_bytes) = (0, 0);
-        });
+        let rank = self.rank_absent(rank, cause.clone());
         lock(&self.state).status.failovers += 1;
         self.weights_are_moving();
         self.announce(Event::RankLost { rank, cause });
@@ -184,8 +227,13 @@ impl Monitor {
             (health, None, version, stages);
         for (rank, held) in status.ranks.iter_mut().zip(held) {
             (rank.shard_bytes, rank.backbone_bytes) = (held.shard_bytes, held.backbone_bytes);
+            rank.memory_bytes = held.memory_bytes;
             rank.shipped_bytes += held.shipped_bytes;
         }
+    }
+
+    pub(crate) fn predicted(&self, prediction: Option<Prediction>) {
+        lock(&self.state).status.prediction = prediction;
     }
 
     pub(crate) fn settled(&self) {

@@ -42,6 +42,20 @@ pub struct Status {
     pub drafted_tokens: u64,
     /// Those of them that were right.
     pub accepted_tokens: u64,
+    /// What the plan should give, if the ranks were [measured](crate::Builder::long_running).
+    pub prediction: Option<Prediction>,
+}
+
+/// The speed of one answer, predicted from the ranks' measured speeds.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Prediction {
+    /// The time to decode one token.
+    pub decode_seconds: f64,
+    /// The best single machine, if the model fits on any.
+    pub alone_rank: Option<String>,
+    /// The time to decode one token there.
+    pub alone_decode_seconds: Option<f64>,
 }
 
 /// Whether a cluster can answer.
@@ -66,7 +80,7 @@ pub struct RankStatus {
     pub name: String,
     /// Whether it takes part.
     pub state: RankState,
-    /// Why it does not, if so.
+    /// Why it does not, or is about to stop.
     pub problem: Option<String>,
     /// What it computes on.
     pub device: String,
@@ -83,6 +97,12 @@ pub struct RankStatus {
     pub compute_time: Duration,
     /// The time that the coordinator stood idle, waiting for it.
     pub wait_time: Duration,
+    /// The memory that it offers the job.
+    pub memory_bytes: u64,
+    /// The round trip of its link to the coordinator, if it has one and that was measured.
+    pub round_trip_seconds: Option<f64>,
+    /// The bandwidth of that link.
+    pub link_bytes_per_second: Option<f64>,
 }
 
 /// Whether a rank takes part.
@@ -134,6 +154,35 @@ pub enum Event {
         /// Why.
         cause: String,
     },
+    /// A rank is handing over its work, and works on until the others have it.
+    RankLeaving {
+        /// Its name.
+        rank: String,
+    },
+    /// A rank has gone, and nothing relied on it any more.
+    RankLeft {
+        /// Its name.
+        rank: String,
+    },
+    /// A rank was revoked or taken out of the cluster file, and is not tried again.
+    RankRemoved {
+        /// Its name.
+        rank: String,
+    },
+}
+
+impl Event {
+    /// Whether it is no sign of trouble. The others are logged as warnings.
+    pub fn is_routine(&self) -> bool {
+        matches!(
+            self,
+            Self::RankJoined { .. }
+                | Self::RankLeaving { .. }
+                | Self::RankLeft { .. }
+                | Self::RankRemoved { .. }
+                | Self::Settled
+        )
+    }
 }
 
 impl fmt::Display for Event {
@@ -147,6 +196,9 @@ impl fmt::Display for Event {
             Self::RankLeftOut { rank } => {
                 write!(f, "rank {rank} is left out for now: it was lost too often")
             }
+            Self::RankLeaving { rank } => write!(f, "rank {rank} is handing over its work"),
+            Self::RankLeft { rank } => write!(f, "rank {rank} has left"),
+            Self::RankRemoved { rank } => write!(f, "rank {rank} is no longer in the cluster"),
             Self::Settled => f.write_str("all weights are in place"),
             Self::Unavailable { cause } => write!(f, "the cluster cannot answer: {cause}"),
         }
@@ -172,5 +224,12 @@ pub enum Progress<'a> {
         done: u64,
         /// Bytes in all.
         total: u64,
+    },
+    /// The model does not fit on the ranks so far, and the start waits for more.
+    Waiting {
+        /// The bytes that are missing.
+        missing: u64,
+        /// The shortfall in words, with each rank's room.
+        problem: &'a str,
     },
 }

@@ -13,6 +13,7 @@ use crate::{Result, protocol::Address};
 impl Problem {
     /// `plan` without its absent ranks: patched if every stage has a member left, or else afresh.
     pub(crate) fn mend(&self, plan: &Plan) -> Result<Plan> {
+        let plan = &self.widened(plan);
         let held = plan.experts.bytes(&self.workload, self.addresses());
         let lost: Vec<_> = (0..self.ranks.len())
             .filter(|&rank| self.ranks[rank].absence.is_some())
@@ -28,6 +29,16 @@ impl Problem {
             .into_iter()
             .find_map(|cut| self.patch(plan, &lost, cut));
         patched.map_or_else(|| self.solve(), Ok)
+    }
+
+    /// `plan` with nothing for the ranks that were added since it was made.
+    fn widened(&self, plan: &Plan) -> Plan {
+        let mut plan = plan.clone();
+        plan.rooms.resize(self.addresses(), Default::default());
+        for stage in &mut plan.layout.stages {
+            stage.experts.shares.resize(self.ranks.len(), 0.0);
+        }
+        plan
     }
 
     fn patch(&self, plan: &Plan, lost: &[Address], cut: ExpertCut) -> Option<Plan> {

@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
+use bytesize::ByteSize;
 use partita_engine::{Backbone, Cost, GroupedOperationRequirement, Speeds, Workload};
+use serde::{Deserialize, Serialize};
 
 use super::Limits;
 use crate::{
@@ -20,6 +22,9 @@ const UNMEASURED: Cost = Cost {
 /// Ranks with the same device whose speeds differ by less than this factor are taken to be equal,
 /// since a busy moment makes as much difference.
 const NOISE: f64 = 1.3;
+
+/// A message names the room of so many ranks.
+const LISTED_RANKS: usize = 16;
 
 #[derive(Clone)]
 pub(crate) struct Problem {
@@ -42,7 +47,7 @@ pub(crate) struct Preferences {
 }
 
 /// The coordinator's devices. They can run attention even where they serve no rank.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct HomeDevices {
     pub address: Address,
     pub info: RankInfo,
@@ -50,7 +55,7 @@ pub(crate) struct HomeDevices {
 }
 
 /// What the planner knows of one rank.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Candidate {
     pub name: String,
     /// The user's, where 1 is an average rank's.
@@ -62,9 +67,23 @@ pub(crate) struct Candidate {
     pub speed: Option<Speed>,
     /// Why it is absent, if it is.
     pub absence: Option<String>,
+    /// Whether its address belongs to no rank. It then counts as absent.
+    pub is_vacant: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+impl Candidate {
+    /// For the address of a rank that was removed, or of a coordinator that has no rank.
+    pub(crate) fn vacant() -> Self {
+        Self {
+            name: "coordinator".into(),
+            absence: Some("there is no such rank".into()),
+            is_vacant: true,
+            ..Self::default()
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Speed {
     pub devices: Speeds,
     /// Its link to the coordinator, unless it is in that process.
@@ -259,8 +278,33 @@ impl Problem {
             what,
             needed,
             available,
-            absent: self.ranks.iter().filter_map(absent).collect(),
+            absent: (self.ranks.iter().filter(|rank| !rank.is_vacant))
+                .filter_map(absent)
+                .collect(),
         }
+    }
+
+    /// Has a refusal for lack of memory begin with the room that each rank has.
+    pub(super) fn with_rooms(&self, mut refusal: Error) -> Error {
+        if let Error::DoesNotFit { what, .. } = &mut refusal
+            && let Ok(rooms) = self.rooms_for_weights()
+        {
+            let room = |rank| {
+                format!(
+                    "rank {} has {}",
+                    self.name(rank),
+                    ByteSize(rooms[rank].total)
+                )
+            };
+            let mut listed: Vec<_> = self.present().take(LISTED_RANKS).map(room).collect();
+            match self.present().count() {
+                0 => return refusal,
+                count if count > LISTED_RANKS => listed.push("and so on".into()),
+                _ => {}
+            }
+            *what = format!("for its weights, {}; {what}", listed.join(", "));
+        }
+        refusal
     }
 }
 

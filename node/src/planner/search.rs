@@ -6,6 +6,7 @@ use super::{
     Layout, Plan, Problem,
     forecast::{ANSWER_TOKENS, Forecaster},
     groups::fewer_and_fewer,
+    memory::Room,
     shares::{Balance, Group, Sharer},
 };
 use crate::{Error, Result, Split, protocol::Address};
@@ -30,6 +31,10 @@ pub(super) struct Proposal {
 impl Problem {
     /// The fastest plan that fits.
     pub(crate) fn solve(&self) -> Result<Plan> {
+        self.search().map_err(|refusal| self.with_rooms(refusal))
+    }
+
+    fn search(&self) -> Result<Plan> {
         self.check_stages()?;
         let mut refusal = None;
         for Proposal { layout, .. } in self.proposals()? {
@@ -224,12 +229,19 @@ impl Problem {
         Ok(layouts)
     }
 
+    /// What each address has for the weights that it could be given.
+    pub(super) fn rooms_for_weights(&self) -> Result<Vec<Room>> {
+        match self.workload.model().filter(|_| !self.allows_central()) {
+            Some(model) => self.staged_rooms(model),
+            None => Ok(self.central_memory()?.rooms),
+        }
+    }
+
     /// Why nothing fits, when no one rank is to blame.
     pub(super) fn shortfall(&self) -> Result<Error> {
-        let (mut needed, mut rooms) = (self.workload.total_bytes(), self.central_memory()?.rooms);
+        let (mut needed, rooms) = (self.workload.total_bytes(), self.rooms_for_weights()?);
         if let Some(model) = self.workload.model().filter(|_| !self.allows_central()) {
             needed += model.backbone_bytes() as u64 + self.least_cache(model);
-            rooms = self.staged_rooms(model)?;
         }
         let available = rooms
             .iter()

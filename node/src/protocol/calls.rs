@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use partita_engine::{DecoderSite, Format, GroupedOperationRequirement, Offload, Recording};
 use serde::{Deserialize, Serialize};
 
-use super::{Address, ShardId};
+use super::{Address, ModelSource, Secret, ShardId};
 
 /// A long trace is sent in frames of this many spans.
 pub(crate) const SPANS_PER_FRAME: usize = 10_000;
@@ -16,13 +16,13 @@ pub(crate) enum Purpose {
     Work(Hello),
     /// The first channel of a link between two ranks. Answered with an empty frame; envelopes follow.
     Peer {
-        job: u64,
+        ticket: Secret,
         from: Address,
         to: Address,
     },
-    /// One [`Description`](super::Description) follows, as [`Loading`] tells.
+    /// One [`Offer`](super::Offer) follows, as [`Loading`] tells.
     Load { id: ShardId, offload: Offload },
-    /// A description follows for each of the `layers`, as [`Loading`] tells.
+    /// An offer follows for each of the `layers`, as [`Loading`] tells.
     LoadBackbone {
         id: ShardId,
         layers: usize,
@@ -38,19 +38,29 @@ pub(crate) enum Purpose {
     Record(Recording),
     /// Answered with the trace's counters, then lists of its spans, of which the last is empty.
     Trace,
+    /// Not answered: the rank at this address has left the job for good, and is to have no link.
+    Dismiss(Address),
 }
+
+/// The only frame of the only channel that a rank opens: it wants to hand over its work and go.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Leaving;
 
 /// What a coordinator tells a rank first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Hello {
-    /// Tells this job's ranks from those of another that has the same keys.
-    pub job: u64,
+    /// This rank's alone. The tickets with which the job's other ranks call it are made from it.
+    pub secret: Secret,
     pub address: Address,
     pub coordinator: Address,
     /// How long either end may be silent.
     pub timeout: Duration,
     /// Smaller ids were given to whoever had this address before.
     pub first_shard: ShardId,
+    /// Where the rank may find the model for itself.
+    pub model: Option<ModelSource>,
+    /// Whether the coordinator only measures, and so may visit a rank that serves another.
+    pub only_measures: bool,
 }
 
 /// Asks a rank to make a link to another.
@@ -60,6 +70,7 @@ pub(crate) struct PeerCall {
     pub socket: SocketAddr,
     /// The peer's keys if they were made for this job. The cluster's own keys never travel.
     pub keys: Option<String>,
+    pub ticket: Secret,
     pub measure: bool,
 }
 
@@ -94,7 +105,7 @@ pub(crate) struct RankInfo {
     /// Ranks that name the same pool have counted the same free memory.
     pub memory_pool: Option<String>,
     pub gpu: Option<GpuOffer>,
-    /// Whether it keeps weights on disk, so that sending their keys is worth the hashing.
+    /// Whether it may have weights on disk, so that sending their keys is worth the hashing.
     pub caches: bool,
     /// Whether its device only waits in place of computing, and so needs no weights.
     pub modelled: bool,
@@ -102,6 +113,25 @@ pub(crate) struct RankInfo {
     pub socket_buffer: Option<u64>,
     /// Where it accepts links.
     pub socket: Option<SocketAddr>,
+    /// For a visitor: the coordinator that it serves.
+    pub serves: Option<SocketAddr>,
+}
+
+impl RankInfo {
+    /// The job that it serves beside its visitor, in words.
+    pub(crate) fn job(&self) -> Option<String> {
+        let coordinator = self.serves?.ip().to_canonical();
+        Some(format!("the job of the coordinator at {coordinator}"))
+    }
+
+    /// Its RAM and its GPU's own memory together.
+    pub(crate) fn total_memory(&self) -> u64 {
+        let is_apart = |gpu: &&GpuOffer| {
+            self.memory_pool.is_some() && !gpu.shares_ram && gpu.memory < u64::MAX
+        };
+        let gpu = self.gpu.as_ref().filter(is_apart);
+        self.memory.saturating_add(gpu.map_or(0, |gpu| gpu.memory))
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -114,10 +144,10 @@ pub(crate) struct GpuOffer {
     pub shares_ram: bool,
 }
 
-/// A rank's answer to a description of weights, and to the weights themselves.
+/// A rank's answer to an offer of weights, and to the weights themselves.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Loading {
-    /// They are not in its cache. The matrices follow in order, band by band.
+    /// They are not on its disk. The matrices follow in order, band by band.
     Send,
     Loaded,
     Failed(String),

@@ -2,25 +2,30 @@
 //!
 //! Whoever makes a link opens its channels, and the first frame of each, a [`Purpose`], says what it
 //! is for. One channel carries [`Envelope`]s both ways for as long as the link lasts. Each of the
-//! others serves one call, such as loading a shard.
+//! others serves one call, such as loading a shard. A machine that joins makes its own link, and
+//! begins with a [`JoinRequest`]; the coordinator then goes on as if it had made the link.
 
 mod calls;
+mod joining;
 mod message;
+mod secret;
 mod tensor;
 mod weights;
 
 pub(crate) use calls::{
-    GpuOffer, Hello, LinkSpeed, Loading, PeerCall, Purpose, RankInfo, SPANS_PER_FRAME,
+    GpuOffer, Hello, Leaving, LinkSpeed, Loading, PeerCall, Purpose, RankInfo, SPANS_PER_FRAME,
 };
+pub(crate) use joining::{JoinAnswer, JoinRequest};
 pub(crate) use message::{
     Envelope, Forward, Holder, Mail, Message, Output, RankWork, StageSpec, Tag, Work,
 };
 use partita_transport::Version;
+pub(crate) use secret::Secret;
 pub(crate) use tensor::{Precision, Tensor};
-pub(crate) use weights::{Description, ShardKey, Weights};
+pub(crate) use weights::{Description, ModelSource, Offer, Origin, ShardKey, Weights};
 
 /// Raised whenever anything in this module changes its encoding or meaning.
-const PROTOCOL: u32 = 2;
+const PROTOCOL: u32 = 3;
 
 /// A rank's place in the cluster's list. The coordinator has the address of its own rank or, if it
 /// has none, the one after the last rank's.

@@ -1,7 +1,9 @@
-//! Weights on the wire: a [`Description`], then the bytes of each matrix that it lists.
+//! Weights on the wire: an [`Offer`], then the bytes of each matrix that it lists.
+
+use std::{ops::Range, path::PathBuf};
 
 use partita_engine::{
-    Activation, Backbone, Expert, Format, LayerShard, Linear, Matrix, ShardWeights,
+    Activation, Backbone, Expert, Format, LayerShard, Linear, Matrix, Part, Piece, ShardWeights,
 };
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +12,51 @@ use crate::Result;
 
 /// The BLAKE3 hash of some weights' matrices, joined. Ranks name their cache entries by it.
 pub(crate) type ShardKey = [u8; 32];
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub description: Description,
+    /// For a rank that may have the weights on its disk.
+    pub key: Option<ShardKey>,
+    pub origin: Option<Origin>,
+}
+
+/// Which of the model's weights they are.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Origin {
+    Experts {
+        unit: usize,
+        slices: Vec<Piece>,
+    },
+    Head(Range<usize>),
+    Backbone {
+        layer: usize,
+        head_shares: Vec<f64>,
+        member: usize,
+    },
+}
+
+impl Origin {
+    pub(crate) fn of(unit: usize, part: &Part) -> Self {
+        match part {
+            Part::Pieces(slices) => Self::Experts {
+                unit,
+                slices: slices.clone(),
+            },
+            Part::Tokens(tokens) => Self::Head(tokens.clone()),
+        }
+    }
+}
+
+/// Where the coordinator has its model from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ModelSource {
+    /// An absolute path, which may be on a shared disk.
+    pub path: PathBuf,
+    /// `None` unless it is from the hub.
+    pub name: Option<String>,
+    pub quantize: Option<Format>,
+}
 
 /// Weights that travel, and are cached, together.
 #[derive(Clone, Debug)]

@@ -11,7 +11,7 @@ use partita_transport::{FrameReader, FrameWriter};
 use super::{Rank, Shard, Shards};
 use crate::{
     Result,
-    protocol::{Description, Loading, ShardId, ShardKey, Weights, malformed},
+    protocol::{Loading, Offer, Origin, ShardId, ShardKey, Weights, malformed},
 };
 
 #[derive(Clone)]
@@ -111,7 +111,7 @@ impl Loader {
         self.finish_backbone(id, decoder).await
     }
 
-    /// Reads a description, finds its matrices in the cache or asks for them, and has them loaded
+    /// Reads an offer, finds its matrices on the disk or asks for them, and has them loaded
     /// while the cache is written.
     async fn receive_weights<T>(
         &self,
@@ -119,7 +119,11 @@ impl Loader {
         reader: &mut FrameReader,
         load: impl AsyncFnOnce(Weights) -> Result<T>,
     ) -> Result<T> {
-        let (description, key): (Description, Option<ShardKey>) = reader.expect().await?.0;
+        let Offer {
+            description,
+            key,
+            origin,
+        } = reader.expect().await?.0;
         let shapes = description.shapes();
         if self.rank.info.modelled {
             let made_up = shapes
@@ -128,7 +132,11 @@ impl Loader {
             return load(description.assemble(made_up.collect::<Result<_, _>>()?)?).await;
         }
         let lengths: Vec<_> = shapes.iter().map(|shape| shape.bytes()).collect();
-        let (parts, caching) = match self.cached(key, &lengths).await? {
+        let found = match self.cached(key, &lengths).await? {
+            None => self.read_from_checkpoint(key, origin, &lengths).await?,
+            cached => cached,
+        };
+        let (parts, caching) = match found {
             Some(parts) => (parts, None),
             None => {
                 writer.send(&Loading::Send, &[]).await?;
@@ -147,6 +155,23 @@ impl Loader {
             matrices.map(|(it, bytes)| Matrix::from_bytes(it.format, it.rows, it.columns, bytes));
         let weights = description.assemble(matrices.collect::<Result<_, _>>()?)?;
         futures::join!(load(weights), OptionFuture::from(caching)).0
+    }
+
+    /// Matrices of these `lengths` from the rank's own copy of the model.
+    async fn read_from_checkpoint(
+        &self,
+        key: Option<ShardKey>,
+        origin: Option<Origin>,
+        lengths: &[usize],
+    ) -> Result<Option<Vec<Bytes>>> {
+        let (Some(checkpoint), Some(key), Some(origin)) =
+            (self.rank.checkpoint.clone(), key, origin)
+        else {
+            return Ok(None);
+        };
+        let lengths = lengths.to_vec();
+        let read = move || Ok(checkpoint.read(&origin, &key, &lengths));
+        self.rank.executor.aside(read).await
     }
 
     /// Matrices of these `lengths` from the cache. Refuses any that could never fit.

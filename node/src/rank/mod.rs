@@ -3,9 +3,11 @@
 
 mod actor;
 mod cache;
+mod checkpoint;
 mod fallback;
 mod handle;
 mod hardware;
+mod hashes;
 mod loading;
 mod memory;
 mod numa;
@@ -23,12 +25,15 @@ use std::{
 pub(crate) use actor::{Compute, RankActor};
 use bytes::Bytes;
 pub(crate) use cache::Cache;
+use checkpoint::Checkpoint;
+pub use checkpoint::CheckpointChoice;
 pub(crate) use fallback::{Fallback, side_by_side};
-pub(crate) use handle::{Admission, Connector, Joined, Loss, RankHandle, ShardHandle};
+pub(crate) use handle::{Admission, Connector, JobTerms, Joined, Loss, RankHandle, ShardHandle};
 pub use hardware::DeviceChoice;
 #[cfg(any(test, feature = "simulation"))]
 pub(crate) use hardware::describe;
 pub(crate) use hardware::{Hardware, best_gpu, cores, real_gpus};
+pub(crate) use hashes::{FileStamps, KnownHashes};
 pub(crate) use loading::Loader;
 pub(crate) use memory::{free_memory, return_memory};
 pub(crate) use numa::numa_cores;
@@ -39,7 +44,7 @@ use tokio::time::Instant;
 
 use crate::{
     Error, Result,
-    protocol::{Address, Epoch, RankInfo, ShardKey},
+    protocol::{Address, Epoch, ModelSource, RankInfo, ShardKey},
     runtime::{Executor, lock},
 };
 
@@ -49,6 +54,7 @@ pub(crate) struct Rank {
     pub placer: Placer,
     pub executor: Arc<dyn Executor>,
     pub disk: Option<Arc<dyn Disk>>,
+    checkpoint: Option<Arc<Checkpoint>>,
     pub info: RankInfo,
     jobs: Arc<Jobs>,
 }
@@ -95,6 +101,7 @@ impl Rank {
             placer,
             executor,
             disk: None,
+            checkpoint: None,
             info,
             jobs: Arc::default(),
         }
@@ -106,6 +113,18 @@ impl Rank {
             disk: Some(disk),
             ..self
         }
+    }
+
+    /// Looks for its own copy of the coordinator's model.
+    pub(crate) async fn with_checkpoint(
+        mut self,
+        choice: CheckpointChoice,
+        source: ModelSource,
+    ) -> Self {
+        let found = self.executor.aside(move || Ok(choice.find(&source))).await;
+        self.checkpoint = found.ok().flatten().map(Arc::new);
+        self.info.caches |= self.checkpoint.is_some();
+        self
     }
 
     /// Arithmetic on the rank's device, after all that it was given before.

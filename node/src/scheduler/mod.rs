@@ -374,6 +374,17 @@ impl Scheduler {
         (self.cache, self.capacity) = (Cache::new(&capacity), capacity);
     }
 
+    /// The tokens of each running sequence that would take pages from the prefix cache.
+    pub(crate) fn shared_tokens(&self) -> impl Iterator<Item = &[u32]> {
+        self.running.iter().filter_map(Sequence::shared_tokens)
+    }
+
+    /// Takes the prefix cache that `other` has filled, in place of an empty one of the same size.
+    pub(crate) fn inherit_cache(&mut self, mut other: Self) {
+        other.fail_all(&Error::Stopped);
+        self.cache = other.cache;
+    }
+
     /// Ends every request with `cause`. Nothing may be in flight.
     pub(crate) fn fail_all(&mut self, cause: &Error) {
         for mut sequence in self.running.drain(..).chain(self.waiting.drain(..)) {

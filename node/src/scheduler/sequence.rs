@@ -2,11 +2,11 @@
 
 use std::{ops::Range, sync::Arc};
 
-use partita_engine::{PAGE_TOKENS, Span};
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use partita_engine::{PAGE_TOKENS, Sampler, Sampling, Span};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
 use super::{
-    DraftCounts, RequestKind, Sampled, Score,
+    Answering, DraftCounts, RequestKind, Sampled, Score,
     allocation::Allocation,
     cache::Cache,
     pool::{PrefixKey, prefix_key},
@@ -83,6 +83,29 @@ impl Sequence {
             Self::new(vec![0], RequestKind::Score(Score::of(vec![0], 0), output)),
             score,
         )
+    }
+
+    /// One that only leaves `tokens` in the prefix cache. It is abandoned with its reader.
+    pub(crate) fn prefill(
+        tokens: Vec<u32>,
+        vocabulary: usize,
+    ) -> Result<(Self, mpsc::UnboundedReceiver<Result<Sampled>>)> {
+        let (output, reader) = mpsc::unbounded_channel();
+        let answering = Answering {
+            sampler: Sampler::new(&Sampling::greedy(), &[], vocabulary)?,
+            constraint: None,
+            logprobs: None,
+            stop_tokens: Vec::new(),
+            max_length: 0,
+            output,
+        };
+        Ok((Self::new(tokens, RequestKind::Answer(answering)), reader))
+    }
+
+    /// Its tokens, if it would find them in the prefix cache when it starts again.
+    pub(super) fn shared_tokens(&self) -> Option<&[u32]> {
+        let is_answer = matches!(self.kind, RequestKind::Answer(_));
+        (self.shares_prefix && is_answer).then_some(&self.tokens)
     }
 
     pub(super) fn length(&self) -> usize {

@@ -86,6 +86,7 @@ impl Cluster {
             timeout: DEFAULT_TIMEOUT,
             speed: None,
             connector: (rank > 0 || !own_rank).then(|| Arc::new(Listening(self.0.clone())) as _),
+            kind: Default::default(),
         };
         let loaded = builder.open()?;
         let launch = Launch::new(
@@ -93,6 +94,7 @@ impl Cluster {
             home,
             (0..ranks).map(slot).collect(),
             builder.progress.clone(),
+            Default::default(),
         );
         tokio::spawn(record(self.0.clone(), launch.home.monitor.subscribe()));
         let preferences = Preferences {
@@ -108,14 +110,14 @@ impl Cluster {
         };
         let options = Options {
             planning,
-            waits_for_ranks: builder.waits_for_ranks,
             speculator: builder.load_drafts(None, &launch.home).await?,
-            faults: builder.faults,
+            waiting: builder.waiting,
+            faults: builder.faults.clone(),
             ..Options::default()
         };
         let running = launch.start(options).await?;
         let (stop, mut stopping) = watch::channel(false);
-        let handle = Coordinator::new(&running, loaded, builder.queue, stop);
+        let handle = Coordinator::new(&running, loaded, &builder, stop, None);
         tokio::spawn(async move {
             drop(stopping.wait_for(|stop| *stop).await);
             running.stop().await;

@@ -7,8 +7,8 @@ use partita_transport::FrameReader;
 use crate::{
     Result,
     protocol::{
-        Description, Envelope, Forward, Loading, Mail, Message, Output, Purpose, RankInfo, Work,
-        malformed,
+        Description, Envelope, Forward, Loading, Mail, Message, Offer, Output, Purpose, RankInfo,
+        Work, malformed,
     },
 };
 
@@ -19,8 +19,8 @@ pub async fn read_frame(reader: &mut FrameReader, kind: u8) -> Result<()> {
         1 => drop(reader.expect::<RankInfo>().await?),
         2 => drop(reader.expect::<Loading>().await?),
         3 => {
-            let (description, payload) = reader.expect().await?;
-            assemble(description, payload)?;
+            let (offer, payload) = reader.expect::<Offer>().await?;
+            assemble(offer.description, payload)?;
         }
         _ => {
             let (envelope, payload) = reader.expect::<Envelope>().await?;

@@ -51,6 +51,7 @@ pub fn tiny_model() -> Builder {
             name: "tiny".into(),
             workload,
             tokenizer: byte_tokenizer(),
+            files: None,
         }
     });
     Builder {

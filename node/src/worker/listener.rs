@@ -6,23 +6,29 @@ use std::{
     time::Duration,
 };
 
-use futures::future::BoxFuture;
+use futures::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
 use partita_transport::{Endpoint, Keys, Link, Socket};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{SetOnce, oneshot, watch};
 
 use super::{
-    listen::{Host, serve},
+    listen::{Callers, Door, Host},
     peers::Dial,
 };
 use crate::{
     Error, Result,
     protocol::version,
-    rank::{Cache, Hardware, Loss, Rank, free_memory, return_memory},
+    rank::{Cache, CheckpointChoice, Hardware, Loss, Rank, free_memory, return_memory},
     runtime::on_own_thread,
 };
 
 /// Time for the actor and its last computation to let go of a shard.
 const RELEASE_TIME: Duration = Duration::from_millis(250);
+
+/// Time for the last packet of a link that the rank has made itself.
+const FAREWELL: Duration = Duration::from_millis(20);
 
 /// A rank that serves one coordinator after another, until this is dropped.
 #[derive(Debug)]
@@ -30,6 +36,21 @@ pub struct Listener {
     address: SocketAddr,
     stop: watch::Sender<bool>,
     visits: watch::Receiver<Visits>,
+    departure: Arc<SetOnce<()>>,
+    failure: Arc<SetOnce<Error>>,
+}
+
+/// What a rank has to work with.
+pub(crate) struct RankSetup {
+    pub hardware: Hardware,
+    pub cache: Option<Cache>,
+    pub checkpoint: CheckpointChoice,
+}
+
+/// Makes the links of a rank that goes to its coordinator, instead of waiting for it.
+pub(crate) trait Caller: Send {
+    /// Tries until it has a link. It fails only if the coordinator will not have the rank.
+    fn call(&mut self) -> BoxFuture<'_, Result<Link>>;
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,32 +60,37 @@ struct Visits {
 }
 
 impl Listener {
-    /// `bind` is called on the rank's own runtime.
+    /// `bind` is called on the rank's own runtime. With a `caller`, only other ranks may come to
+    /// that socket.
     pub(crate) async fn start(
-        hardware: Hardware,
-        cache: Option<Cache>,
+        setup: RankSetup,
         keys: Keys,
         bind: impl FnOnce() -> Result<Socket> + Send + 'static,
+        caller: Option<Box<dyn Caller>>,
     ) -> Result<Self> {
+        let (departure, failure) = (
+            Arc::<SetOnce<()>>::default(),
+            Arc::<SetOnce<Error>>::default(),
+        );
+        let (departing, failing) = (departure.clone(), failure.clone());
         let (opened, address) = oneshot::channel::<Result<SocketAddr>>();
         let (stop, mut stopping) = watch::channel(false);
         let (counter, visits) = watch::channel(Visits::default());
         let open = move || -> Result<(Endpoint, Station)> {
             let socket = bind()?;
-            let mut rank = hardware.open(true)?;
+            let mut rank = setup.hardware.open(true)?;
             rank.info.socket_buffer = Some(socket.buffer_bytes() as u64);
             let endpoint = Endpoint::server(socket, &keys, version())?;
             let address = endpoint.address()?;
             rank.info.socket = Some(address);
-            let recounts = hardware.memory.is_none();
             Ok((
                 endpoint,
                 Station {
                     rank,
-                    cache,
+                    setup,
                     keys,
                     address,
-                    recounts,
+                    departure: departing,
                     visits: counter,
                 },
             ))
@@ -74,13 +100,15 @@ impl Listener {
                 Err(cause) => drop(opened.send(Err(cause))),
                 Ok((endpoint, station)) => {
                     drop(opened.send(Ok(station.address)));
-                    // The session must outlive the closing, or its links would end without a cause.
-                    let mut serving = Box::pin(serve(&endpoint, station));
+                    // The sessions must outlive the closing, or their links would end without a cause.
+                    let mut serving = Box::pin(serve(&endpoint, station, caller));
                     tokio::select! {
-                        () = &mut serving => {}
+                        Err(cause) = &mut serving => drop(failing.set(cause)),
                         _ = stopping.changed() => {}
                     }
                     endpoint.close(Loss::STOPPED).await;
+                    drop(serving);
+                    tokio::time::sleep(FAREWELL).await;
                 }
             }
             drop(stopping);
@@ -89,12 +117,28 @@ impl Listener {
             address: address.await.map_err(|_| Error::Stopped)??,
             stop,
             visits,
+            departure,
+            failure,
         })
     }
 
     /// Where it listens, with the port that the system chose if 0 was asked for.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Has its coordinator, if it has one, move this rank's work to the others, and waits until it
+    /// has. The rank works on meanwhile. [`Listener::stop`] then keeps no request waiting.
+    pub async fn hand_over(&self) {
+        let _ = self.departure.set(());
+        let mut visits = self.visits.clone();
+        drop(visits.wait_for(|visits| visits.ended == visits.begun).await);
+    }
+
+    /// Waits until the cluster that this rank has joined refuses it, and says why. Any other rank
+    /// waits for ever.
+    pub async fn refusal(&self) -> Error {
+        self.failure.wait().await.clone()
     }
 
     /// Tells its coordinator, if it has one, and stops.
@@ -117,13 +161,53 @@ impl Listener {
     }
 }
 
+async fn serve(
+    endpoint: &Endpoint,
+    station: Station,
+    caller: Option<Box<dyn Caller>>,
+) -> Result<()> {
+    let (departure, door) = (station.departure.clone(), Door::new(station));
+    let callers = match caller {
+        Some(_) => Callers::PeersOnly,
+        None => Callers::Any,
+    };
+    let calling = caller.map(|caller| keep_calling(&door, caller, &departure));
+    tokio::select! {
+        () = door.clone().serve(endpoint, callers) => Ok(()),
+        Some(failed) = OptionFuture::from(calling) => failed,
+    }
+}
+
+/// Goes back to the coordinator whenever the link ends, unless the rank has handed over its work.
+async fn keep_calling(
+    door: &Door<Station>,
+    mut caller: Box<dyn Caller>,
+    departure: &SetOnce<()>,
+) -> Result<()> {
+    while !departure.initialized() {
+        let link = Outgoing(caller.call().await?);
+        if let Err(cause) = door.attend(&link.0).await {
+            tracing::info!("the link to the coordinator has ended: {cause}");
+        }
+    }
+    std::future::pending().await
+}
+
+/// Tells the coordinator when the rank is stopped.
+struct Outgoing(Link);
+
+impl Drop for Outgoing {
+    fn drop(&mut self) {
+        self.0.close(Loss::STOPPED);
+    }
+}
+
 struct Station {
     rank: Rank,
-    cache: Option<Cache>,
+    setup: RankSetup,
     keys: Keys,
     address: SocketAddr,
-    /// Whether it offers the RAM that is free, which changes while it waits.
-    recounts: bool,
+    departure: Arc<SetOnce<()>>,
     visits: watch::Sender<Visits>,
 }
 
@@ -152,11 +236,12 @@ impl Host for Station {
     fn arrive(&self) -> Rank {
         self.visits.send_modify(|visits| visits.begun += 1);
         let mut rank = self.rank.clone();
-        if self.recounts {
+        // What is free changes while the rank waits.
+        if self.setup.hardware.memory.is_none() {
             return_memory();
             rank.info.memory = free_memory();
         }
-        match &self.cache {
+        match &self.setup.cache {
             Some(cache) => rank.with_disk(Arc::new(cache.open())),
             None => rank,
         }
@@ -168,5 +253,13 @@ impl Host for Station {
             tokio::time::sleep(RELEASE_TIME).await;
             return_memory();
         });
+    }
+
+    fn checkpoint(&self) -> CheckpointChoice {
+        self.setup.checkpoint.clone()
+    }
+
+    fn departure(&self) -> BoxFuture<'_, ()> {
+        self.departure.wait().map(drop).boxed()
     }
 }

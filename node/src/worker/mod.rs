@@ -14,6 +14,7 @@ use kameo::prelude::{ActorRef, SendError};
 #[cfg(feature = "simulation")]
 pub(crate) use listen::{Host, serve};
 pub use listener::Listener;
+pub(crate) use listener::{Caller, RankSetup};
 pub(crate) use local::Local;
 #[cfg(feature = "simulation")]
 pub(crate) use peers::Dial;

@@ -1,6 +1,7 @@
 //! A rank's links to the other ranks of its job.
 
 use std::{
+    collections::BTreeSet,
     net::SocketAddr,
     sync::{Arc, Mutex},
     time::Duration,
@@ -13,7 +14,7 @@ use tokio::task::JoinSet;
 use crate::{
     Error, Result,
     mesh::{Connection, Port, time_link},
-    protocol::{Address, Hello, LinkSpeed, Message, PeerCall, Purpose, malformed},
+    protocol::{Address, Hello, LinkSpeed, Message, PeerCall, Purpose, Secret, malformed},
     runtime::lock,
 };
 
@@ -34,6 +35,8 @@ pub(super) struct Peers {
     port: Port,
     dialer: Arc<dyn Dial>,
     links: Mutex<JoinSet<()>>,
+    /// The ranks that have left the job for good, but still hold tickets.
+    dismissed: Mutex<BTreeSet<Address>>,
 }
 
 /// Closes a link that is dropped while it still works, so that its other end need not time out.
@@ -52,6 +55,7 @@ impl Peers {
             port,
             dialer,
             links: Mutex::default(),
+            dismissed: Mutex::default(),
         })
     }
 
@@ -82,7 +86,7 @@ impl Peers {
         writer
             .send(
                 &Purpose::Peer {
-                    job: self.hello.job,
+                    ticket: call.ticket,
                     from: self.hello.address,
                     to: call.peer,
                 },
@@ -97,21 +101,23 @@ impl Peers {
         })
     }
 
-    /// Takes a link that another rank has made, if it is one of this job's and means this rank.
-    pub(super) async fn admit(
-        &self,
-        job: u64,
-        [from, to]: [Address; 2],
-        mut connection: Connection,
-    ) -> Result<()> {
-        let Hello {
-            address,
-            coordinator,
-            ..
-        } = self.hello;
-        if job != self.hello.job || to != address || [address, coordinator].contains(&from) {
-            return Err(Error::Rank("it is not the rank that was meant".into()));
+    /// Whether the rank that shows `ticket` is one of this job's, and means this rank.
+    pub(super) fn expects(&self, ticket: Secret, [from, to]: [Address; 2]) -> bool {
+        ticket == self.hello.secret.ticket_for(from)
+            && to == self.hello.address
+            && !lock(&self.dismissed).contains(&from)
+    }
+
+    /// Ends the link to a rank that has left the job for good.
+    pub(super) fn dismiss(&self, peer: Address) {
+        lock(&self.dismissed).insert(peer);
+        if let Some(link) = self.port.mesh.link_to(peer) {
+            link.close("it has left the job");
         }
+    }
+
+    /// Takes a link from a rank that it [expects](Peers::expects).
+    pub(super) async fn admit(&self, from: Address, mut connection: Connection) -> Result<()> {
         connection.writer.send(&(), &[]).await?;
         self.carry(from, connection);
         Ok(())
@@ -120,6 +126,9 @@ impl Peers {
     /// Carries messages until the link ends, and then tells the coordinator.
     fn carry(&self, peer: Address, connection: Connection) {
         let (port, link) = (self.port.clone(), Closing(connection.link.clone()));
+        if lock(&self.dismissed).contains(&peer) {
+            return;
+        }
         let carrying = port.mesh.connect(peer, connection);
         let mut links = lock(&self.links);
         while links.try_join_next().is_some() {}

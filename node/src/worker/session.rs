@@ -14,7 +14,7 @@ use crate::{
     Error, Result,
     limits::{HEARTBEATS_PER_TIMEOUT, MAX_TIMEOUT, MIN_TIMEOUT},
     mesh::{Connection, Port},
-    protocol::{Hello, Loading, Message, Purpose, SPANS_PER_FRAME, malformed},
+    protocol::{Hello, Leaving, Loading, Message, Purpose, SPANS_PER_FRAME, malformed},
     rank::{Loader, Notice, Rank},
 };
 
@@ -27,7 +27,9 @@ pub(super) async fn run(
     peers: Arc<Peers>,
 ) -> Error {
     let link = connection.link.clone();
-    rank.placer.record(Recording::Off);
+    if !hello.only_measures {
+        rank.placer.record(Recording::Off);
+    }
     let mut worker = Worker::start(rank.clone(), port.clone(), hello.first_shard, None);
     let greeted = tokio::select! {
         biased;
@@ -59,6 +61,12 @@ async fn greet(connection: &mut Connection, hello: &Hello, rank: &Rank) -> Resul
     // A device that still hangs on an earlier link's work would stall every request again.
     rank.compute(0, || Ok(())).await?;
     Ok(connection.writer.send(&rank.info, &[]).await?)
+}
+
+/// Asks the coordinator to move this rank's work elsewhere. It ends the link when that is done.
+pub(super) async fn ask_to_leave(link: &Link) -> Result<()> {
+    let (mut writer, _reader) = link.open().await?;
+    Ok(writer.send(&Leaving, &[]).await?)
 }
 
 /// Beats only while the device is idle or advances, so that the coordinator can tell busy from hung.
@@ -140,6 +148,7 @@ impl Call {
             Purpose::Connect(call) => {
                 drop(writer.send(&in_words(peers.call(call).await), &[]).await)
             }
+            Purpose::Dismiss(peer) => peers.dismiss(peer),
             Purpose::Echo => echo(writer, reader).await?,
             Purpose::Record(recording) => {
                 loader.rank.placer.record(recording);

@@ -35,7 +35,7 @@ impl Group {
         };
         let plan = ExpertPlan::new(&workload, &division).unwrap();
         let port = Port::new(Mesh::new(0), 0);
-        let admission = Admission::of_coordinator(port.clone());
+        let admission = Admission::of_coordinator(port.clone(), Default::default());
         let (mut workers, mut shards) = (Vec::new(), Vec::new());
         for member in 0..members {
             let device = Device::cpu(CpuOptions::new(1, false)).unwrap();
@@ -60,7 +60,7 @@ impl Group {
                     .unwrap();
                 let shard = shards.push_mut(
                     handle
-                        .load(weights, Offload::default(), &*executor)
+                        .load(weights, None, Offload::default(), &*executor)
                         .await
                         .unwrap()
                         .unwrap(),
@@ -79,7 +79,7 @@ impl Group {
             let backbone = shards
                 .push_mut(
                     handle
-                        .load_backbone(layers, DecoderSite::Cpu, &*executor)
+                        .load_backbone(layers, Vec::new(), DecoderSite::Cpu, &*executor)
                         .await
                         .unwrap()
                         .unwrap(),

@@ -31,7 +31,7 @@ fn init_writes_a_working_file_and_private_keys_once() {
         [&again["keys_are_new"], &again["file_is_new"]],
         [false, false]
     );
-    assert!(assert_scored_together(&site.run(&SCORE), 1)["ranks"][0]["shipped_bytes"] != 0);
+    assert!(assert_scored_together(&site.run(&SCORE), 1)["ranks"][0]["shard_bytes"] != 0);
 }
 
 #[test]

@@ -86,11 +86,43 @@ fn paths_are_relative_to_the_file() {
 }
 
 #[test]
+fn every_flag_that_loads_a_model_is_a_key() {
+    let site = Site::new();
+    let help = site.command(BINARY).args(["score", "-h"]).output().unwrap();
+    let help = String::from_utf8(help.stdout).unwrap();
+    let section = help.split_once("Model and machines:").unwrap().1.lines();
+    let flags = section.filter_map(|line| line.get(6..)?.strip_prefix("--")?.split(' ').next());
+    let keys: Vec<_> = flags.map(|flag| flag.replace('-', "_")).collect();
+    assert!(keys.len() > 12, "{help}");
+    for key in keys.iter().filter(|&key| key != "cluster") {
+        let message = read(&site, &format!("{key} = ''\n[[rank]]")).unwrap_err();
+        assert!(!message.problem().contains("unknown key"), "{message}");
+    }
+}
+
+#[test]
+fn such_a_key_takes_effect_unless_its_flag_is_given() {
+    let site = Site::new();
+    site.write(&["shares = [1, 3]\ncontext = 64\ndevice = 'gpu:99'\ninvite = false"]);
+    assert!(!site.run(&["plan"]).status.success());
+    let plan =
+        |flags: &[&str]| json(&site.run(&[&["plan", "--json", "--device", "cpu"], flags].concat()));
+    let (plain, longer) = (plan(&[]), plan(&["--context", "96"]));
+    assert_eq!([&plain["context"], &longer["context"]], [64, 96]);
+    assert!(plain["ranks"][1]["share"].as_f64() > Some(0.7), "{plain}");
+}
+
+#[test]
 fn a_mistake_names_its_line_and_the_fix() {
     let site = Site::new();
     let mistakes = [
         ("[[rank]]\ntreads = 2", 2, "did you mean `threads`?"),
         ("[[ranks]]", 1, "did you mean `rank`?"),
+        ("ranks = 2\n[[rank]]", 1, "remove one"),
+        ("ranks = 2000", 1, "1 to 1024"),
+        ("\nshares = '1, -2'", 2, "from 0"),
+        ("invite = 1\n[[rank]]", 1, "true, false"),
+        ("[[rank]]\ncontext = 9", 2, "above the first table"),
         ("[rank]\nname = 'a'", 1, "[[rank]]"),
         ("[[rank]]\nmodel = 'a/b'", 2, "above the first table"),
         ("[[rank]]\nstart = 'proces'", 2, "did you mean `process`?"),

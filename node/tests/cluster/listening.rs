@@ -15,6 +15,20 @@ async fn a_rank_serves_one_coordinator_at_a_time() {
         &rank(&second, 1).problem.unwrap(),
         "busy with another coordinator",
     );
+    let checkup = site.builder().check().await.unwrap().remove(1);
+    assert!(
+        checkup.problem.is_none() && checkup.round_trip_seconds.is_some(),
+        "{checkup:?}"
+    );
+    assert_says(
+        &checkup.running_job.unwrap(),
+        "the coordinator at 127.0.0.1",
+    );
+    let plan = site.builder().plan().await.unwrap();
+    assert!(
+        plan.running_job.is_some() && plan.ranks[1].shard_bytes > 0,
+        "{plan:?}"
+    );
     assert_all_work(&first).await;
     first.shutdown().await;
     eventually("the second has it", || {
@@ -38,6 +52,7 @@ async fn a_rank_that_is_stopped_says_so_and_rejoins() {
     })
     .await;
     assert_says(&rank(&coordinator, 1).problem.unwrap(), "it was stopped");
+    assert_eq!(coordinator.status().failovers, 0);
     assert_answers(&coordinator, || ()).await;
     drop(process);
     let _again = site.listen(&address.to_string(), "keys.pem");

@@ -2,10 +2,13 @@
 #![cfg(all(unix, feature = "cli"))]
 
 mod cache;
+mod checkpoints;
 mod commands;
 mod files;
+mod joining;
 mod listening;
 mod peers;
+mod reloading;
 mod services;
 mod stages;
 mod support;

@@ -61,8 +61,17 @@ async fn a_rank_hangs_up_on_bad_frames_and_serves_on() {
             let link = endpoint.connect(address, TIMEOUT).await.unwrap();
             let (mut writer, _reader) = link.open().await.unwrap();
             if at_work {
-                // The first purpose of a channel, with a job, two addresses, a timeout and a shard id.
-                let greeting = (0u32, 7u64, [1usize, 0], TIMEOUT, 0u64);
+                // The first purpose of a channel, with a secret, two addresses, a timeout, a shard id,
+                // no model, and the aim to work.
+                let greeting = (
+                    0u32,
+                    [7u8; 16],
+                    [1usize, 0],
+                    TIMEOUT,
+                    0u64,
+                    None::<()>,
+                    false,
+                );
                 writer.send(&greeting, &[]).await.unwrap();
             }
             writer.send_unframed(&bytes).await.unwrap();
@@ -97,7 +106,7 @@ async fn a_coordinator_drops_a_rank_that_sends_bad_frames() {
                     1u64 << 30,
                     [None::<()>; 2],
                     [false; 2],
-                    [None::<()>; 2],
+                    [None::<()>; 3],
                 );
                 writer.send(&info, &[]).await.unwrap();
                 _weights = Some(link.accept().await.unwrap());

@@ -159,3 +159,25 @@ fn a_rank_computes_across_network_namespaces() {
         2,
     );
 }
+
+#[test]
+fn a_machine_finds_its_coordinator_at_a_new_address() {
+    let Some(_) = services() else { return };
+    let site = Site::new();
+    site.write(&["split = 'layers'", HERE]);
+    let mut command = site.command("timeout");
+    command.args(["120", "unshare", "--map-root-user", "--net", "sh", "-c"]);
+    command.args([include_str!("moving.sh"), "sh", BINARY]);
+    command.args(site.served_model());
+    command.args(["--listen", "0.0.0.0:8080", "--threads", "1"]);
+    let output = command.args(CLUSTER).output().unwrap();
+    assert!(
+        output.status.success(),
+        "{}{}",
+        log(&output),
+        site.read("machine.log")
+    );
+    let said = String::from_utf8_lossy(&output.stdout);
+    assert_says(&said, "joined the cluster at 10.7.0.1:7401 as far");
+    assert_says(&said, "joined the cluster at 10.7.0.9:7401 as far");
+}

@@ -6,11 +6,15 @@ use std::{
     net::SocketAddr,
     path::PathBuf,
     process::{Child, Command, Output, Stdio},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
 use partita::{
-    Builder, Cluster, Constraint, Coordinator, RankState, RankStatus, Request, Sampling,
+    Answer, Builder, Cluster, Constraint, Coordinator, RankState, RankStatus, Request, Sampling,
 };
 use serde_json::Value;
 
@@ -39,7 +43,12 @@ impl Site {
         format!("{name}-{}", self.0.path().file_name().unwrap().display())
     }
 
+    /// A child process that is sent its weights, as if it were on another machine.
     pub(crate) fn process(&self, name: &str) -> String {
+        self.process_beside_checkpoint(name) + "checkpoint = 'off'\n"
+    }
+
+    pub(crate) fn process_beside_checkpoint(&self, name: &str) -> String {
         format!(
             "[[rank]]\nname = '{}'\nstart = 'process'\nshare = 1\n",
             self.name(name)
@@ -61,10 +70,14 @@ impl Site {
         fs::write(self.path("cluster.toml"), text).unwrap();
     }
 
-    pub(crate) fn builder(&self) -> Builder {
+    pub(crate) fn cluster(&self) -> Cluster {
         let mut cluster = Cluster::from_file(self.path("cluster.toml")).unwrap();
         cluster.program = BINARY.into();
-        Coordinator::builder().cluster(cluster).threads(1)
+        cluster
+    }
+
+    pub(crate) fn builder(&self) -> Builder {
+        Coordinator::builder().cluster(self.cluster()).threads(1)
     }
 
     pub(crate) fn command(&self, program: &str) -> Command {
@@ -90,6 +103,59 @@ impl Site {
 
     pub(crate) fn run(&self, arguments: &[&str]) -> Output {
         self.partita(arguments).output().unwrap()
+    }
+
+    /// `partita serve` on `cluster.toml`, with a copy of the tiny model that has a tokenizer.
+    pub(crate) fn serve(&self) -> Command {
+        let mut arguments = self.served_model();
+        arguments.extend(["--listen", "127.0.0.1:0"]);
+        self.partita(&arguments)
+    }
+
+    /// Makes that copy, and gives the arguments that serve it.
+    pub(crate) fn served_model(&self) -> Vec<&str> {
+        fs::create_dir(self.path("served")).unwrap();
+        for file in [
+            "config.json",
+            "model.safetensors",
+            "../../../openai/checkpoint/tokenizer.json",
+        ] {
+            let from = PathBuf::from(MODEL).join(file);
+            fs::copy(&from, self.path("served").join(from.file_name().unwrap())).unwrap();
+        }
+        vec!["serve", "--model", "served", "--device", "cpu"]
+    }
+
+    /// Starts `command`, with all that it prints going to the file `log`.
+    pub(crate) fn spawn(&self, command: &mut Command, log: &str) -> Process {
+        let log = fs::File::create(self.path(log)).unwrap();
+        Process(
+            command
+                .stdout(log.try_clone().unwrap())
+                .stderr(log)
+                .spawn()
+                .unwrap(),
+        )
+    }
+
+    pub(crate) fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// Waits until the file `log` has `phrase`, and gives the word after it.
+    pub(crate) async fn word_after(&self, log: &str, phrase: &str) -> String {
+        let rest = || {
+            Some(
+                self.read(log)
+                    .split_once(phrase)?
+                    .1
+                    .split_once('\n')?
+                    .0
+                    .to_owned(),
+            )
+        };
+        eventually(&format!("{log} says `{phrase}`"), || rest().is_some()).await;
+        rest().unwrap().split(' ').next().unwrap().into()
     }
 
     /// Starts `partita rank` with the keys in the file `keys`, which is made if need be.
@@ -131,6 +197,14 @@ impl Site {
 
 /// Is killed when dropped.
 pub(crate) struct Process(pub Child);
+
+impl Process {
+    /// Waits for its end, and says whether that was a success.
+    pub(crate) async fn ended(&mut self) -> bool {
+        eventually("it ends", || self.0.try_wait().unwrap().is_some()).await;
+        self.0.wait().unwrap().success()
+    }
+}
 
 impl Drop for Process {
     fn drop(&mut self) {
@@ -281,6 +355,97 @@ pub(crate) async fn assert_answers(
     let found = answer(coordinator, midway).await.unwrap();
     assert_eq!(found.0, expected.0);
     assert_close(&found.1, &expected.1);
+}
+
+/// An answer that goes on slowly for as long as a test needs.
+pub(crate) struct LongAnswer {
+    coordinator: Coordinator,
+    answer: Answer,
+    hurry: Arc<AtomicBool>,
+}
+
+struct Dawdle(Arc<AtomicBool>);
+
+impl Constraint for Dawdle {
+    fn mask(&mut self, _: &mut [f32]) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn accept(&mut self, _: u32) -> Result<(), String> {
+        if !self.0.load(Relaxed) {
+            std::thread::sleep(Duration::from_millis(150));
+        }
+        Ok(())
+    }
+}
+
+impl LongAnswer {
+    const PROMPT: u32 = 130;
+    const TOKENS: usize = 380;
+
+    fn prompt() -> Vec<u32> {
+        (0..Self::PROMPT).map(|index| index * 7 % 61).collect()
+    }
+
+    pub(crate) async fn begin(coordinator: &Coordinator) -> Self {
+        let mut request = Request::new(Self::prompt()).max_tokens(Self::TOKENS);
+        let hurry = Arc::<AtomicBool>::default();
+        (request.ignore_stop_tokens, request.logprobs) = (true, Some(0));
+        request.constraint = Some(Box::new(Dawdle(hurry.clone())));
+        let answer = coordinator.generate(request).await.unwrap();
+        eventually("it answers", || coordinator.status().generated_tokens > 0).await;
+        Self {
+            coordinator: coordinator.clone(),
+            answer,
+            hurry,
+        }
+    }
+
+    /// Checks that it has run until now, that it is what one rank would give, and that nothing was
+    /// lost on the way: no rank, and no more of the KV cache than a page for each of `moves`.
+    pub(crate) async fn assert_undisturbed(self, moves: u64) {
+        assert_eq!(self.coordinator.status().running, 1);
+        self.hurry.store(true, Relaxed);
+        let tokens = self.answer.complete().await.unwrap().tokens;
+        let status = self.coordinator.status();
+        assert_eq!((status.failovers, status.covered_exchanges), (0, 0));
+        let needed = u64::from(Self::PROMPT) + Self::TOKENS as u64 + status.drafted_tokens;
+        assert!(status.computed_tokens <= needed + 32 * moves, "{status:?}");
+
+        let alone = Coordinator::builder()
+            .model(MODEL)
+            .threads(1)
+            .chunk(1)
+            .start()
+            .await;
+        let ids = [
+            Self::prompt(),
+            tokens.iter().map(|token| token.id).collect(),
+        ]
+        .concat();
+        let expected = alone.unwrap().score(ids).await.unwrap().logprobs;
+        let pairs = tokens.iter().zip(&expected[Self::PROMPT as usize - 1..]);
+        let mut errors =
+            Vec::from_iter(pairs.map(|(token, it)| (token.logprob.unwrap() - it).abs()));
+        errors.sort_by(f32::total_cmp);
+        // Rounding may break a router's near tie the other way.
+        assert!(errors[Self::TOKENS * 98 / 100] <= 0.01, "{errors:?}");
+    }
+}
+
+/// Waits until the rank of this name holds weights and has computed with them.
+pub(crate) async fn until_it_computes(coordinator: &Coordinator, name: &str) {
+    let before = named(coordinator, name).map_or(0, |rank| rank.exchanges);
+    let works = |rank: RankStatus| rank.shard_bytes > 0 && rank.exchanges > before;
+    eventually(&format!("{name} computes"), || {
+        named(coordinator, name).is_some_and(works)
+    })
+    .await;
+}
+
+pub(crate) fn named(coordinator: &Coordinator, name: &str) -> Option<RankStatus> {
+    let mut ranks = coordinator.status().ranks.into_iter();
+    ranks.find(|rank| rank.name == name)
 }
 
 /// Checks that every rank is present and has a part in a right answer.

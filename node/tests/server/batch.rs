@@ -185,6 +185,9 @@ fn an_output_is_only_continued_by_the_same_job() {
         workspace.write(file, original);
     }
     assert!(run(&workspace, &format!("{BATCH} --shard 1/2"), 1).contains("--shard has changed"));
+    assert!(
+        run(&workspace, &format!("{BATCH} --kv-format q8"), 1).contains("--kv-format has changed")
+    );
     assert!(run(&workspace, "batch --input in.jsonl --output in.jsonl", 1).contains("exists"));
     run(&workspace, BATCH, 0);
     assert_eq!(fs::read(workspace.path("out.jsonl")).unwrap(), finished);

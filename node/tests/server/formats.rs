@@ -20,6 +20,9 @@ fn with_version_1() -> Workspace {
 #[test]
 fn a_cluster_finds_its_plan_and_its_cached_weights() {
     let workspace = with_version_1();
+    // Otherwise the last rank would not need its cache.
+    let file = fs::read_to_string(workspace.path("cluster.toml")).unwrap();
+    workspace.write("cluster.toml", file + "checkpoint = 'off'\n");
     let output = workspace
         .partita("score --token-ids 5,9,2 --cluster cluster.toml --json")
         .output()

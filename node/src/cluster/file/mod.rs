@@ -1,6 +1,7 @@
 //! The cluster file: which keys it has, and what they mean.
 
 mod error;
+mod flags;
 mod table;
 mod values;
 
@@ -14,10 +15,12 @@ pub use error::ClusterFileError;
 use error::Mistake;
 use table::Table;
 use values::{
-    Parsed, count, duration, index_from_0, number, ports, rate, size, split, suggest, text, word,
+    Parsed, as_flag, count, duration, index_from_0, number, ports, rate, size, split, suggest,
+    text, word,
 };
 
 use super::{Cluster, Description, Job, RankOptions, RankSpec, Slurm, folders, spec::Start};
+use crate::{CheckpointChoice, Split};
 
 const FORMAT: usize = 1;
 
@@ -40,7 +43,14 @@ const TOP: &[&str] = &[
 ];
 const EVERY_RANK: &[&str] = &["name", "share", "memory"];
 const HARDWARE: &[&str] = &["device", "threads", "gpu_memory", "numa"];
-const STARTED: &[&str] = &["start", "binary", "cache", "cache_size", "ports"];
+const STARTED: &[&str] = &[
+    "start",
+    "binary",
+    "cache",
+    "cache_size",
+    "checkpoint",
+    "ports",
+];
 const SSH: &[&str] = &["host", "ssh_config", "interface"];
 const SLURM: &[&str] = &["per", "nodes", "interface"];
 const DESCRIBED: &[&str] = &["start", "bandwidth", "gflops", "link", "round_trip"];
@@ -125,16 +135,23 @@ impl Reader<'_> {
                 format!("this file has format {version}, and this Partita reads {FORMAT}");
             return Err(Mistake::new(top.span("version"), problem).help("upgrade Partita"));
         }
-        refuse_unknown(&top, TOP)?;
+        refuse_unknown(&top, &[TOP, flags::KEYS].concat())?;
         let tables = top.tables("rank")?;
         let ranks = tables
             .iter()
             .enumerate()
             .map(|(index, table)| self.rank(index, table));
-        let defaults = Cluster::new(ranks.collect::<Result<Vec<_>, _>>()?);
+        let listed = ranks.collect::<Result<Vec<_>, _>>()?;
+        let defaults = match flags::simulated_ranks(&top, !listed.is_empty())? {
+            Some(ranks) => Cluster {
+                split: Split::Experts,
+                ..Cluster::new(ranks)
+            },
+            None => Cluster::new(listed),
+        };
         let cluster = Cluster {
             model: top.get("model", |name| self.model(name))?,
-            split: top.get("split", split)?.unwrap_or_default(),
+            split: top.get("split", split)?.unwrap_or(defaults.split),
             stages: top.get("stages", count)?,
             keys: top.get("keys", |path| self.path(path))?,
             interface: top.get("interface", text)?,
@@ -142,6 +159,7 @@ impl Reader<'_> {
             cache: top.get("cache", |path| self.path(path))?,
             cache_size: top.get("cache_size", size)?,
             timeout: top.get("timeout", duration)?.unwrap_or(defaults.timeout),
+            load: flags::load_settings(&top, self)?,
             job: top
                 .table("job")?
                 .map(|table| self.job(&table))
@@ -149,10 +167,12 @@ impl Reader<'_> {
             ..defaults
         };
         cluster.check().map_err(|flaw| {
-            Mistake::new(
-                flaw.rank.map_or(&top, |rank| &tables[rank]).span(flaw.key),
-                flaw.problem,
-            )
+            let span = match flaw.rank.map(|rank| tables.get(rank)) {
+                Some(Some(table)) => table.span(flaw.key),
+                Some(None) => top.span("shares"),
+                None => top.span(flaw.key),
+            };
+            Mistake::new(span, flaw.problem)
         })?;
         Ok(cluster)
     }
@@ -188,9 +208,9 @@ impl Reader<'_> {
                 text(name).map(Into::into)
             }
         };
-        let device = |name: &str| {
-            name.parse()
-                .map_err(|cause: crate::Error| cause.to_string())
+        let checkpoint = |text: &str| match text.into() {
+            CheckpointChoice::At(_) => path(text).map(CheckpointChoice::At),
+            choice => Ok(choice),
         };
         Ok(RankSpec {
             name: table
@@ -198,13 +218,14 @@ impl Reader<'_> {
                 .unwrap_or_else(|| index.to_string()),
             share: table.get("share", number)?,
             options: RankOptions {
-                device: table.get("device", device)?,
+                device: table.get("device", as_flag)?,
                 threads: table.get("threads", count)?,
                 memory: table.get("memory", size)?,
                 gpu_memory: table.get("gpu_memory", size)?,
                 numa: table.get("numa", index_from_0)?,
                 cache: table.get("cache", path)?,
                 cache_size: table.get("cache_size", size)?,
+                checkpoint: table.get("checkpoint", checkpoint)?,
             },
             binary: table.get("binary", program)?,
             interface: table.get("interface", text)?,
@@ -328,7 +349,7 @@ fn refuse_unknown(table: &Table, known: &[&str]) -> Result<(), Mistake> {
     let Some((key, span)) = table.stranger(known) else {
         return Ok(());
     };
-    let help = match TOP.contains(&key) {
+    let help = match TOP.contains(&key) || flags::KEYS.contains(&key) {
         true => "it is a setting of the whole cluster: move it above the first table".into(),
         false => suggest(key, known),
     };

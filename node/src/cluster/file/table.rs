@@ -7,7 +7,10 @@ use toml::{
     de::{DeTable, DeValue},
 };
 
-use super::{Mistake, values::Parsed};
+use super::{
+    Mistake,
+    values::{Parsed, word},
+};
 
 #[derive(Clone)]
 pub(super) struct Table<'a> {
@@ -48,21 +51,40 @@ impl<'a> Table<'a> {
         key: &str,
         parse: impl FnOnce(&str) -> Parsed<T>,
     ) -> Result<Option<T>, Mistake> {
-        let Some(value) = self.entries.get(key) else {
-            return Ok(None);
-        };
-        let parsed = match value.get_ref() {
-            DeValue::String(text) => parse(text.trim()),
-            DeValue::Integer(number) => parse(&number.to_string()),
-            DeValue::Float(number) => parse(number.as_str()),
-            other => Err(format!(
-                "`{key}` takes one text or number, not this {}",
-                other.type_str()
-            )),
-        };
-        parsed
-            .map(Some)
-            .map_err(|problem| Mistake::new(value.span(), problem))
+        let value = self.entries.get(key);
+        value.map(|value| scalar(key, value, parse)).transpose()
+    }
+
+    /// `true` or `false`, with quotes or without.
+    pub(super) fn flag(&self, key: &str) -> Result<Option<bool>, Mistake> {
+        match self.entries.get(key).map(Spanned::get_ref) {
+            Some(DeValue::Boolean(flag)) => Ok(Some(*flag)),
+            _ => self.get(key, |text| Ok(word(&["true", "false"])(text)? == "true")),
+        }
+    }
+
+    /// An array, or one text with commas between its values.
+    pub(super) fn list<T>(
+        &self,
+        key: &str,
+        parse: impl Fn(&str) -> Parsed<T>,
+    ) -> Result<Option<Vec<T>>, Mistake> {
+        match self.entries.get(key).map(Spanned::get_ref) {
+            Some(DeValue::Array(all)) => {
+                let values = all.iter().map(|value| scalar(key, value, &parse));
+                values.collect::<Result<_, _>>().map(Some)
+            }
+            _ => self.get(key, |text| {
+                text.split(',').map(|it| parse(it.trim())).collect()
+            }),
+        }
+    }
+
+    pub(super) fn is_array(&self, key: &str) -> bool {
+        matches!(
+            self.entries.get(key).map(Spanned::get_ref),
+            Some(DeValue::Array(_))
+        )
     }
 
     pub(super) fn require<T>(
@@ -112,4 +134,21 @@ impl<'a> Table<'a> {
                 .help(format!("begin it with the line {header}"))),
         }
     }
+}
+
+fn scalar<T>(
+    key: &str,
+    value: &Spanned<DeValue>,
+    parse: impl FnOnce(&str) -> Parsed<T>,
+) -> Result<T, Mistake> {
+    let parsed = match value.get_ref() {
+        DeValue::String(text) => parse(text.trim()),
+        DeValue::Integer(number) => parse(&number.to_string()),
+        DeValue::Float(number) => parse(number.as_str()),
+        other => Err(format!(
+            "`{key}` takes one text or number, not this {}",
+            other.type_str()
+        )),
+    };
+    parsed.map_err(|problem| Mistake::new(value.span(), problem))
 }

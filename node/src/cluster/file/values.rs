@@ -32,6 +32,11 @@ pub(super) fn split(text: &str) -> Parsed<Split> {
         .map_err(|cause: crate::Error| cause.to_string())
 }
 
+/// What the flag of the same name takes.
+pub(super) fn as_flag<T: FromStr<Err: ToString>>(text: &str) -> Parsed<T> {
+    text.parse().map_err(|cause: T::Err| cause.to_string())
+}
+
 /// Bytes a second. As everywhere, `B` is a byte, and `b` or `bit` a bit.
 pub(super) fn rate(text: &str) -> Parsed<f64> {
     let refusal = || format!("`{text}` is not a speed such as \"60 GB/s\" or \"10 Gbit/s\"");

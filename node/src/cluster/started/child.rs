@@ -10,7 +10,6 @@ use crate::{
     Error, Listener, Result,
     cluster::network::{bind, interface_address},
     protocol::version,
-    rank::Hardware,
 };
 
 const MAX_BRIEFING_BYTES: u64 = 1 << 20;
@@ -22,6 +21,12 @@ impl Listener {
     /// Serves the coordinator that started this process, and returns when that is gone. It speaks
     /// to it through standard input and output. This is what `partita rank --started-as` does.
     pub async fn serve_parent() -> Result<()> {
+        Self::serve_parent_until(std::future::pending()).await
+    }
+
+    /// As [`Listener::serve_parent`], but [hands over](Listener::hand_over) its work once `signal`
+    /// is ready, and then returns.
+    pub async fn serve_parent_until(signal: impl Future<Output = ()>) -> Result<()> {
         let (mut input, mut line) = (BufReader::new(stdin()), String::new());
         let read = (&mut input)
             .take(MAX_BRIEFING_BYTES)
@@ -46,15 +51,10 @@ impl Listener {
             .transpose()?
             .or_else(ssh_address);
         let socket = move || bind(ip, ports.unwrap_or(0..=0));
-        let (hardware, cache) = (
-            Hardware {
-                neighbour,
-                ..options.hardware(spin)
-            },
-            options.weights_cache(),
-        );
+        let mut setup = options.setup(spin);
+        setup.hardware.neighbour = neighbour;
         let serve = async {
-            let listener = Self::start(hardware, cache, Keys::from_pem(&keys)?, socket).await?;
+            let listener = Self::start(setup, Keys::from_pem(&keys)?, socket, None).await?;
             let name = || sysinfo::System::host_name().unwrap_or_default();
             let host = ip.map_or_else(name, |ip| ip.to_string());
             let ready = serde_json::json!(Ready {
@@ -63,8 +63,10 @@ impl Listener {
             });
             writeln!(std::io::stdout(), "{READY}{ready}").map_err(|_| Error::Stopped)?;
             // Behind a cut cable the input stays open for hours, but the link ends.
-            listener.one_visit(START_TIMEOUT).await;
-            tokio::time::sleep(LINGER).await;
+            tokio::select! {
+                () = listener.one_visit(START_TIMEOUT) => tokio::time::sleep(LINGER).await,
+                () = signal => listener.hand_over().await,
+            }
             Ok(())
         };
         let mut nowhere = sink();

@@ -1,6 +1,7 @@
 //! The coordinator actor: schedule batches, send them off, record their tokens, and again.
 
 mod messages;
+mod moving;
 mod probe;
 
 use std::{
@@ -29,6 +30,7 @@ use super::{
     Fault,
     epochs::{Epochs, News},
     recorder::Recorder,
+    warm_up::{Due, WarmUp},
 };
 use crate::{
     Error, Result, Score,
@@ -55,6 +57,10 @@ pub(crate) struct CoordinatorActor {
     /// Keeps the latest probe from counting as abandoned.
     probe: Option<oneshot::Receiver<Result<Score>>>,
     recorder: Option<Recorder>,
+    /// Present while new backbones catch up with the running requests.
+    warm_up: Option<WarmUp>,
+    /// The version of the last table whose warm-up has failed, and is not tried again.
+    failed_warm_up: Option<u64>,
     faults: Vec<Fault>,
     worker: Worker,
     probing: Option<Task>,
@@ -76,6 +82,8 @@ impl CoordinatorActor {
             applying: None,
             probe: None,
             recorder: None,
+            warm_up: None,
+            failed_warm_up: None,
             probing: None,
             home,
             epochs,
@@ -100,30 +108,35 @@ impl CoordinatorActor {
     }
 
     /// Takes up the latest table if its time has come, and starts what work there is room for.
-    fn advance(&mut self) -> Result<()> {
+    async fn advance(&mut self) -> Result<()> {
         let latest = self.epochs.latest()?;
         let is_idle = self.with_scheduler(|scheduler| scheduler.counters().running) <= Some(0);
-        if self.epochs.is_outdated(&latest, is_idle) {
-            if !self.batches.is_empty() || self.applying.is_some() {
-                return Ok(());
-            }
-            self.abandon_epoch();
-            if !latest.is_usable() {
-                return Ok(());
-            }
-            let needs_final_rows = self.with_scheduler(|scheduler| {
-                scheduler.speculator.change_plan(latest.uses_gpu());
-                scheduler.speculator.needs_final_rows()
-            });
-            if !self
-                .epochs
-                .begin(latest.clone(), needs_final_rows == Some(true))?
-            {
-                self.with_scheduler(|scheduler| {
-                    latest
-                        .capacity
-                        .map(|capacity| scheduler.lose_cache(capacity))
+        let due = match self.epochs.is_outdated(&latest, is_idle) {
+            true => Due::Move,
+            false => self.follow_warm_up(&latest)?,
+        };
+        if due != Due::Step && (!self.batches.is_empty() || self.applying.is_some()) {
+            return Ok(());
+        }
+        match due {
+            Due::Step => {}
+            Due::Turn => self.take_warm_up_turn().await?,
+            Due::Move => {
+                self.abandon_epoch();
+                if !latest.is_usable() {
+                    return Ok(());
+                }
+                let needs_final_rows = self.with_scheduler(|scheduler| {
+                    scheduler.speculator.change_plan(latest.uses_gpu());
+                    scheduler.speculator.needs_final_rows()
                 });
+                if !self
+                    .epochs
+                    .begin(latest.clone(), needs_final_rows == Some(true))?
+                {
+                    self.take_up_cache_of(&latest);
+                }
+                self.warm_up = None;
             }
         }
         self.dispatch();
@@ -181,6 +194,7 @@ impl CoordinatorActor {
 
     fn fail_requests(&mut self, cause: &Error) {
         self.abandon_epoch();
+        self.warm_up = None;
         self.with_scheduler(|scheduler| scheduler.fail_all(cause));
         self.applies
             .drain(..)
@@ -203,6 +217,7 @@ impl CoordinatorActor {
         self.home.monitor.step_ended(None);
         let is_slow = logits.count() > SMALL_ROWS || lock(&scheduler).may_take_long();
         let record = move || Ok(lock(&scheduler).record(logits, final_rows));
+        self.warm_up.iter_mut().for_each(WarmUp::stepped);
         let executor = self.home.executor();
         let tokens = if is_slow && self.home.has_links() {
             executor.aside(record).await?
@@ -276,7 +291,7 @@ impl Actor for CoordinatorActor {
             if let Ok(signal) = mailbox.try_recv() {
                 return Ok(Some(signal));
             }
-            if let Err(cause) = self.advance() {
+            if let Err(cause) = self.advance().await {
                 self.fail_requests(&cause);
             }
             self.report();

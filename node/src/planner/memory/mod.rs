@@ -58,7 +58,7 @@ impl Problem {
                 rooms,
             });
         };
-        let experts = if home < self.ranks.len() {
+        let experts = if self.ranks.get(home).is_some_and(|rank| !rank.is_vacant) {
             self.workload.total_bytes()
         } else {
             0

@@ -16,13 +16,13 @@ use crate::{
     Result,
     limits::DEFAULT_TIMEOUT,
     mesh::Port,
-    protocol::{Address, Hello},
-    rank::Loader,
+    protocol::{Address, Hello, ModelSource, Secret},
+    rank::{KnownHashes, Loader},
 };
 
 /// Starts a rank, if that is Partita's to do, and connects to it. Called again after each loss.
 pub(crate) trait Connector: Send + Sync {
-    /// Must give up by itself in reasonable time, with an error that names the cause.
+    /// The first call must give up by itself in reasonable time, with an error that names the cause.
     fn connect<'a>(&'a self, admission: &'a Admission) -> BoxFuture<'a, Result<Joined>>;
 }
 
@@ -32,6 +32,16 @@ pub(crate) struct Joined {
     pub ended: BoxFuture<'static, Loss>,
 }
 
+/// What is the same for all ranks of a job.
+#[derive(Default)]
+pub(crate) struct JobTerms {
+    /// `None` unless the model is read from files.
+    pub model: Option<ModelSource>,
+    pub hashes: Option<KnownHashes>,
+    /// Whether no weights will be loaded.
+    pub only_measures: bool,
+}
+
 /// One rank's place in a job.
 #[derive(Clone)]
 pub(crate) struct Admission {
@@ -39,20 +49,20 @@ pub(crate) struct Admission {
     /// How long the rank may be silent.
     pub timeout: Duration,
     pub coordinator: Port,
-    job: u64,
+    pub(super) terms: Arc<JobTerms>,
+    pub(super) secret: Secret,
     pub(super) next_shard: Arc<AtomicU64>,
 }
 
 impl Admission {
     /// The coordinator's own place in a new job.
-    pub(crate) fn of_coordinator(coordinator: Port) -> Self {
-        // The top bit keeps the size of every greeting the same, so that a simulation replays.
-        let job = rand::random::<u64>() | 1 << 63;
+    pub(crate) fn of_coordinator(coordinator: Port, terms: JobTerms) -> Self {
         Self {
             address: coordinator.address,
             timeout: DEFAULT_TIMEOUT,
             coordinator,
-            job,
+            terms: terms.into(),
+            secret: Secret::random(),
             next_shard: Arc::default(),
         }
     }
@@ -62,17 +72,20 @@ impl Admission {
         Self {
             address,
             timeout,
+            secret: Secret::random(),
             ..self.clone()
         }
     }
 
     pub(crate) fn hello(&self) -> Hello {
         Hello {
-            job: self.job,
+            secret: self.secret,
             address: self.address,
             coordinator: self.coordinator.address,
             timeout: self.timeout,
             first_shard: self.next_shard.load(Relaxed),
+            model: self.terms.model.clone(),
+            only_measures: self.terms.only_measures,
         }
     }
 
@@ -89,8 +102,8 @@ impl Admission {
     /// Greets the rank at the other end of `link`. `job_keys` are its keys, if they were made for
     /// this job and so may be given to the other ranks.
     pub(crate) async fn greet(&self, link: Link, job_keys: Option<Keys>) -> Result<RankHandle> {
-        let loss = Arc::default();
-        let (remote, info) = Remote::greet(self, link, job_keys, Arc::clone(&loss)).await?;
-        Ok(RankHandle::new(self, info, Reach::Remote(remote), loss))
+        let fate = Arc::default();
+        let (remote, info) = Remote::greet(self, link, job_keys, Arc::clone(&fate)).await?;
+        Ok(RankHandle::new(self, info, Reach::Remote(remote), fate))
     }
 }

@@ -10,15 +10,16 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-pub(crate) use admission::{Admission, Connector, Joined};
+pub(crate) use admission::{Admission, Connector, JobTerms, Joined};
 use partita_engine::{Backbone, DecoderSite, Offload, ShardWeights};
 use remote::Remote;
+use shipping::Shipment;
 use tokio::sync::{Semaphore, SetOnce, watch};
 
 use super::{Fallback, Loader, Shard};
 use crate::{
     Error, Result, TransportError,
-    protocol::{Address, Message, Purpose, RankInfo, ShardId, Weights},
+    protocol::{Address, Message, Origin, Purpose, RankInfo, ShardId, Weights},
     runtime::Executor,
 };
 
@@ -29,9 +30,19 @@ pub(crate) struct RankHandle {
     pub info: RankInfo,
     admission: Admission,
     reach: Reach,
-    loss: Arc<SetOnce<Loss>>,
+    fate: Arc<Fate>,
+    /// Each of its [`ShardHandle`]s has a receiver.
+    shards: watch::Sender<()>,
     loads: Semaphore,
     shipped: AtomicU64,
+}
+
+/// How a rank's time in the job ends.
+#[derive(Default)]
+struct Fate {
+    /// Set if it has asked to hand over its work.
+    leaving: SetOnce<()>,
+    loss: SetOnce<Loss>,
 }
 
 enum Reach {
@@ -70,13 +81,14 @@ impl Loss {
 }
 
 impl RankHandle {
-    fn new(admission: &Admission, info: RankInfo, reach: Reach, loss: Arc<SetOnce<Loss>>) -> Self {
+    fn new(admission: &Admission, info: RankInfo, reach: Reach, fate: Arc<Fate>) -> Self {
         let (admission, loads) = (admission.clone(), Semaphore::new(LOADS_AT_ONCE));
         Self {
             info,
             admission,
             reach,
-            loss,
+            fate,
+            shards: watch::Sender::new(()),
             loads,
             shipped: 0.into(),
         }
@@ -93,21 +105,31 @@ impl RankHandle {
 
     /// Why the rank was lost, if it was. The first cause stands.
     pub(crate) fn loss(&self) -> Option<&Loss> {
-        self.loss.get()
+        self.fate.loss.get()
     }
 
     pub(crate) fn is_lost(&self) -> bool {
-        self.loss.initialized()
+        self.fate.loss.initialized()
     }
 
     /// Gives the rank up.
     pub(crate) fn lose(&self, loss: Loss) {
-        let _ = self.loss.set(loss);
+        let _ = self.fate.loss.set(loss);
     }
 
     /// Waits until the rank is lost, and says why.
     pub(crate) async fn lost(&self) -> &Loss {
-        self.loss.wait().await
+        self.fate.loss.wait().await
+    }
+
+    /// Waits until the rank asks to hand over its work and go.
+    pub(crate) async fn leaving(&self) {
+        self.fate.leaving.wait().await;
+    }
+
+    /// Waits until the rank holds no weights, so that nothing relies on it.
+    pub(crate) async fn emptied(&self) {
+        self.shards.closed().await;
     }
 
     /// The bytes of weights that were sent to it since the last call.
@@ -120,6 +142,7 @@ impl RankHandle {
     pub(crate) async fn load(
         self: &Arc<Self>,
         weights: ShardWeights,
+        origin: Option<Origin>,
         offload: Offload,
         disk: &(dyn Executor + 'static),
     ) -> Result<Option<ShardHandle>> {
@@ -132,17 +155,20 @@ impl RankHandle {
                     id: shard.id,
                     offload,
                 };
-                self.ship(remote, purpose, vec![Weights::Shard(weights)], disk)
+                let weights = Weights::Shard(weights);
+                self.ship(remote, purpose, vec![Shipment { weights, origin }], disk)
                     .await
             }
         };
         Ok(loaded?.then_some(shard))
     }
 
-    /// As [`RankHandle::load`], for the `layers` of a stage's backbone.
+    /// As [`RankHandle::load`], for the `layers` of a stage's backbone. They have `origins` in
+    /// the same order, unless they are not the model's.
     pub(crate) async fn load_backbone(
         self: &Arc<Self>,
         layers: Vec<Backbone>,
+        origins: Vec<Origin>,
         site: DecoderSite,
         disk: &(dyn Executor + 'static),
     ) -> Result<Option<ShardHandle>> {
@@ -159,13 +185,13 @@ impl RankHandle {
                     layers: layers.len(),
                     site,
                 };
-                self.ship(
-                    remote,
-                    purpose,
-                    layers.into_iter().map(Weights::Backbone).collect(),
-                    disk,
-                )
-                .await
+                let mut origins = origins.into_iter();
+                let shipment = |layer| Shipment {
+                    weights: Weights::Backbone(layer),
+                    origin: origins.next(),
+                };
+                let shipments = layers.into_iter().map(shipment).collect();
+                self.ship(remote, purpose, shipments, disk).await
             }
         };
         Ok(loaded?.then_some(shard))
@@ -188,6 +214,7 @@ impl RankHandle {
             rank: self.clone(),
             id: self.admission.next_shard.fetch_add(1, Relaxed),
             alive: watch::Sender::new(()),
+            _counted: self.shards.subscribe(),
         }
     }
 
@@ -196,10 +223,10 @@ impl RankHandle {
         &self,
         remote: &Remote,
         purpose: Purpose,
-        weights: Vec<Weights>,
+        shipments: Vec<Shipment>,
         disk: &(dyn Executor + 'static),
     ) -> Result<bool> {
-        match shipping::ship(&remote.link, &self.info, purpose, weights, disk).await {
+        match shipping::ship(&remote.link, self, purpose, shipments, disk).await {
             Ok(sent) => {
                 self.shipped.fetch_add(sent, Relaxed);
                 Ok(true)
@@ -218,6 +245,7 @@ pub(crate) struct ShardHandle {
     pub rank: Arc<RankHandle>,
     pub id: ShardId,
     alive: watch::Sender<()>,
+    _counted: watch::Receiver<()>,
 }
 
 impl ShardHandle {

@@ -11,7 +11,7 @@ use super::{RankHandle, Reach, Remote};
 use crate::{
     Error, Result,
     mesh::time_link,
-    protocol::{LinkSpeed, PeerCall, Purpose, malformed},
+    protocol::{Address, LinkSpeed, PeerCall, Purpose, malformed},
 };
 
 /// Enough for a software GPU to compile its kernels.
@@ -81,6 +81,7 @@ impl RankHandle {
                 peer: peer.address(),
                 socket,
                 keys,
+                ticket: peer.admission.secret.ticket_for(caller.address()),
                 measure,
             });
             match call::<Result<Option<LinkSpeed>, String>>(&from.link, purpose).await? {
@@ -93,6 +94,14 @@ impl RankHandle {
             }
         }
         Err(refusal)
+    }
+
+    /// Has this rank end its link to the one at `address`, and never take another from there.
+    pub(crate) async fn dismiss(&self, address: Address) {
+        if let Reach::Remote(remote) = &self.reach {
+            // If this fails, the rank is lost and its links end anyway.
+            let _ = within_timeout(open(&remote.link, &Purpose::Dismiss(address))).await;
+        }
     }
 
     /// Where the rank behind `caller` finds this one, if it can have the keys and a route.

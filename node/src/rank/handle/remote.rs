@@ -1,16 +1,16 @@
 //! The coordinator's end of a rank's link.
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use partita_transport::{Keys, Link};
-use tokio::{sync::SetOnce, time::timeout};
+use tokio::time::timeout;
 
-use super::{Admission, Loss};
+use super::{Admission, Fate, Loss};
 use crate::{
     Error, Result,
     limits::{HEARTBEATS_PER_TIMEOUT, STALL_TIMEOUTS},
     mesh::Connection,
-    protocol::{Purpose, RankInfo},
+    protocol::{Leaving, Purpose, RankInfo},
     runtime::Task,
 };
 
@@ -21,13 +21,13 @@ pub(super) struct Remote {
 }
 
 impl Remote {
-    /// Joins the rank to the mesh. When the link fails, `loss` is set; when `loss` is set, the link
-    /// is closed.
+    /// Joins the rank to the mesh. When the link fails, the rank is lost; when it is lost, the
+    /// link is closed.
     pub(super) async fn greet(
         admission: &Admission,
         link: Link,
         job_keys: Option<Keys>,
-        loss: Arc<SetOnce<Loss>>,
+        fate: Arc<Fate>,
     ) -> Result<(Self, RankInfo)> {
         let (mut writer, mut reader) = link.open().await?;
         writer.send(&Purpose::Work(admission.hello()), &[]).await?;
@@ -52,10 +52,11 @@ impl Remote {
                 biased;
                 cause = &mut carrying => Loss::of(&cause),
                 cause = heartbeats_cease(&watched, timeout) => Loss::of(&cause),
-                known = loss.wait() => known.clone(),
+                known = fate.loss.wait() => known.clone(),
+                never = heed_leaving(&watched, &fate) => match never {},
             };
             watched.close(&found.cause);
-            let _ = loss.set(found);
+            let _ = fate.loss.set(found);
         });
         Ok((
             Self {
@@ -72,6 +73,16 @@ impl Drop for Remote {
     fn drop(&mut self) {
         self.link.close("the job is over");
     }
+}
+
+/// Takes note if the rank says that it wants to go. The end of its link is noticed elsewhere.
+async fn heed_leaving(link: &Link, fate: &Fate) -> Infallible {
+    if let Ok((_writer, mut reader)) = link.accept().await
+        && let Ok(Leaving) = reader.expect_greeting().await
+    {
+        let _ = fate.leaving.set(());
+    }
+    std::future::pending().await
 }
 
 /// Waits until nothing but keep-alives has come from the rank for some timeouts. It counts looks

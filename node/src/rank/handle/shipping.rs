@@ -8,29 +8,36 @@ use partita_engine::Matrix;
 use partita_transport::{FrameReader, FrameWriter, Link};
 use tokio::time::timeout;
 
+use super::RankHandle;
 use crate::{
     Error, Result,
     limits::BAND_BYTES,
-    protocol::{Loading, Purpose, RankInfo, ShardKey, Weights, malformed},
+    protocol::{Loading, Offer, Origin, Purpose, ShardKey, Weights, malformed},
+    rank::hashes::hash,
     runtime::Executor,
 };
 
 /// A rank is given up if it takes longer than this, plus a second for every megabyte.
 const LOAD_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Offers each of `weights` in turn, and sends those that the rank has not cached. Says how many
-/// bytes were sent.
+pub(super) struct Shipment {
+    pub weights: Weights,
+    pub origin: Option<Origin>,
+}
+
+/// Offers each of `shipments` in turn, and sends those that the rank does not find on its disk.
+/// Says how many bytes were sent.
 pub(super) async fn ship(
     link: &Link,
-    rank: &RankInfo,
+    rank: &RankHandle,
     purpose: Purpose,
-    weights: Vec<Weights>,
+    shipments: Vec<Shipment>,
     disk: &(dyn Executor + 'static),
 ) -> Result<u64> {
     let (writer, mut reader) = link.open().await?;
     let (mut writer, mut sent) = (writer.in_background(), 0);
     writer.send(&purpose, &[]).await?;
-    for weights in weights {
+    for Shipment { weights, origin } in shipments {
         let matrices = weights.matrices()?;
         let bands: Vec<_> = matrices
             .iter()
@@ -39,12 +46,17 @@ pub(super) async fn ship(
             .collect();
         let bytes = bands.iter().map(Matrix::bytes).sum::<usize>() as u64;
         let limit = LOAD_TIMEOUT + Duration::from_secs(bytes >> 20);
-        let key = if rank.caches {
-            Some(hash(bands.clone(), disk).await?)
+        let key = if rank.info.caches {
+            Some(key(rank, matrices, origin.clone(), disk).await?)
         } else {
             None
         };
-        writer.send(&(weights.describe(), key), &[]).await?;
+        let offer = Offer {
+            description: weights.describe(),
+            key,
+            origin,
+        };
+        writer.send(&offer, &[]).await?;
         if needs_weights(&mut reader, limit).await? {
             send(bands, &mut writer, disk, limit).await?;
             sent += bytes;
@@ -66,15 +78,18 @@ async fn needs_weights(reader: &mut FrameReader, limit: Duration) -> Result<bool
     }
 }
 
-async fn hash(bands: Vec<Matrix>, disk: &(dyn Executor + 'static)) -> Result<ShardKey> {
-    let hash = move || {
-        let mut hasher = blake3::Hasher::new();
-        for band in bands {
-            hasher.update(&band.read()?);
-        }
-        Ok(hasher.finalize().into())
+async fn key(
+    rank: &RankHandle,
+    matrices: Vec<Matrix>,
+    origin: Option<Origin>,
+    disk: &(dyn Executor + 'static),
+) -> Result<ShardKey> {
+    let terms = rank.admission.terms.clone();
+    let find = move || match (&terms.hashes, origin) {
+        (Some(known), Some(origin)) => known.get(&origin, &matrices),
+        _ => hash(&matrices),
     };
-    disk.read(hash).await
+    disk.read(find).await
 }
 
 /// Reads the next bands while the last ones are sent.

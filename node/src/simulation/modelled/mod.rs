@@ -132,6 +132,7 @@ impl ModelledCluster {
                 link: (index > 0).then_some(link),
             }),
             connector: (index > 0).then(|| Arc::new(machines[0].clone()) as _),
+            kind: Default::default(),
         };
         let loaded = builder.open()?;
         let slots = (0..self.machines).map(slot).collect();
@@ -139,7 +140,8 @@ impl ModelledCluster {
             loaded.workload.clone(),
             machines[0].rank.clone(),
             slots,
-            builder.progress,
+            builder.progress.clone(),
+            Default::default(),
         );
         let preferences = Preferences {
             split: builder.split.unwrap_or_default(),
@@ -161,7 +163,7 @@ impl ModelledCluster {
             })
             .await?;
         let coordinator =
-            Coordinator::new(&running, loaded, builder.queue, watch::Sender::new(false));
+            Coordinator::new(&running, loaded, &builder, watch::Sender::new(false), None);
         let ask = async |prompt_tokens, tokens| {
             let mut request = Request::new(vec![1; prompt_tokens])
                 .max_tokens(tokens)

@@ -35,7 +35,7 @@ pub(super) struct Chat {
 
 impl Chat {
     pub(super) async fn execute(self) -> Result<()> {
-        with_coordinator(self.load.builder()?, async |coordinator| {
+        with_coordinator(self.load.long_running_builder()?, async |coordinator| {
             self.converse(coordinator).await
         })
         .await

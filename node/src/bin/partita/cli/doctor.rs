@@ -48,6 +48,7 @@ fn in_words((round_trip, bytes_per_second): (f64, f64)) -> String {
 fn describe(rank: &RankCheckup) -> String {
     let link = rank.round_trip_seconds.zip(rank.link_bytes_per_second);
     let findings = [
+        (rank.running_job.as_ref()).map(|job| format!("serves   {job}")),
         rank.version
             .as_ref()
             .map(|version| format!("version  {version}")),

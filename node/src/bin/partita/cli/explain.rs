@@ -4,7 +4,9 @@ use std::{fs::File, io::BufWriter, path::PathBuf};
 
 use clap::Args;
 use miette::{IntoDiagnostic, Result, miette};
-use partita::{Coordinator, Explanation, Placement, Recording, Wait};
+use partita::{
+    Coordinator, Explanation, Placement, Processor, ProviderOperationFamily, Recording, Wait,
+};
 use serde_json::{Value, json};
 
 use super::output;
@@ -59,7 +61,11 @@ impl Explain {
             }
             output::json(object)?;
         } else if self.explain {
-            output::text(&table(&explanation))?;
+            output::text(&format!(
+                "\n{}\n{}",
+                summary(&explanation),
+                table(&explanation)
+            ))?;
             let status = coordinator.status();
             output::line(&format!(
                 "Speculation: {} tokens drafted, {} accepted.",
@@ -77,6 +83,65 @@ impl Explain {
             "cannot write the trace to {}: {cause}",
             self.trace.clone().unwrap_or_default().display()
         )
+    }
+}
+
+/// In plain words: who was busiest and with what, how much ran on a GPU, and what waiting cost.
+fn summary(
+    Explanation {
+        placement, waits, ..
+    }: &Explanation,
+) -> String {
+    let seconds = |counts: &dyn Fn(&Placement) -> bool| -> f64 {
+        let rows = placement.iter().filter(|row| counts(row));
+        rows.map(|row| row.tally.measured_seconds).sum()
+    };
+    let total = seconds(&|_| true);
+    let percent = |part: f64| format!("{:.0}%", 100.0 * part.abs() / total);
+    let of_rank = |row: &&Placement| seconds(&|it| it.rank == row.rank);
+    let of_family = |row: &&Placement| seconds(&|it| it.tally.family == row.tally.family);
+    let busiest = placement
+        .iter()
+        .max_by(|a, b| of_rank(a).total_cmp(&of_rank(b)));
+    let costliest = placement
+        .iter()
+        .max_by(|a, b| of_family(a).total_cmp(&of_family(b)));
+    let Some((busiest, costliest)) = busiest.zip(costliest).filter(|_| total > 0.0) else {
+        return "Nothing was computed.".into();
+    };
+    let mut sentences = vec![format!(
+        "Computing took {total:.2} s in all, {} of it for {}.",
+        percent(of_family(&costliest)),
+        in_words(costliest.tally.family)
+    )];
+    sentences.push(match seconds(&|it| it.tally.device == Processor::Gpu) {
+        on_gpu if on_gpu > 0.0 => format!("GPUs did {} of it.", percent(on_gpu)),
+        _ => "No GPU took part.".into(),
+    });
+    if placement.iter().any(|row| row.rank != busiest.rank) {
+        let (rank, part) = (&busiest.rank, percent(of_rank(&busiest)));
+        sentences.push(format!("Rank {rank} was the busiest, with {part}."));
+    }
+    if let Some(Wait { rank, .. }) = waits.iter().max_by(|a, b| a.seconds.total_cmp(&b.seconds)) {
+        let idle: f64 = waits.iter().map(|wait| wait.seconds).sum();
+        sentences.push(format!(
+            "The coordinator stood idle for {idle:.2} s, above all for rank {rank} and its link."
+        ));
+    }
+    sentences.join(" ")
+}
+
+fn in_words(family: ProviderOperationFamily) -> &'static str {
+    use ProviderOperationFamily::*;
+    match family {
+        Upload => "copying to the GPU",
+        Download => "copying from the GPU",
+        Elementwise => "small steps on each value",
+        Reduction => "norms and sums",
+        MatrixMultiply => "multiplying by the weights",
+        Library => "attention and its like",
+        Fusion => "fused kernels",
+        Graph => "whole steps on the GPU",
     }
 }
 

@@ -6,11 +6,14 @@ use bytesize::ByteSize;
 use clap::Args;
 use miette::{IntoDiagnostic, LabeledSpan, MietteDiagnostic, NamedSource, Report, Result};
 use partita::{
-    Builder, Cluster, ClusterFileError, Coordinator, DeviceChoice, ExpertsOn, Format, KvFormat,
-    Progress, Speculate, Split,
+    Builder, Cluster, ClusterFileError, Coordinator, DeviceChoice, ExpertsOn, Format,
+    JoinedMachines, KvFormat, Progress, Speculate, Split,
 };
 
-use super::terminal;
+use super::{
+    join::{self, Shown},
+    terminal,
+};
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Model and machines")]
@@ -39,15 +42,16 @@ pub(super) struct Load {
     /// Compute threads on this machine, divided among its ranks [default: one per core]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// cpu, gpu, gpu:N (see `partita devices`), or auto: a real GPU if there is one
-    #[arg(long, default_value_t)]
-    device: DeviceChoice,
+    /// cpu, gpu, gpu:N (see `partita devices`), or auto: a real GPU if there is one [default: auto]
+    #[arg(long)]
+    device: Option<DeviceChoice>,
     /// The most GPU memory to use, the KV cache included [default: what is free]
     #[arg(long, value_name = "SIZE")]
     gpu_memory: Option<ByteSize>,
     /// Overrule where experts run beside a GPU: cpu keeps all in RAM, gpu streams those that do not fit
-    #[arg(long, value_name = "WHERE", default_value = "auto", value_parser = experts_on)]
-    experts: ExpertsOn,
+    /// [default: auto]
+    #[arg(long, value_name = "WHERE", value_parser = experts_on)]
+    experts: Option<ExpertsOn>,
     /// The longest sequence, in tokens [default: the model's own]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
@@ -62,7 +66,7 @@ pub(super) struct Load {
     chunk: Option<usize>,
     /// Quantise matrices of floats while loading them: q8_0, q4_0 or q4_k
     #[arg(long, value_name = "FORMAT")]
-    pub(super) quantize: Option<Format>,
+    quantize: Option<Format>,
     /// Where guesses come from, of which one step checks several: auto, off, ngram, mtp or draft
     /// [default: auto]
     #[arg(long, value_name = "SOURCE")]
@@ -70,6 +74,9 @@ pub(super) struct Load {
     /// A smaller model with the same vocabulary, to guess tokens; named as for --model
     #[arg(long, value_name = "MODEL")]
     draft_model: Option<String>,
+    /// Let other machines join, and print the line that they are to run
+    #[arg(long)]
+    invite: bool,
 }
 
 impl Load {
@@ -88,14 +95,33 @@ impl Load {
         Ok(cluster)
     }
 
+    /// The cluster file as it is now, if there is one.
+    pub(super) fn cluster(&self) -> Result<Option<Cluster>> {
+        self.cluster.as_ref().map(Self::cluster_file).transpose()
+    }
+
     pub(super) fn builder(&self) -> Result<Builder> {
+        self.builder_inviting(Shown::Aside)
+    }
+
+    /// For a command that runs until it is stopped, and whose output is for people.
+    pub(super) fn long_running_builder(&self) -> Result<Builder> {
+        Ok(self.builder_inviting(Shown::AsResult)?.long_running())
+    }
+
+    fn builder_inviting(&self, shown: Shown) -> Result<Builder> {
         fn with<T>(builder: Builder, value: Option<T>, set: fn(Builder, T) -> Builder) -> Builder {
             value.into_iter().fold(builder, set)
         }
-        let mut builder = Coordinator::builder()
-            .device(self.device)
-            .experts(self.experts);
-        let cluster = self.cluster.as_ref().map(Self::cluster_file).transpose()?;
+        let (mut builder, cluster) = (Coordinator::builder(), self.cluster()?);
+        if self.invite || cluster.as_ref().is_some_and(|it| it.load.invite) {
+            builder = builder.invite(move |invitation| drop(join::show(invitation, shown)));
+        }
+        builder = with(
+            builder,
+            JoinedMachines::new(None).ok(),
+            Builder::joined_machines,
+        );
         builder = with(builder, self.ranks, Builder::ranks);
         builder = with(builder, self.split, Builder::split);
         builder = with(builder, self.stages, Builder::stages);
@@ -106,6 +132,8 @@ impl Load {
             Some(self.shares.clone()).filter(|s| !s.is_empty()),
             Builder::shares,
         );
+        builder = with(builder, self.device, Builder::device);
+        builder = with(builder, self.experts, Builder::experts);
         builder = with(builder, self.threads, Builder::threads);
         builder = with(
             builder,

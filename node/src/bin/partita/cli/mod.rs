@@ -10,6 +10,8 @@ mod explain;
 mod init;
 #[cfg(feature = "server")]
 mod jobs;
+mod join;
+mod lend;
 mod load;
 mod output;
 mod plan;
@@ -18,6 +20,7 @@ mod reply;
 mod run;
 mod sampling;
 mod score;
+mod signals;
 mod terminal;
 
 use std::process::ExitCode;
@@ -55,7 +58,13 @@ enum Command {
     Score(score::Score),
     /// Measure prefill and decode speed.
     Bench(bench::Bench),
-    /// Lend this machine to a coordinator.
+    /// Lend this machine to the coordinator that has invited it.
+    Join(join::Join),
+    /// Print a new line for `join`, for the job that is running on this machine.
+    Invite(join::Invite),
+    /// Shut out a machine that has joined.
+    Revoke(join::Revoke),
+    /// Lend this machine to the coordinators whose cluster file has its address.
     Rank(rank::Rank),
     /// Write a cluster file and the cluster's keys.
     Init(init::Init),
@@ -84,6 +93,9 @@ impl Command {
             Self::Status(status) => status.execute(),
             Self::Score(score) => score.execute().await,
             Self::Bench(bench) => bench.execute().await,
+            Self::Join(join) => join.execute().await,
+            Self::Invite(invite) => invite.execute(),
+            Self::Revoke(revoke) => revoke.execute(),
             Self::Rank(rank) => rank.execute().await,
             Self::Init(init) => init.execute(),
             Self::Plan(plan) => plan.execute().await,
@@ -99,6 +111,7 @@ pub(crate) fn main() -> ExitCode {
     let Arguments { command } = Arguments::parse();
     match &command {
         Command::Rank(rank) => rank.install_log(),
+        Command::Join(_) => lend::install_log(true),
         #[cfg(feature = "server")]
         Command::Serve(_) | Command::Launch(_) => terminal::install_timed(),
         _ => terminal::install(),

@@ -184,6 +184,11 @@ fn describe(plan: &PlanPreview) -> Vec<String> {
         plan.prefill_seconds,
         plan.gain,
     ));
+    if let Some(job) = &plan.running_job {
+        lines.push(format!(
+            "These ranks are at work for {job}. Their room counts as it was before that."
+        ));
+    }
     let roomy = plan
         .ranks
         .iter()

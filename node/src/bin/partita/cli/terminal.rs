@@ -62,6 +62,11 @@ fn install_log(timed: bool) {
     let _ = miette::set_hook(Box::new(handler));
 }
 
+/// A line for the user that is neither a result nor a part of the log.
+pub(super) fn say(line: &str) {
+    let _ = Log.write_all(format!("{line}\n").as_bytes());
+}
+
 pub(super) fn report(report: &miette::Report) {
     let _ = match report.labels() {
         Some(_) => writeln!(Log, "{report:?}"),

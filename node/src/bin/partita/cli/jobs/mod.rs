@@ -2,6 +2,7 @@
 
 pub(super) mod batch;
 pub(super) mod launch;
+mod reload;
 pub(super) mod serve;
 mod served;
 pub(super) mod status;

@@ -10,11 +10,12 @@ use miette::{IntoDiagnostic, Result, ensure, miette};
 use partita::{Coordinator, Event};
 use tokio::{net::TcpListener, sync::Notify};
 
-use super::served::ServedFlags;
+use super::{reload::reload_at_each, served::ServedFlags};
 use crate::{
     cli::{
         load::{self, Load},
         output,
+        signals::{Hangups, StopSignals},
     },
     server::{
         api::{Overrides, Service},
@@ -78,7 +79,7 @@ impl ServeFlags {
         );
         let overrides = served.read()?;
         let builder = load
-            .builder()?
+            .long_running_builder()?
             .max_sequences(self.max_sequences)
             .max_queue(self.max_queue)
             .wait_for_ranks();
@@ -96,6 +97,8 @@ impl ServeFlags {
             cors_origins: self.cors_origin,
             client_timeout: Duration::from_secs(self.client_timeout.get().into()),
         });
+        // From now on, so that one which comes during the load is only put off.
+        let hangups = Hangups::new().into_diagnostic()?;
         let drain = Notify::new();
         let mut serving = Box::pin(server.clone().run(listener, drain.notified()));
         let watcher = server.clone();
@@ -109,6 +112,7 @@ impl ServeFlags {
         };
         let outcome = tokio::select! {
             outcome = attend(&server, &coordinator, overrides, address, &drain) => outcome,
+            never = reload_at_each(hangups, &coordinator, load) => match never {},
             () = serving => Ok(()),
         };
         coordinator.shutdown().await;
@@ -127,20 +131,22 @@ async fn attend(
     let events = coordinator.events().for_each(async |event| {
         server.activity.note_event(&event);
         // The library warns of the others.
-        if let Event::RankJoined { .. } = event {
-            tracing::info!("{event}");
+        match event {
+            Event::Settled => log_division(coordinator),
+            _ if event.is_routine() => tracing::info!("{event}"),
+            _ => {}
         }
     });
     log_what_is_loaded(coordinator)?;
     let service = Service::new(coordinator, overrides).into_diagnostic()?;
     let _ = server.service.set(service);
-    let mut signalled = stop_signals().into_diagnostic()?;
+    let mut signals = StopSignals::new().into_diagnostic()?;
     output::line(&format!("listening on http://{address}"))?;
     let twice = async {
-        signalled().await;
+        signals.next().await;
         tracing::warn!("finishing the requests in progress; signal again to stop at once");
         drain.notify_one();
-        signalled().await;
+        signals.next().await;
     };
     tokio::select! {
         () = twice => Ok(()),
@@ -156,6 +162,11 @@ fn log_what_is_loaded(coordinator: &Coordinator) -> Result<()> {
         model.family,
         model.context
     );
+    log_division(coordinator);
+    Ok(())
+}
+
+fn log_division(coordinator: &Coordinator) {
     let status = coordinator.status();
     for stage in &status.stages {
         let last = (stage.first_layer + stage.layers).saturating_sub(1);
@@ -163,10 +174,14 @@ fn log_what_is_loaded(coordinator: &Coordinator) -> Result<()> {
         tracing::info!("layers {first}-{last}, split by {split}: {ranks}");
     }
     for rank in status.ranks.iter().filter(|rank| rank.problem.is_none()) {
-        let weights = ByteSize(rank.shard_bytes + rank.backbone_bytes);
-        tracing::info!("rank {} holds {weights} on {}", rank.name, rank.device);
+        let (name, device) = (&rank.name, &rank.device);
+        match rank.shard_bytes + rank.backbone_bytes {
+            0 => tracing::info!(
+                "rank {name} stands by: the plan is faster without it, or its share is 0"
+            ),
+            bytes => tracing::info!("rank {name} holds {} on {device}", ByteSize(bytes)),
+        }
     }
-    Ok(())
 }
 
 /// As browsers send it: a scheme and a host, with no path.
@@ -177,23 +192,4 @@ fn origin(text: &str) -> Result<HeaderValue, &'static str> {
     let is_valid = text == "*" || text.parse().is_ok_and(is_origin);
     let header = text.parse().ok().filter(|_| is_valid);
     header.ok_or("an origin is a scheme and a host, such as http://localhost:3000, or * for any")
-}
-
-/// A function that waits for the next SIGTERM or Ctrl-C.
-#[cfg(unix)]
-fn stop_signals() -> std::io::Result<impl AsyncFnMut()> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    Ok(async move || {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
-}
-
-#[cfg(not(unix))]
-fn stop_signals() -> std::io::Result<impl AsyncFnMut()> {
-    Ok(async || drop(tokio::signal::ctrl_c().await))
 }

@@ -42,6 +42,7 @@ pub(crate) struct Activity(Mutex<Latest>);
 #[derive(Default)]
 struct Latest {
     loading: Option<Loading>,
+    shortfall: Option<Shortfall>,
     events: VecDeque<Happening>,
 }
 
@@ -50,6 +51,12 @@ struct Loading {
     step: String,
     done_bytes: u64,
     total_bytes: u64,
+}
+
+/// Why the model cannot be loaded yet.
+struct Shortfall {
+    missing_bytes: u64,
+    problem: String,
 }
 
 #[derive(Serialize)]
@@ -66,8 +73,18 @@ impl Activity {
                 (format!("downloading {file}"), done, total)
             }
             Progress::Loading { done, total } => ("loading the weights".into(), done, total),
+            Progress::Waiting { missing, problem } => {
+                let latest = &mut *self.lock();
+                latest.loading = None;
+                latest.shortfall = Some(Shortfall {
+                    missing_bytes: missing,
+                    problem: format!("waiting for a rank: {problem}"),
+                });
+                return;
+            }
             _ => return,
         };
+        self.lock().shortfall = None;
         self.lock().loading = Some(Loading {
             step,
             done_bytes,
@@ -110,8 +127,17 @@ pub(super) async fn health(State(server): State<Arc<Server>>) -> (StatusCode, Js
 /// The library's whole `Status`, with the model and each rank's share of the weights.
 pub(super) async fn status(State(server): State<Arc<Server>>) -> Json<Value> {
     let Some(service) = server.service.get() else {
-        let loading = &server.activity.lock().loading;
-        return Json(json!({"model": null, "health": LOADING, "loading": loading, "ranks": []}));
+        let Latest {
+            loading, shortfall, ..
+        } = &*server.activity.lock();
+        return Json(json!({
+            "model": null,
+            "health": LOADING,
+            "loading": loading,
+            "problem": shortfall.as_ref().map(|it| &it.problem),
+            "missing_bytes": shortfall.as_ref().map(|it| it.missing_bytes),
+            "ranks": [],
+        }));
     };
     let status = service.generator.coordinator.status();
     let mut body = json!(status);

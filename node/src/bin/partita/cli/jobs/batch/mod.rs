@@ -12,7 +12,7 @@ use std::{
 
 use axum::http::StatusCode;
 use clap::Args;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, future::OptionFuture, stream};
 use miette::{IntoDiagnostic, Result, WrapErr, ensure};
 use partita::{Coordinator, Health};
 
@@ -21,11 +21,13 @@ use self::{
     journal::Journal,
     state::State,
 };
-use super::served::ServedFlags;
+use super::{reload::reload_at_each, served::ServedFlags};
 use crate::{
     cli::{
         load::{Load, with_coordinator},
-        output, terminal,
+        output,
+        signals::Hangups,
+        terminal,
     },
     server::{api::Service, error::ApiError},
 };
@@ -85,15 +87,22 @@ impl BatchFlags {
         let shard = self.shard.unwrap_or(Shard::WHOLE);
         let builder = load
             .builder()?
+            .long_running()
             .max_sequences(concurrency.min(MAX_SEQUENCES))
             .max_queue(usize::MAX);
         let overrides = served.read()?;
         let input = Input::open(input, shard)?;
         let mut journal = Journal::open(results)?;
         let earlier = State::read(results, journal.is_empty())?;
-        with_coordinator(builder, async |coordinator| {
-            let model = &coordinator.model().into_diagnostic()?.name;
-            let state = State::new(model, load, &overrides, &input, shard)?;
+        // Without a file to read again, a hangup ends the run as it ends any command.
+        let hangups = load
+            .cluster()?
+            .map(|_| Hangups::new())
+            .transpose()
+            .into_diagnostic()?;
+        let work = async |coordinator: &Coordinator| {
+            let model = coordinator.model().into_diagnostic()?;
+            let state = State::new(model, &overrides, &input, shard)?;
             let service = Service::new(coordinator, overrides).into_diagnostic()?;
             if let Some(earlier) = &earlier {
                 state.check_same_job(earlier, results, self.retry_failed)?;
@@ -136,6 +145,13 @@ impl BatchFlags {
                 results.display(),
                 done.len(),
             ))
+        };
+        with_coordinator(builder, async |coordinator| {
+            let reloading = hangups.map(|it| reload_at_each(it, coordinator, load));
+            tokio::select! {
+                outcome = work(coordinator) => outcome,
+                Some(never) = OptionFuture::from(reloading) => match never {},
+            }
         })
         .await
     }

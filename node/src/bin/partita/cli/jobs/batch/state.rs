@@ -7,11 +7,12 @@ use std::{
 };
 
 use miette::{Result, bail, ensure, miette};
+use partita::{KvFormat, ModelInfo};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Input, Shard, input::cannot_read, journal::cannot_write};
-use crate::{cli::load::Load, server::api::Overrides};
+use crate::server::api::Overrides;
 
 const FORMAT: u32 = 1;
 const ADVICE: &str = "delete the output to start again, or name another";
@@ -27,6 +28,9 @@ pub(super) struct State {
     /// A name on the hub, or a hash of a local model's files, which may move.
     model: String,
     quantize: Option<String>,
+    /// Outputs from before there was a choice have the default.
+    #[serde(default)]
+    kv_format: KvFormat,
     /// A hash of the template that replaced the model's own.
     chat_template: Option<String>,
     input: String,
@@ -35,20 +39,20 @@ pub(super) struct State {
 
 impl State {
     pub(super) fn new(
-        model: &str,
-        load: &Load,
+        model: &ModelInfo,
         overrides: &Overrides,
         input: &Input,
         shard: Shard,
     ) -> Result<Self> {
-        let path = Path::new(model);
+        let path = Path::new(&model.name);
         let files = path.exists().then(|| fingerprint(path)).transpose();
         Ok(Self {
             format: FORMAT,
             model: files
                 .map_err(|cause| cannot_read(path, cause))?
-                .unwrap_or(model.into()),
-            quantize: load.quantize.map(|format| format!("{format:?}")),
+                .unwrap_or(model.name.clone()),
+            quantize: model.quantize.map(|format| format!("{format:?}")),
+            kv_format: model.kv_format,
             chat_template: (overrides.chat_template.as_ref())
                 .map(|text| blake3::hash(text.as_bytes()).to_string()),
             input: input.hash.to_string(),
@@ -103,6 +107,7 @@ impl State {
         for (what, same) in [
             ("the model", self.model == earlier.model),
             ("--quantize", self.quantize == earlier.quantize),
+            ("--kv-format", self.kv_format == earlier.kv_format),
             (
                 "--chat-template",
                 self.chat_template == earlier.chat_template,

@@ -31,6 +31,23 @@ function rate(status, earlier, read) {
   return growth > 0 ? growth / (status.time - earlier.time) : 0;
 }
 
+function link({ round_trip_seconds: trip, link_bytes_per_second: bytes }) {
+  const speed = bytes < 125e6 ? `${Math.round(bytes / 125e3)} Mbit/s` : `${(bytes / 125e6).toFixed(1)} Gbit/s`;
+  return `link ${(1000 * trip).toFixed(2)} ms, ${speed}`;
+}
+
+// The best single machine beside this plan, both as predicted for one answer.
+function showAlone({ prediction }) {
+  byId("alone").hidden = !prediction;
+  if (!prediction) return;
+  const { decode_seconds: together, alone_decode_seconds: alone, alone_rank: rank } = prediction;
+  const speed = (seconds) => (1 / seconds).toFixed(1);
+  byId("alone").lastChild.replaceChildren(
+    alone ? `${speed(alone)} tokens/s` : "none has room",
+    element("small", "", `${alone ? `on ${rank}; ` : ""}this plan ${speed(together)}`),
+  );
+}
+
 function rankCard(name, status, earlier) {
   const own = (snapshot) => snapshot.ranks.find((rank) => rank.name === name);
   const load = (field) => percent(rate(status, earlier, (snapshot) => own(snapshot) && seconds(own(snapshot)[field])));
@@ -44,6 +61,8 @@ function rankCard(name, status, earlier) {
     element("small", "", rank.device),
     share,
     element("small", "", `${percent(rank.share)} of the weights, ${size(rank.weight_bytes)}`),
+    rank.memory_bytes ? element("small", "", `memory ${size(rank.memory_bytes)}`) : "",
+    rank.state === "present" && rank.link_bytes_per_second ? element("small", "", link(rank)) : "",
     rank.exchanges ? element("small", "", `busy ${load("compute_time")}, waited for ${load("wait_time")}`) : "",
     element("small", "problem", rank.problem ?? ""),
   );
@@ -80,6 +99,7 @@ function show(status, earlier) {
   const speed = (counter) => `${rate(status, earlier, (snapshot) => snapshot[counter]).toFixed(1)} tokens/s`;
   byId("model").textContent = status.model;
   byId("generated").textContent = speed("generated_tokens");
+  showAlone(status);
   byId("computed").textContent = speed("computed_tokens");
   byId("requests").textContent = `${status.running} + ${status.waiting} waiting`;
   byId("cache").textContent = `${percent(status.kv_pages_used / (status.kv_pages || 1))} in use`;
