@@ -130,3 +130,34 @@ async fn a_full_gpu_has_room_to_stream_what_it_inherits() {
         );
     }
 }
+
+#[tokio::test]
+async fn the_experts_that_a_job_uses_move_to_the_gpu() {
+    if !has_adapter() {
+        return;
+    }
+    let folder = fixture("tiny/granitemoe");
+    let expected: Expected = read(&folder.join("expected.json"));
+    let size = folder.join("model.safetensors").metadata().unwrap().len();
+    let settings = Coordinator::builder()
+        .model(folder.to_str().unwrap())
+        .context(96)
+        .chunk(8);
+    let settings = settings
+        .device(DeviceChoice::Gpu(None))
+        .gpu_memory(size + (100 << 10));
+    let coordinator = settings.start().await.unwrap();
+    // One token, over and over, takes the same few experts.
+    let first = coordinator.status().epoch;
+    let following = async {
+        while coordinator.status().epoch == first {
+            coordinator.score(vec![7; 90]).await.unwrap();
+        }
+    };
+    tokio::time::timeout(std::time::Duration::from_secs(120), following)
+        .await
+        .expect("no expert moved");
+    let score = coordinator.score(expected.ids).await.unwrap();
+    assert_within_rounding(&score.logprobs, &expected.logprobs, "while experts move");
+    assert_eq!(coordinator.status().health, Health::Healthy);
+}

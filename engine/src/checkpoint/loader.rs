@@ -20,7 +20,7 @@ const MAX_TENSOR_VALUES: u64 = 1 << 36;
 const MAX_HELD_VALUES: usize = 1 << 27;
 /// The gain of a random matrix. Below 1, each token's embedding dominates the residual stream, so
 /// that activations stay small and tokens are not all routed alike.
-const RANDOM_GAIN: f32 = 0.3;
+pub(crate) const RANDOM_GAIN: f32 = 0.3;
 const E4M3: &str = "F8_E4M3";
 const E8M0: &str = "F8_E8M0";
 const QUANTIZATION: Name = ["quantization_config", ""];

@@ -23,7 +23,7 @@ use std::{
 
 pub use generation::SamplingDefaults;
 pub(crate) use guard::WeightFiles;
-pub(crate) use loader::Loader;
+pub(crate) use loader::{Loader, RANDOM_GAIN};
 pub(crate) use settings::Settings;
 use tensor::Tensors;
 

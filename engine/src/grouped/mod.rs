@@ -20,6 +20,7 @@ mod halves;
 mod layer;
 #[cfg(test)]
 pub(crate) mod naive;
+mod recycler;
 mod reduce;
 mod rows;
 mod slice;
@@ -28,6 +29,8 @@ pub use activation::{Activation, Gate, GatedProduct, GroupedOperationRequirement
 pub(crate) use biases::DownBiases;
 pub(crate) use demands::ExpertDemands;
 pub use layer::{Expert, ExpertLayer, LayerShard};
+#[cfg(feature = "gpu")]
+pub(crate) use recycler::Recycler;
 pub use reduce::{Partial, PostReduce, reduce};
 pub use rows::{Route, Routes, Rows};
 pub use slice::Piece;

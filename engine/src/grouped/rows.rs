@@ -1,16 +1,41 @@
 //! The operands of a grouped operation: rows, and the experts that each goes to.
 
-use std::ops::Range;
+use std::{fmt, ops::Range};
 
 use bytemuck::{Pod, Zeroable};
 
+use super::recycler::Recycler;
 use crate::error::{Error, Result, expect_size};
 
 /// Rows of equal width, one after another.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone)]
 pub struct Rows {
     width: usize,
     values: Vec<f32>,
+    /// Gets the values' memory in the end.
+    pub(super) recycler: Option<Recycler>,
+}
+
+impl Drop for Rows {
+    fn drop(&mut self) {
+        if let Some(recycler) = &self.recycler {
+            recycler.keep(std::mem::take(&mut self.values));
+        }
+    }
+}
+
+impl PartialEq for Rows {
+    fn eq(&self, other: &Self) -> bool {
+        self.width == other.width && self.values == other.values
+    }
+}
+
+impl fmt::Debug for Rows {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Rows").field("width", &self.width))
+            .field("values", &self.values)
+            .finish()
+    }
 }
 
 impl Rows {
@@ -22,16 +47,21 @@ impl Rows {
                 "{count} values do not make rows of {width}"
             )));
         }
-        Ok(Self { width, values })
+        Ok(Self::of(width, values))
+    }
+
+    fn of(width: usize, values: Vec<f32>) -> Self {
+        Self {
+            width,
+            values,
+            recycler: None,
+        }
     }
 
     /// `count` rows of zeros. Panics if `width` is 0.
     pub fn zeros(count: usize, width: usize) -> Self {
         assert!(width > 0, "rows must have a width");
-        Self {
-            width,
-            values: vec![0.0; count * width],
-        }
+        Self::of(width, vec![0.0; count * width])
     }
 
     /// The number of rows.
@@ -62,24 +92,19 @@ impl Rows {
     /// A copy of some rows. Panics if one is out of range.
     #[doc(hidden)]
     pub fn select(&self, rows: &[usize]) -> Self {
-        Self {
-            width: self.width,
-            values: select(&self.values, self.width, rows),
-        }
+        Self::of(self.width, select(&self.values, self.width, rows))
     }
 
     /// A copy of a run of rows. Panics if it is out of range.
     #[doc(hidden)]
     pub fn slice(&self, rows: Range<usize>) -> Self {
-        Self {
-            width: self.width,
-            values: self.values[rows.start * self.width..rows.end * self.width].to_vec(),
-        }
+        let values = &self.values[rows.start * self.width..rows.end * self.width];
+        Self::of(self.width, values.to_vec())
     }
 
     /// Gives up the values, row after row.
-    pub fn into_values(self) -> Vec<f32> {
-        self.values
+    pub fn into_values(mut self) -> Vec<f32> {
+        std::mem::take(&mut self.values)
     }
 }
 

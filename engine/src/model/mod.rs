@@ -14,6 +14,7 @@ mod ngram_table;
 mod norm;
 mod output_norm;
 mod parts;
+mod skew;
 #[cfg(test)]
 mod tests;
 mod tiny;

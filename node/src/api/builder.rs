@@ -35,6 +35,7 @@ pub struct Builder {
     /// `None` for [`DEFAULT_MODEL`].
     pub(crate) source: Option<Source>,
     pub(crate) options: OpenOptions,
+    pub(crate) skews_routing: bool,
     pub(crate) kv_format: KvFormat,
     pub(crate) topology: Arc<dyn Topology>,
     pub(crate) machine: Machine,
@@ -65,6 +66,7 @@ impl Default for Builder {
         Self {
             source: None,
             options: OpenOptions::default(),
+            skews_routing: false,
             kv_format: KvFormat::default(),
             topology: Arc::new(ThisMachine),
             machine: Machine::default(),
@@ -251,8 +253,8 @@ impl Builder {
         self
     }
 
-    /// The most prompt tokens in one step. By default 512, or 2,048 beside a GPU that is too
-    /// small for the model. It is lowered to fit a GPU's memory.
+    /// The most prompt tokens in one step. By default 512, or 2,048 if the coordinator's GPU runs
+    /// all attention. It is lowered to fit a GPU's memory.
     pub fn chunk(mut self, tokens: usize) -> Self {
         self.limits.chunk = Some(tokens);
         self
@@ -302,6 +304,12 @@ impl Builder {
     pub fn random_weights(mut self) -> Self {
         self.options.random_weights = true;
         self
+    }
+
+    /// As [`Builder::random_weights`], but some experts are used more than others, as in a real model.
+    pub fn skewed_random_weights(mut self) -> Self {
+        self.skews_routing = true;
+        self.random_weights()
     }
 
     /// Is called, on Partita's threads, as the download and the first load advance.

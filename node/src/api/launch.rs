@@ -105,7 +105,10 @@ impl Builder {
         let path = hub::resolve(name, self.options.random_weights, &progress)
             .map_err(|cause| Error::Download(cause.to_string()))?;
         let stamps = FileStamps::of(&path).ok();
-        let model = Model::open(&path, &self.options)?.with_kv_format(self.kv_format);
+        let mut model = Model::open(&path, &self.options)?.with_kv_format(self.kv_format);
+        if self.skews_routing {
+            model = model.with_skewed_routing()?;
+        }
         let absent = || {
             Error::Request(format!(
                 "{name} has no tokenizer, so it takes only token ids"

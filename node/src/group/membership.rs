@@ -219,6 +219,14 @@ impl Membership {
         slots.lasting().all(|state| state.rank().is_some())
     }
 
+    /// The job's health while its weights are where they belong.
+    pub(super) fn health(&self) -> crate::Health {
+        match self.is_complete() {
+            true => crate::Health::Healthy,
+            false => crate::Health::Degraded,
+        }
+    }
+
     /// Whether a slot is new, and its rank may be about to come.
     pub(super) fn expects_newcomer(&self) -> bool {
         has_untried(&self.slots.borrow())

@@ -14,6 +14,7 @@ mod offload;
 mod publisher;
 mod rebalancer;
 mod reporter;
+mod residents;
 mod slot;
 mod survey;
 mod table;

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -11,7 +11,7 @@ use std::{
 use partita_engine::{ExpertStatistics, GpuBudget, Offload};
 
 use super::{Home, Membership, Table};
-use crate::{Result, planner::Plan, records::Record};
+use crate::{Result, planner::Plan, records::Record, runtime::lock};
 
 /// How often a long job saves what it has learnt, in case it is killed.
 const SAVING_INTERVAL: Duration = Duration::from_secs(300);
@@ -21,13 +21,16 @@ const SAVING_INTERVAL: Duration = Duration::from_secs(300);
 pub(crate) struct ExpertUsage {
     record: Option<Record>,
     matters: AtomicBool,
+    /// What the coordinator has seen since it last saved, and since its experts were last judged.
+    unsaved: Mutex<ExpertStatistics>,
+    unjudged: Mutex<ExpertStatistics>,
 }
 
 impl ExpertUsage {
     pub(crate) fn new(record: Option<Record>) -> Arc<Self> {
         Arc::new(Self {
             record,
-            matters: false.into(),
+            ..Self::default()
         })
     }
 
@@ -38,15 +41,34 @@ impl ExpertUsage {
             .unwrap_or_default()
     }
 
+    /// Whether some GPU is full.
+    pub(super) fn matters(&self) -> bool {
+        self.matters.load(Relaxed)
+    }
+
+    fn collect(&self, home: &Home) {
+        let seen = home.rank().placer.take_statistics();
+        lock(&self.unsaved).merge(&seen);
+        lock(&self.unjudged).merge(&seen);
+    }
+
+    /// The routes since the last call that gave any, once there are those of `rows` rows.
+    pub(super) fn take_recent(&self, home: &Home, rows: u64) -> Option<ExpertStatistics> {
+        self.collect(home);
+        let mut unjudged = lock(&self.unjudged);
+        (unjudged.rows() >= rows).then(|| std::mem::take(&mut *unjudged))
+    }
+
     /// Adds the routes that the coordinator has seen since the last call.
     pub(crate) async fn save(self: &Arc<Self>, home: &Home) {
-        let Some(record) = self.record.clone().filter(|_| self.matters.load(Relaxed)) else {
+        let Some(record) = self.record.clone().filter(|_| self.matters()) else {
             return;
         };
-        let (usage, placer) = (self.clone(), home.rank().placer.clone());
+        self.collect(home);
+        let (usage, seen) = (self.clone(), std::mem::take(&mut *lock(&self.unsaved)));
         let save = move || {
             let mut statistics = usage.read();
-            statistics.merge(&placer.take_statistics());
+            statistics.merge(&seen);
             record.write(&statistics);
         };
         home.executor().run_aside(Box::new(save)).await;

@@ -7,8 +7,11 @@ use futures::future::join_all;
 use kameo::{error::Infallible, prelude::*};
 
 use super::{
-    ExpertUsage, Home, Membership, Table, Tables, mover::Mover, publisher::Publisher,
+    ExpertUsage, Home, Membership, Table, Tables,
+    mover::Mover,
+    publisher::Publisher,
     reporter::Reporter,
+    residents::{self, Residents},
 };
 use crate::{
     Error, Health, Progress, Result,
@@ -67,6 +70,7 @@ pub(crate) struct Rebalancer {
     table: Table,
     publisher: Publisher,
     reporter: Reporter,
+    residents: Residents,
     /// False during the first load, when the table still has holes.
     is_serving: bool,
     /// Present while a move has to be tried again.
@@ -91,6 +95,7 @@ impl Rebalancer {
             baseline: None,
             table,
             publisher: Publisher::new(),
+            residents: Residents::default(),
             is_serving: false,
             retry: None,
         };
@@ -151,13 +156,8 @@ impl Rebalancer {
         if !std::mem::replace(&mut self.is_serving, true) {
             linked.await;
         }
-        let health = if self.membership.is_complete() {
-            Health::Healthy
-        } else {
-            Health::Degraded
-        };
         self.publisher
-            .publish(&self.membership, &self.table, health);
+            .publish(&self.membership, &self.table, self.membership.health());
         self.reporter.report(&self.membership, plan.layout).await;
         Ok(())
     }
@@ -319,6 +319,29 @@ impl Rebalancer {
         }
     }
 
+    /// Until the membership changes, keeps the most used experts on a GPU that is full.
+    async fn follow_until_change(&mut self) {
+        while self.usage.matters() && self.table.is_usable() {
+            if tokio::time::timeout(residents::INTERVAL, self.membership.changed())
+                .await
+                .is_ok()
+            {
+                return;
+            }
+            let following = self.residents.follow(
+                &self.usage,
+                &self.membership,
+                &mut self.table,
+                &self.publisher,
+            );
+            if let Err(cause) = following.await {
+                tracing::warn!("the experts stay where they are: {cause}");
+                break;
+            }
+        }
+        self.membership.changed().await;
+    }
+
     /// Goes on with the table as it is if that can answer, and otherwise lets requests fail.
     fn cope_with(&mut self, cause: Error) {
         let is_short = matches!(cause, Error::DoesNotFit { .. });
@@ -374,7 +397,7 @@ impl Message<Watch> for Rebalancer {
     async fn handle(&mut self, _: Watch, context: &mut Context<Self, ()>) {
         match self.retry {
             Some(wait) => drop(tokio::time::timeout(wait, self.membership.changed()).await),
-            None => self.membership.changed().await,
+            None => self.follow_until_change().await,
         }
         self.home().monitor.weights_are_moving();
         match self.settle().await {

@@ -175,10 +175,12 @@ impl Installed {
             rows,
             work: Vec::new(),
         };
-        for member in first.members() {
+        // No copy stays here, so that a member in this process can take the rows as they are.
+        let copies = std::iter::repeat_n(forward, first.plan.members.len());
+        for (member, forward) in first.members().into_iter().zip(copies) {
             self.exchanger
                 .port
-                .send(member, Message::Forward(forward.clone()))?;
+                .send(member, Message::Forward(forward))?;
         }
 
         let hidden_rows = if self.returns_final_rows {

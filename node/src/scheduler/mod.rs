@@ -22,6 +22,7 @@ use std::{
 
 use cache::Cache;
 use partita_engine::{Batch, PAGE_TOKENS, Rows};
+use rayon::prelude::*;
 pub(crate) use request_kind::{Answering, DraftCounts, RequestKind, Sampled};
 pub use results::{Constraint, FinishReason, Score, Token};
 use sequence::Recorded;
@@ -37,7 +38,12 @@ use crate::{
 };
 
 /// Prompt tokens per step while others are decoding, who wait for a whole step between tokens.
+/// A GPU takes little longer over four times as many.
 const SHARED_CHUNK: usize = 128;
+const SHARED_GPU_CHUNK: usize = 512;
+
+/// Logits of a step from which its sequences are sampled on several threads.
+const MANY_LOGITS: usize = 1 << 20;
 
 /// What batches are cut for.
 #[derive(Clone, Copy)]
@@ -288,7 +294,12 @@ impl Scheduler {
             .pipelined_chunk(prompt_tokens, stages, on_gpus);
         if !decoding.is_empty() {
             let left = self.capacity.rows() - rows.iter().sum::<usize>();
-            chunk = chunk.min(SHARED_CHUNK).min(left);
+            let shared = if on_gpus {
+                SHARED_GPU_CHUNK
+            } else {
+                SHARED_CHUNK
+            };
+            chunk = chunk.min(shared).min(left);
         }
         let mut logits = MAX_LOGIT_ROWS - rows.iter().sum::<usize>();
         prompts.retain(|&index| running[index].pending() > 0);
@@ -313,6 +324,9 @@ impl Scheduler {
         let Some(batch) = self.in_flight.pop_front() else {
             return before..before;
         };
+        if logits.values().len() >= MANY_LOGITS {
+            self.sample_ahead(&batch.spans, &mut logits);
+        }
         let (mut logits, mut first_row) = (logits.values_mut().chunks_mut(width), 0);
         for sent in &batch.spans {
             let rows = first_row..first_row + sent.rows;
@@ -324,6 +338,23 @@ impl Scheduler {
         self.time_step(&batch);
         self.draft();
         before..self.generated
+    }
+
+    /// Samples the first row of each sequence's `logits` at once.
+    fn sample_ahead(&mut self, spans: &[Sent], logits: &mut Rows) {
+        let width = logits.width();
+        let (mut rows, mut firsts) = (logits.values_mut().chunks_mut(width), HashMap::new());
+        for sent in spans {
+            let own: Vec<_> = rows.by_ref().take(sent.outputs).collect();
+            let first = own.into_iter().next().filter(|_| !sent.is_void);
+            firsts.extend(first.map(|row| (sent.admission, row)));
+        }
+        let running = self.running.iter_mut();
+        let work: Vec<_> = running
+            .filter_map(|it| Some((firsts.remove(&it.admission)?, it)))
+            .collect();
+        work.into_par_iter()
+            .for_each(|(row, sequence)| sequence.sample_ahead(row));
     }
 
     fn record_span(&mut self, sent: &Sent, logits: Vec<&mut [f32]>, final_rows: Option<Rows>) {

@@ -6,7 +6,7 @@ use partita_engine::{PAGE_TOKENS, Sampler, Sampling, Span};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
 use super::{
-    Answering, DraftCounts, RequestKind, Sampled, Score,
+    Answering, DraftCounts, FinishReason, RequestKind, Sampled, Score, Token,
     allocation::Allocation,
     cache::Cache,
     pool::{PrefixKey, prefix_key},
@@ -23,6 +23,7 @@ pub(crate) struct Sequence {
     /// without the rejected one that followed.
     replayed: usize,
     pub(super) kind: RequestKind,
+    sampled_ahead: Option<Result<(Token, Option<FinishReason>)>>,
     /// Whether it takes pages from the prefix cache and leaves its own there.
     pub shares_prefix: bool,
     /// Sequences of one group count as one when places are shared out.
@@ -63,6 +64,7 @@ impl Sequence {
             drafts: DraftCounts::default(),
             replayed: 0,
             kind,
+            sampled_ahead: None,
             shares_prefix: true,
             group,
             place,
@@ -290,6 +292,13 @@ impl Sequence {
         Ok(recorded)
     }
 
+    /// Samples from the first row of the logits that [`Sequence::record`] is about to get.
+    pub(super) fn sample_ahead(&mut self, logits: &mut [f32]) {
+        if let RequestKind::Answer(answering) = &mut self.kind {
+            self.sampled_ahead = Some(answering.sample(logits, self.tokens.len()));
+        }
+    }
+
     /// The sampler sees nothing of a guess, so its token has the model's own distribution.
     fn take_logits(&mut self, logits: &mut [f32], recorded: &mut Recorded) -> Result<()> {
         let answering = match &mut self.kind {
@@ -299,7 +308,9 @@ impl Sequence {
                 return Ok(());
             }
         };
-        let (token, finish) = answering.sample(logits, self.tokens.len())?;
+        let sampled = self.sampled_ahead.take();
+        let (token, finish) =
+            sampled.unwrap_or_else(|| answering.sample(logits, self.tokens.len()))?;
         self.tokens.push(token.id);
         if !self.guesses.is_empty() {
             recorded.rejects = self.guesses.remove(0) != token.id;

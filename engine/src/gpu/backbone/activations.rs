@@ -351,15 +351,15 @@ impl AcceleratorActivations for GpuActivations {
 
     fn logits(&mut self, head: &dyn ResidentHead) -> Result<Rows> {
         let (head, norm) = (own::<Dense>(head), self.backbone.final_norm.as_ref());
-        let mut values = Vec::new();
+        let mut values = head.recycler.take(self.residual.count() * head.width);
         for rows in slabs(self.residual.count(), head.slab()) {
             let mut work = self.backbone.gpu.work()?;
             let logits = work.rows(Scratch::Output, rows.len(), head.width)?;
-            let view = &self.residual.slice(rows);
+            let (start, view) = (rows.start * head.width, &self.residual.slice(rows));
             head.apply(&mut work, Input { view, norm }, logits.overwritten())?;
-            work.read(&logits, &[], &mut values, || ())?;
+            work.read_at(&logits, &[], start, &mut values, || ())?;
         }
-        Rows::new(head.width, values)
+        head.recycler.rows(head.width, values)
     }
 }
 

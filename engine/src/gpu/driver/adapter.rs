@@ -8,7 +8,7 @@ use serde::Serialize;
 use wgpu::{CooperativeScalarType, DeviceType, Features};
 
 use super::{
-    visibility::{Card, own_card, visible},
+    visibility::{Card, NVIDIA, own_card, visible},
     vulkan,
 };
 use crate::error::{Error, Result};
@@ -165,6 +165,8 @@ pub(in crate::gpu) struct Abilities {
     pub least_subgroup: Option<u32>,
     /// The greatest size of a subgroup, if one can multiply 16 x 16 f16 matrices into f32.
     pub cooperative_subgroup: Option<u32>,
+    /// Whether kernels use `mma.wgsl`. Without cooperative matrices it is emulated, for tests.
+    pub mma: bool,
     pub timestamps: bool,
     pub software: bool,
     /// Whether its memory is part of the host's RAM.
@@ -205,6 +207,10 @@ impl Abilities {
         Self {
             least_subgroup: subgroups.then_some(info.subgroup_min_size.min(64)),
             cooperative_subgroup: cooperative.then_some(info.subgroup_max_size),
+            mma: cooperative
+                && info.vendor == NVIDIA
+                && (info.subgroup_min_size, info.subgroup_max_size) == (32, 32)
+                && features.contains(Features::PASSTHROUGH_SHADERS),
             timestamps: features.contains(TIMESTAMPS),
             software: info.device_type == DeviceType::Cpu,
             shares_ram: matches!(
@@ -228,6 +234,9 @@ impl Abilities {
         let mut features = Features::IMMEDIATES;
         features.set(Features::SUBGROUP, self.least_subgroup.is_some());
         features.set(COOPERATIVE, self.cooperative_subgroup.is_some());
+        if self.mma {
+            features |= Features::SHADER_F16 | Features::PASSTHROUGH_SHADERS;
+        }
         features.set(TIMESTAMPS, self.timestamps);
         let descriptor = wgpu::DeviceDescriptor {
             required_features: features,

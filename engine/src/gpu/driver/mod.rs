@@ -21,3 +21,4 @@ pub(super) use adapter::{Abilities, choose, free_memory};
 pub use adapter::{Adapter, GpuOptions, adapters, default_adapter};
 pub(super) use connection::{Connection, Failure};
 pub(super) use exit::{Guarded, unless_exiting};
+pub(super) use vulkan::spirv_with_mma;

@@ -5,7 +5,7 @@
 /// How launchers number the processes of one machine.
 const LOCAL_RANKS: [&str; 3] = ["SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "LOCAL_RANK"];
 
-const NVIDIA: u32 = 0x10de;
+pub(super) const NVIDIA: u32 = 0x10de;
 
 /// What tells one card from another.
 pub(super) struct Card {

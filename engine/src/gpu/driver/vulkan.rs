@@ -2,7 +2,10 @@
 
 #![allow(unsafe_code, reason = "Vulkan is called directly")]
 
+mod spirv;
+
 use ash::vk;
+pub(in crate::gpu) use spirv::spirv_with_mma;
 use wgpu::hal::{api::Vulkan, vulkan::CreateDeviceCallbackArgs};
 
 /// The size of the adapter's largest heap of its own, and how much of it is free.

@@ -13,3 +13,7 @@ pub(super) fn uuid(_: &Adapter) -> Option<[u8; 16]> {
 pub(super) fn open(_: &Adapter, _: &DeviceDescriptor) -> Option<(Device, Queue)> {
     None
 }
+
+pub(in crate::gpu) fn spirv_with_mma(_: &str) -> Option<Vec<u32>> {
+    None
+}

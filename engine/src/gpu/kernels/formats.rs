@@ -87,6 +87,19 @@ impl Formats {
         self.members().any(|(format, _)| format == Format::F32)
     }
 
+    /// Whether a thread holds at most six words for each chunk that it has fetched.
+    pub(in crate::gpu) fn are_compact(self) -> bool {
+        let is_small = |format: Format| format.block_values() == CHUNK && format.bytes(CHUNK) <= 24;
+        self.members().all(|(format, _)| format == Format::Q4_K)
+            || self.members().all(|(format, _)| is_small(format))
+    }
+
+    /// Whether an even chunk and the next are fetched as the very same bytes.
+    pub(in crate::gpu) fn pair_chunks(self) -> bool {
+        self.members()
+            .all(|(format, _)| matches!(format, Format::Q4_K | Format::Q5_K))
+    }
+
     /// Whether any of them reads the buffer of grids.
     pub(super) fn need_grids(self) -> bool {
         self.members().any(|(_, source)| source.contains("_GRID"))
@@ -120,13 +133,15 @@ impl Formats {
             let guard = guard.unwrap_or_default();
             let block = format!("block_at(line, chunk, {parts}u, {planes}u, {rest}u)");
             fetch += &format!("{guard} {{ return {name}_fetch({block}, chunk % {parts}u); }}\n");
-            decode += &format!("{guard} {{ return {name}_decode(packed, chunk % {parts}u); }}\n");
+            decode += &format!(
+                "{guard} {{ return convert({name}_decode(packed, chunk % {parts}u), operand); }}\n"
+            );
             source += own;
         }
         source += &format!("fn fetch(line: Line, chunk: u32) -> Packed {{\n{fetch}}}\n");
         source
             + &format!(
-                "fn decode(line: Line, packed: Packed, chunk: u32) -> Chunk {{\n{decode}}}\n"
+                "fn decode(line: Line, packed: Packed, chunk: u32, operand: Operand) -> Decoded {{\n{decode}}}\n"
             )
     }
 }

@@ -21,6 +21,9 @@ use shaders;
 /// Threads in a workgroup, unless a variant says otherwise. Every adapter allows as many.
 pub(super) const THREADS: usize = 128;
 
+/// Threads that take part in one `mma`.
+pub(super) const WARP: usize = 32;
+
 /// Kernels take rows so many values at a time, so rows are padded with zeros to a multiple of it.
 pub(super) const CHUNK: usize = 32;
 
@@ -32,6 +35,9 @@ pub(super) enum Kernel {
     StreamDown,
     TileDense,
     TileExperts,
+    MmaDense,
+    MmaExperts,
+    MmaProbe,
     Schedule,
     Combine,
     Measure,
@@ -42,6 +48,8 @@ pub(super) enum Kernel {
     Store,
     Attend,
     AttendTiles,
+    AttendMma,
+    AttendMmaStoring,
     Merge,
     Gate,
     CopyHeads,
@@ -71,13 +79,11 @@ pub(super) enum Kernel {
 impl Kernel {
     fn source(self) -> &'static str {
         match self {
-            Self::StreamDense => {
-                shaders!(
-                    "products/product",
-                    "products/stream",
-                    "products/stream_dense"
-                )
-            }
+            Self::StreamDense => shaders!(
+                "products/product",
+                "products/stream",
+                "products/stream_dense"
+            ),
             Self::StreamUp => shaders!(
                 "products/product",
                 "products/stream",
@@ -91,17 +97,36 @@ impl Kernel {
                 "products/routes_chosen",
                 "library/router"
             ),
-            Self::StreamDown => {
-                shaders!(
-                    "products/product",
-                    "products/stream",
-                    "products/stream_down"
-                )
-            }
-            Self::TileDense => shaders!("products/product", "products/tile", "products/tile_dense"),
-            Self::TileExperts => {
-                shaders!("products/product", "products/tile", "products/tile_experts")
-            }
+            Self::StreamDown => shaders!(
+                "products/product",
+                "products/stream",
+                "products/stream_down"
+            ),
+            Self::TileDense => shaders!(
+                "products/product",
+                "products/job",
+                "products/jobs_dense",
+                "products/tile"
+            ),
+            Self::TileExperts => shaders!(
+                "products/product",
+                "products/job",
+                "products/jobs_experts",
+                "products/tile"
+            ),
+            Self::MmaDense => shaders!(
+                "products/product",
+                "products/job",
+                "products/jobs_dense",
+                "products/mma_product"
+            ),
+            Self::MmaExperts => shaders!(
+                "products/product",
+                "products/job",
+                "products/jobs_experts",
+                "products/mma_product"
+            ),
+            Self::MmaProbe => shaders!("library/mma_probe"),
             Self::Schedule => shaders!("products/schedule"),
             Self::Combine => shaders!("products/product", "products/combine"),
             Self::Measure => shaders!("products/measure"),
@@ -109,9 +134,15 @@ impl Kernel {
             Self::Prepare => shaders!("products/prepare"),
             Self::Add => shaders!("products/add"),
             Self::Route => shaders!("library/router", "products/route"),
-            Self::Store => shaders!("mixers/heads", "mixers/store"),
-            Self::Attend => shaders!("mixers/heads", "mixers/attend"),
-            Self::AttendTiles => shaders!("mixers/heads", "mixers/attend_tiles"),
+            Self::Store => shaders!("mixers/heads", "mixers/cache_written", "mixers/store"),
+            Self::Attend => shaders!("mixers/heads", "mixers/cache_written", "mixers/attend"),
+            Self::AttendTiles => {
+                shaders!("mixers/heads", "mixers/cache_read", "mixers/attend_tiles")
+            }
+            Self::AttendMma => shaders!("mixers/heads", "mixers/cache_read", "mixers/attend_mma"),
+            Self::AttendMmaStoring => {
+                shaders!("mixers/heads", "mixers/cache_written", "mixers/attend_mma")
+            }
             Self::Gate => shaders!("mixers/gate"),
             Self::CopyHeads => shaders!("mixers/copy_heads"),
             Self::Latent => shaders!("mixers/latent"),
@@ -136,6 +167,17 @@ impl Kernel {
             Self::LowRank => shaders!("streams/streams", "streams/low_rank"),
             Self::GatedMean => shaders!("streams/streams", "streams/gated_mean"),
             Self::WriteStreams => shaders!("streams/streams", "streams/write"),
+        }
+    }
+
+    /// What it makes of a chunk of weights, if it reads any.
+    fn decoder(self) -> &'static str {
+        match self {
+            Self::StreamDense | Self::StreamUp | Self::StreamUpRouting | Self::StreamDown => {
+                shaders!("library/decode_dot")
+            }
+            Self::MmaDense | Self::MmaExperts => shaders!("library/decode_halves"),
+            _ => shaders!("library/decode_floats"),
         }
     }
 
@@ -207,6 +249,7 @@ impl Variant {
         let mut source = [shaders!("library/numbers"), own].concat();
         if self.formats != Formats::default() {
             source += &self.formats.source();
+            source += self.kernel.decoder();
         }
         if self.needs_grids() {
             source += &GRIDS.source(source.matches("@binding(").count());
@@ -234,11 +277,17 @@ impl Variant {
                 Some(_) => shaders!("products/multiply_cooperative"),
             };
         }
-        let cooperative = source.contains("coop_mat");
-        let enables = if cooperative {
-            "enable f16, wgpu_cooperative_matrix;\n"
-        } else {
-            ""
+        let uses_mma = own.contains("mma(");
+        if uses_mma {
+            source += match abilities.cooperative_subgroup {
+                None => shaders!("library/mma_emulated"),
+                Some(_) => shaders!("library/mma"),
+            };
+        }
+        let enables = match (source.contains("coop_mat"), uses_mma) {
+            (true, _) => "enable f16, wgpu_cooperative_matrix;\n",
+            (false, true) => "enable f16;\n",
+            (false, false) => "",
         };
         let declarations = constants
             .iter()
@@ -280,5 +329,6 @@ impl Variant {
             ..Default::default()
         };
         spv::write_vec(&module, &info, &options, None).unwrap();
+        super::driver::spirv_with_mma(&source);
     }
 }

@@ -5,7 +5,7 @@
 use std::hash::{Hash, Hasher};
 
 use super::Variant;
-use crate::gpu::driver::Connection;
+use crate::gpu::driver::{Connection, spirv_with_mma};
 
 #[derive(PartialEq, Eq)]
 pub(in crate::gpu) struct Pipeline {
@@ -58,17 +58,7 @@ impl Pipeline {
                 bind_group_layouts: &[Some(&layout)],
                 immediate_size,
             });
-        let source = wgpu::ShaderSource::Wgsl(source.into());
-        let descriptor = wgpu::ShaderModuleDescriptor {
-            label: Some(&label),
-            source,
-        };
-        // SAFETY: the shaders are the crate's own. Their loops end and their indices are in range
-        // for checked shapes, routes and batches, and for buffers of the sizes that those call for.
-        let module = unsafe {
-            let checks = wgpu::ShaderRuntimeChecks::unchecked();
-            gpu.device.create_shader_module_trusted(descriptor, checks)
-        };
+        let module = module(&gpu.device, &label, source);
         let raw = gpu
             .device
             .create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
@@ -88,6 +78,32 @@ impl Pipeline {
             writable,
             label,
         }
+    }
+}
+
+fn module(device: &wgpu::Device, label: &str, source: String) -> wgpu::ShaderModule {
+    let label = Some(label);
+    // SAFETY: the shaders are the crate's own. Their loops end and their indices are in range for
+    // checked shapes, routes and batches, and for buffers of the sizes that those call for.
+    unsafe {
+        if let Some(words) = spirv_with_mma(&source) {
+            let main = wgpu::PassthroughShaderEntryPoint {
+                name: "main".into(),
+                // Only Metal needs to be told.
+                workgroup_size: (0, 0, 0),
+            };
+            return device.create_shader_module_passthrough(
+                wgpu::ShaderModuleDescriptorPassthrough {
+                    label,
+                    entry_points: vec![main].into(),
+                    spirv: Some(words.into()),
+                    ..Default::default()
+                },
+            );
+        }
+        let source = wgpu::ShaderSource::Wgsl(source.into());
+        let checks = wgpu::ShaderRuntimeChecks::unchecked();
+        device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, checks)
     }
 }
 

@@ -1,9 +1,9 @@
 //! Matrices that take the same input, computed together.
 
 use super::{
-    Input, Output, Product,
+    Halves, Input, Output, Product,
     bank::{Bank, MAX_ROWS, banked_bytes},
-    shapes::{Stream, Tile, dense_dataflow},
+    shapes::{Extent, Stream, Tile, Weights, dense_dataflow},
 };
 use crate::{
     device::{DataflowPolicy, ResidentHead},
@@ -13,7 +13,7 @@ use crate::{
         kernels::{CHUNK, Formats, Kernel},
         runtime::{Gpu, Scratch, View, Work, padded, slabs},
     },
-    grouped::Rows,
+    grouped::{Recycler, Rows},
     limits::MAX_STEP_ROWS,
     weights::{Format, Linear},
 };
@@ -30,6 +30,8 @@ pub(in crate::gpu) struct Dense {
     /// If not 1, the rows are so many equal runs, each with an input of its own.
     heads: usize,
     banks: Vec<(Bank, Formats)>,
+    /// For its logits, if it is an output head.
+    pub recycler: Recycler,
 }
 
 impl Dense {
@@ -76,6 +78,7 @@ impl Dense {
                 .iter()
                 .fold(0, |width, linear| padded(width) + linear.weight.rows()),
             heads: 1,
+            recycler: Recycler::default(),
             banks: stacks.iter().map(load).collect::<Result<_>>()?,
         })
     }
@@ -116,23 +119,33 @@ impl Dense {
         input: Input,
         output: Output,
     ) -> Result<()> {
+        self.apply_keeping(work, input, output).map(drop)
+    }
+
+    /// As [`Dense::apply`]. Gives the input as f16, if it had to make that.
+    pub(super) fn apply_keeping(
+        &self,
+        work: &mut Work,
+        input: Input,
+        output: Output,
+    ) -> Result<Option<Halves>> {
         let (abilities, tokens) = (&self.gpu.abilities, input.view.count() / self.heads);
         let head_rows = self.width / self.heads;
         // All lines of a tile take the same input.
-        let is_whole = |rows: usize| rows.is_multiple_of(Tile::columns(false));
+        let is_whole = |rows: usize| rows.is_multiple_of(Tile::WIDEST);
         let tiles_fit = self.heads == 1
             || is_whole(head_rows) && self.banks.iter().all(|(it, _)| is_whole(it.rows));
         let exact = self
             .banks
             .iter()
             .all(|(_, formats)| formats.need_full_precision());
-        let halves = match dense_dataflow(tokens, self.width) {
+        let halves = match dense_dataflow(abilities, tokens, self.width, self.input_width) {
             DataflowPolicy::WeightStationary if tiles_fit && !exact => {
                 Some(input.to_halves(work, [Scratch::Halves, Scratch::HalfScales], None)?)
             }
             _ => None,
         };
-        let gain = input.gain(work)?;
+        let (gain, chunks) = (input.gain(work)?, input.view.stride() as usize / CHUNK);
         let mut product = Product {
             tokens: tokens as u32,
             heads: self.heads as u32,
@@ -145,19 +158,23 @@ impl Dense {
             product.biased = bank.biased.into();
             let halves = halves.as_ref().filter(|_| !formats.need_full_precision());
             let (variant, grid, operands) = if let Some(halves) = halves {
-                let tile = Tile::new(abilities, tokens, 1, bank.rows);
-                let grid = [
-                    tokens.div_ceil(tile.tokens),
-                    bank.rows.div_ceil(Tile::columns(false)),
-                    1,
-                ];
-                (
-                    tile.of(Kernel::TileDense, false),
-                    grid,
-                    [&halves.values, &halves.scales],
-                )
+                let extent = Extent {
+                    tokens,
+                    matrices: 1,
+                    lines: bank.rows,
+                };
+                let weights = Weights {
+                    formats: *formats,
+                    chunks,
+                    gated: false,
+                    of_experts: false,
+                    accumulates: output.accumulate,
+                };
+                let width = extent.tile_tokens(abilities);
+                let tile = Tile::new(abilities, extent, width, weights);
+                let grid = [tokens.div_ceil(width), bank.rows.div_ceil(tile.columns), 1];
+                (tile.variant, grid, [&halves.values, &halves.scales])
             } else {
-                let chunks = input.view.stride() as usize / CHUNK;
                 let stream = Stream::new(abilities, tokens * bank.rows, chunks, false);
                 let variant = stream.of(Kernel::StreamDense, input.norm.is_some());
                 (
@@ -167,11 +184,16 @@ impl Dense {
                 )
             };
             let buffers = bank.bindings(&output.view.buffer, &operands);
-            work.dispatch(variant.reading(*formats), &buffers, &product, grid)?;
+            work.dispatch(
+                variant.flag("BY_HEADS", self.heads > 1).reading(*formats),
+                &buffers,
+                &product,
+                grid,
+            )?;
             product.output_start += bank.rows as u32;
             product.earlier_rows += bank.rows as u32;
         }
-        Ok(())
+        Ok(halves)
     }
 
     /// How many rows to compute at a time when this is an output head.

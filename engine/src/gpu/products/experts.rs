@@ -5,7 +5,7 @@ use std::{f32::consts::PI, ops::Range};
 use super::{
     Halves, Input, Output, Product, Routed,
     bank::{Bank, MAX_ROWS, VECTOR, banked_bytes, formats, table_bytes},
-    shapes::{Stream, Tile, grouped_dataflow},
+    shapes::{Extent, Stream, Tile, Weights, grouped_dataflow},
 };
 use crate::{
     device::DataflowPolicy,
@@ -184,10 +184,19 @@ impl Experts {
             .iter()
             .flat_map(|group| [group.up_formats, group.down_formats]);
         let exact = formats.any(Formats::need_full_precision);
-        match grouped_dataflow(tokens, slots, self.layer_experts, weights) {
+        match grouped_dataflow(
+            &self.gpu.abilities,
+            tokens,
+            slots,
+            self.layer_experts,
+            weights,
+        ) {
             DataflowPolicy::WeightStationary if !exact => {
                 routed.choose(work, tokens)?;
-                let halves = input.to_halves(work, [Scratch::Halves, Scratch::HalfScales], None)?;
+                let halves = match routed.halves.take() {
+                    Some(halves) => halves,
+                    None => input.to_halves(work, [Scratch::Halves, Scratch::HalfScales], None)?,
+                };
                 groups.try_for_each(|(group, output)| {
                     self.tile(work, group, (input, &halves), routed, output)
                 })
@@ -236,7 +245,8 @@ impl Experts {
                 biased: bank.biased.into(),
                 ..product.between(input, between.overwritten())
             },
-            [width / up.rows, slots, 1],
+            // The last workgroup is for `keep_routes`.
+            [width / up.rows + 1, slots, 1],
         )?;
         let down = Stream::new(abilities, tokens * hidden, per_row * width / CHUNK, false);
         work.dispatch(
@@ -269,8 +279,30 @@ impl Experts {
         let busy = group.pieces.min(slots);
         // Most experts should fit their routes in as few tiles as the average one.
         let typical = (slots * 5 / 4).div_ceil(self.layer_experts).min(slots);
-        let tile = Tile::new(&self.gpu.abilities, typical, busy, hidden.min(width));
-        let tile_count = slots / tile.tokens + busy;
+        let extent = |lines: usize| Extent {
+            tokens: typical,
+            matrices: busy,
+            lines,
+        };
+        let tile_tokens = extent(hidden.min(width)).tile_tokens(&self.gpu.abilities);
+        let tile_count = slots / tile_tokens + busy;
+        let tile = |lines: usize, columns: usize, formats: Formats, gated: bool| {
+            let weights = Weights {
+                formats,
+                chunks: columns / CHUNK,
+                gated,
+                of_experts: true,
+                accumulates: false,
+            };
+            Tile::new(
+                &self.gpu.abilities,
+                extent(lines << usize::from(gated)),
+                tile_tokens,
+                weights,
+            )
+        };
+        let up = tile(width, hidden, group.up_formats, self.gated);
+        let down = tile(hidden, width, group.down_formats, false);
 
         let tiles = work.scratch(Scratch::Tiles, tile_count * size_of::<[u32; 4]>())?;
         let order = work.scratch(Scratch::Slots, slots * size_of::<u32>())?;
@@ -281,21 +313,19 @@ impl Experts {
                 .of(threads)
                 .with("EXPERTS", self.layer_experts.next_multiple_of(512)),
             &[&bank.weights, routes, &tiles, &order, &widths],
-            &[slots, tile_count, tile.tokens].map(|value| value as u32),
+            &[slots, tile_count, tile_tokens].map(|value| value as u32),
             [1; 3],
         )?;
 
         let between = work.rows(Scratch::Intermediate, slots, width)?;
         work.dispatch(
-            tile.of(Kernel::TileExperts, self.gated)
-                .with("WHICH", UP)
-                .reading(group.up_formats),
+            up.variant.with("WHICH", UP),
             &bank.bindings(
                 &between.buffer,
                 &[&halves.values, &halves.scales, &tiles, &order],
             ),
             &product.between(input, between.overwritten()),
-            [tile_count, width.div_ceil(Tile::columns(self.gated)), 1],
+            [width.div_ceil(up.columns), tile_count, 1],
         )?;
         let temporaries = [Scratch::IntermediateHalves, Scratch::IntermediateScales];
         let halves = between
@@ -303,15 +333,13 @@ impl Experts {
             .to_halves(work, temporaries, Some(&widths))?;
         let terms = work.rows(Scratch::Partials, slots, hidden)?;
         work.dispatch(
-            tile.of(Kernel::TileExperts, false)
-                .with("WHICH", DOWN)
-                .reading(group.down_formats),
+            down.variant.with("WHICH", DOWN),
             &bank.bindings(
                 &terms.buffer,
                 &[&halves.values, &halves.scales, &tiles, &order],
             ),
             &product.between(between.plain(), terms.overwritten()),
-            [tile_count, hidden.div_ceil(Tile::columns(false)), 1],
+            [hidden.div_ceil(down.columns), tile_count, 1],
         )?;
         work.dispatch(
             Kernel::Combine

@@ -18,10 +18,13 @@ pub(super) use router::{GpuRouter, Routed};
 pub(super) use streaming::can_stream;
 
 use super::{
-    kernels::{Kernel, THREADS},
+    kernels::{CHUNK, Kernel, THREADS},
     runtime::{Buffer, Context, Scratch, View, Work, padded},
 };
 use crate::{error::Result, model::Norm};
+
+/// Values that `mma_product.wgsl` takes at a time.
+const STRIDE: usize = 8 * CHUNK;
 
 /// Weights that the GPU loaded and handed out as a trait object, as what they are.
 pub(super) fn own<T: Any>(weights: &dyn Any) -> &T {
@@ -125,7 +128,13 @@ impl Input<'_> {
         [values, scales]: [Scratch; 2],
         widths: Option<&Buffer>,
     ) -> Result<Halves> {
-        let values = work.scratch(values, self.view.span().len() / 2)?;
+        let unit = if work.gpu.abilities.mma {
+            STRIDE
+        } else {
+            CHUNK
+        };
+        let row = self.view.width.next_multiple_of(unit) * size_of::<u16>();
+        let values = work.scratch(values, self.view.count() * row)?;
         let scales = work.scratch(scales, self.view.count() * size_of::<f32>())?;
         self.prepare(work, [&values, &scales], true, widths)?;
         Ok(Halves { values, scales })
@@ -139,6 +148,7 @@ impl Input<'_> {
         widths: Option<&Buffer>,
     ) -> Result<()> {
         let variant = (Kernel::Prepare.of(THREADS).flag("HALVES", halves))
+            .flag("INTERLEAVED", halves && work.gpu.abilities.mma)
             .flag("NORMED", self.norm.is_some())
             .flag("RAGGED", widths.is_some());
         let (view, gain) = (self.view, self.gain(work)?);

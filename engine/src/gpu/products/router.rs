@@ -1,6 +1,6 @@
 //! Routes on the GPU: given by the host, or chosen there from a router's logits.
 
-use super::{Dense, Gain, Input};
+use super::{Dense, Gain, Halves, Input};
 use crate::{
     error::Result,
     gpu::{
@@ -33,6 +33,8 @@ pub(in crate::gpu) struct Routed<'a> {
     pub per_row: usize,
     /// The router and its logits, until a kernel has turned them into `routes`.
     pending: Option<(&'a GpuRouter, Buffer)>,
+    /// The experts' input as f16, if the router has made that for itself.
+    pub(super) halves: Option<Halves>,
 }
 
 impl GpuRouter {
@@ -76,13 +78,15 @@ impl GpuRouter {
         let (rows, per_row) = (input.view.count(), self.per_row);
         let logits = work.rows(Scratch::Projected, rows, self.scores.width)?;
         let norm = self.norm.as_ref().or(input.norm);
-        self.scores
-            .apply(work, Input { norm, ..input }, logits.overwritten())?;
+        let halves =
+            self.scores
+                .apply_keeping(work, Input { norm, ..input }, logits.overwritten())?;
         let routes = work.scratch(Scratch::Routes, rows * per_row * size_of::<Route>())?;
         Ok(Routed {
             routes,
             per_row,
             pending: Some((self, logits.buffer)),
+            halves: halves.filter(|_| self.norm.is_none()),
         })
     }
 
@@ -100,6 +104,7 @@ impl Routed<'_> {
             routes,
             per_row,
             pending: None,
+            halves: None,
         }
     }
 

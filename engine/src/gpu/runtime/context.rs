@@ -22,7 +22,7 @@ use super::{
 use crate::{
     error::{Error, Result},
     gpu::{
-        driver::{Connection, Failure},
+        driver::{Abilities, Connection, Failure},
         kernels::{GRIDS, Pipeline, Variant},
     },
     sync::lock,
@@ -36,6 +36,8 @@ const NAP: Duration = Duration::from_millis(2);
 pub(in crate::gpu) struct Context {
     pub name: String,
     pub driver: String,
+    /// The connection's, without any that failed its test.
+    pub abilities: Abilities,
     pub memory: Arc<Memory>,
     /// Idle buffers for read-backs.
     pub(super) readable: Mutex<Vec<Buffer>>,
@@ -66,6 +68,7 @@ impl Context {
             profile: KernelProfile::if_wanted(&info.name, &connection.abilities),
             driver: format!("{} {} {}", info.backend, info.driver, info.driver_info),
             name: info.name,
+            abilities: connection.abilities,
             memory: Arc::new(Memory::new(budget)),
             readable: Mutex::default(),
             grids: OnceLock::new(),

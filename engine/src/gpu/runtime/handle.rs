@@ -53,7 +53,11 @@ impl Gpu {
             .into_iter()
             .chain(driver::free_memory(adapter))
             .min();
-        let context = Context::new(adapter.get_info(), connection, budget);
+        let mut context = Context::new(adapter.get_info(), connection.clone(), budget);
+        if context.abilities.mma {
+            context.abilities.mma =
+                Context::new(adapter.get_info(), connection, None).mma_works()?;
+        }
         let helpers = ENCODERS.min(*HELPERS);
         let submitter = Submitter::new(
             &context.device,

@@ -8,6 +8,7 @@ mod commands;
 mod context;
 mod handle;
 mod memory;
+mod probe;
 mod profile;
 mod readback;
 mod submit;

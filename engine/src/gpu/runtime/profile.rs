@@ -24,6 +24,9 @@ impl KernelProfile {
 impl Drop for KernelProfile {
     fn drop(&mut self) {
         let mut totals: Vec<_> = lock(&self.totals).drain().collect();
+        if totals.is_empty() {
+            return;
+        }
         totals.sort_by(|(_, (_, a)), (_, (_, b))| b.total_cmp(a));
         eprintln!(
             "{:>10} {:>8} {:>9}  kernel on {}",

@@ -92,9 +92,21 @@ impl Work<'_> {
     /// `view` to `values`, and returns the bytes of `others`, one after another. `meanwhile` is
     /// called while the GPU works.
     pub(in crate::gpu) fn read(
+        self,
+        view: &View,
+        others: &[(&Buffer, Range<usize>)],
+        values: &mut Vec<f32>,
+        meanwhile: impl FnOnce(),
+    ) -> Result<Vec<u8>> {
+        self.read_at(view, others, values.len(), values, meanwhile)
+    }
+
+    /// As [`Work::read`], but the rows go to `values` from `start` on, over any that are there.
+    pub(in crate::gpu) fn read_at(
         mut self,
         view: &View,
         others: &[(&Buffer, Range<usize>)],
+        start: usize,
         values: &mut Vec<f32>,
         meanwhile: impl FnOnce(),
     ) -> Result<Vec<u8>> {
@@ -117,14 +129,14 @@ impl Work<'_> {
         // Touching fresh pages and starting threads are slow, so they are done while the GPU works.
         let mapping = gpu.map(&readable, bytes);
         meanwhile();
-        let done = values.len();
-        values.resize(done + view.count() * width, 0.0);
+        let end = start + view.count() * width;
+        values.resize(end.max(values.len()), 0.0);
         let (share, row_bytes) = (
             share(view.count(), span.len()),
             view.slice(0..1).span().len(),
         );
         share_out(
-            values[done..].chunks_mut(share * width).enumerate(),
+            values[start..end].chunks_mut(share * width).enumerate(),
             |(index, to)| {
                 let start = index * share * row_bytes;
                 let from = mapping.wait(start..start + to.len() / width * row_bytes)?;

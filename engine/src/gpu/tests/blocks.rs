@@ -136,7 +136,14 @@ fn long_attention_agrees_with_the_cpu() {
     let latents = [
         latent(Some(40), [128, 64, 32, 128]),
         latent(None, [50, 12, 6, 22]),
+        latent(None, [512, 32, 64, 32]),
     ];
+    // A software adapter takes long over the widest, for which it has no other kernel.
+    let count = if adapters().first().is_some_and(|it| it.software) {
+        7
+    } else {
+        8
+    };
     let mixers = blocks
         .map(Mixer::Attention)
         .into_iter()
@@ -155,7 +162,7 @@ fn long_attention_agrees_with_the_cpu() {
         vec![late(660..661), span(1, 5..6)],
         vec![late(661..664)],
     ];
-    for (index, mixer) in mixers.enumerate() {
+    for (index, mixer) in mixers.take(count).enumerate() {
         let model = model(Block::Mixer(mixer));
         let run = |device: &Device| {
             let model = Standalone::load(device, &model).unwrap();

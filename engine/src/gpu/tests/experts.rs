@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn routes(rows: usize, per_row: usize, experts: usize) -> Routes {
+pub(super) fn routes(rows: usize, per_row: usize, experts: usize) -> Routes {
     // Squares make some experts far busier than others.
     let route = |slot: usize| Route {
         expert: ((slot * 37 % 101).pow(2) * experts / 101_usize.pow(2)) as u32,
@@ -12,7 +12,7 @@ fn routes(rows: usize, per_row: usize, experts: usize) -> Routes {
 }
 
 /// The same layer as F32, for which the CPU device rounds nothing.
-fn exact(layer: &ExpertLayer) -> WholeOperation {
+pub(super) fn exact(layer: &ExpertLayer) -> WholeOperation {
     let widen = |Linear { weight, .. }: &Linear| -> Linear {
         let values = weight.to_values().unwrap();
         Matrix::from_values(Format::F32, weight.rows(), weight.columns(), &values)
@@ -40,9 +40,10 @@ fn every_shape_of_workgroup_agrees_with_the_cpu() {
     // The widest tiles are chosen only for work that fills a real card.
     let (experts, hidden, width, counts): (_, _, _, &[usize]) = match adapters()[0].software {
         true => (4, 512, 256, &[1, 40]),
-        false => (32, 2048, 768, &[1, 2, 9, 33, 192, 384, 960]),
+        false => (32, 2048, 768, &[1, 2, 9, 20, 33, 90, 192, 384, 960]),
     };
-    for format in [Format::BF16, Format::Q4_K] {
+    let formats = [Format::BF16, Format::Q4_K, Format::Q4_0, Format::Q5_K];
+    for format in formats.into_iter().take(if experts == 4 { 2 } else { 4 }) {
         let layer = layer(format, experts, hidden, width);
         let (operation, exact) = (
             WholeOperation::load(&device, &layer).unwrap(),
@@ -123,4 +124,24 @@ fn threads_load_and_compute_on_one_device_at_once() {
             .len()
     });
     assert!(device.progress() > before);
+}
+
+#[test]
+fn zeros_with_a_large_scale_stay_zeros() {
+    // MXFP4 blocks of an exponent and 32 zeros, as dead rows have.
+    let block = [[127].as_slice(), &[0; 16]].concat();
+    let zeros = Matrix::from_bytes(Format::MXFP4, 64, 64, block.repeat(128)).unwrap();
+    let expert = Expert {
+        gate: None,
+        up: linear(Format::MXFP4, 1, 64, 64),
+        down: zeros.into(),
+    };
+    let layer = ExpertLayer::new(Activation::Relu2, vec![expert]).unwrap();
+    let rows = Rows::new(64, values(3, 40 * 64, 1.0)).unwrap();
+    for device in test_devices() {
+        let found = WholeOperation::load(&device, &layer)
+            .unwrap()
+            .apply(&rows, &Routes::dense(40));
+        assert_eq!(found.unwrap(), Rows::zeros(40, 64));
+    }
 }

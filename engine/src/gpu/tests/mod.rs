@@ -3,6 +3,7 @@
 mod blocks;
 mod experts;
 mod failures;
+mod mma;
 mod sharing;
 
 use std::sync::{Arc, OnceLock};
@@ -51,23 +52,28 @@ fn poorest(abilities: Abilities) -> Abilities {
     Abilities {
         least_subgroup: None,
         cooperative_subgroup: None,
+        mma: false,
         threads: 128,
         portion: 48 << 10,
         ..abilities
     }
 }
 
-/// The best adapter as it is, and again at its poorest. Tests share them, and so their kernels.
+/// The best adapter as it is, at its poorest, and without `mma` if it has that. Tests share them,
+/// and so their kernels.
 pub(crate) fn test_devices() -> Vec<Device> {
     static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
-    let open_both = || {
-        let both = [open(None, |abilities| abilities), open(None, poorest)];
-        both.into_iter()
+    let open_all = || {
+        let best = open(None, |abilities| abilities);
+        let has_mma = best.as_ref().is_some_and(|gpu| gpu.abilities.mma);
+        let without = has_mma.then(|| open(None, |it| Abilities { mma: false, ..it }));
+        let all = [best, open(None, poorest), without.flatten()];
+        all.into_iter()
             .flatten()
             .map(|gpu| Device(Arc::new(gpu)))
             .collect()
     };
-    DEVICES.get_or_init(open_both).clone()
+    DEVICES.get_or_init(open_all).clone()
 }
 
 /// An imagined adapter with cooperative matrices.
@@ -76,6 +82,7 @@ pub(super) fn cooperative(subgroup: u32) -> Abilities {
     Abilities {
         least_subgroup: Some(32),
         cooperative_subgroup: Some(subgroup),
+        mma: false,
         timestamps: false,
         software: false,
         shares_ram: false,

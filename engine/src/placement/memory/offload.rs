@@ -15,6 +15,9 @@ use crate::{
 /// CPU would read about this many bytes.
 const VISIT_BYTES: f64 = 8e6;
 
+/// Weights move only if that spares at least this part of what a token reads from RAM.
+const LEAST_GAIN: f64 = 0.05;
+
 /// The experts of a part that stay in RAM. An output head counts as expert 0.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Offload(BTreeSet<usize>);
@@ -49,11 +52,8 @@ impl Offload {
     ) -> Result<Vec<Self>> {
         let mut claims = Vec::new();
         for (index, &(unit, part)) in parts.iter().enumerate() {
-            let mut own = Claim::all(workload, index, unit, part)?;
+            let mut own = Claim::weighed(workload, index, unit, part, usage)?;
             if let Part::Pieces(_) = part {
-                let frequencies = usage.frequencies(workload, unit);
-                own.iter_mut()
-                    .for_each(|claim| claim.worth = frequencies[claim.expert]);
                 own.sort_by(|a, b| b.worth.total_cmp(&a.worth));
                 if with_decoder && *part == workload.whole(unit) {
                     reward_completion(&mut own);
@@ -79,6 +79,46 @@ impl Offload {
         Ok(offloads)
     }
 
+    /// A better choice than `held` within the same memory, if there is one. It is made from the
+    /// `earlier` routes and judged by the `recent` ones, so that chance does not pass for a gain.
+    pub fn revise(
+        workload: &Workload,
+        parts: &[(usize, &Part)],
+        held: &[Self],
+        [earlier, recent]: [&ExpertStatistics; 2],
+        with_decoder: bool,
+    ) -> Result<Option<Vec<Self>>> {
+        let sizes = parts
+            .iter()
+            .zip(held)
+            .map(|(&(unit, part), it)| it.gpu_bytes(workload, unit, part));
+        let chosen = Self::choose(
+            workload,
+            parts,
+            earlier,
+            sizes.sum::<Result<_>>()?,
+            with_decoder,
+        )?;
+        let (mut before, mut after) = (0.0, 0.0);
+        for (index, &(unit, part)) in parts.iter().enumerate() {
+            let claims = Claim::weighed(workload, index, unit, part, recent)?;
+            let is_whole = with_decoder && *part == workload.whole(unit);
+            before += held[index].ram_reads(&claims, is_whole);
+            after += chosen[index].ram_reads(&claims, is_whole);
+        }
+        Ok((after < before * (1.0 - LEAST_GAIN)).then_some(chosen))
+    }
+
+    /// The bytes that a token reads from RAM, and its visit if the layer `is_whole` otherwise.
+    fn ram_reads(&self, claims: &[Claim], is_whole: bool) -> f64 {
+        let offloaded = claims.iter().filter(|claim| self.has(claim.expert));
+        let visit = f64::from(is_whole && !self.0.is_empty()) * VISIT_BYTES;
+        visit
+            + offloaded
+                .map(|claim| claim.worth * claim.bytes as f64)
+                .sum::<f64>()
+    }
+
     /// The most that the rest of `part` takes on a GPU.
     pub fn gpu_bytes(&self, workload: &Workload, unit: usize, part: &Part) -> Result<u64> {
         let claims = Claim::all(workload, 0, unit, part)?;
@@ -91,6 +131,22 @@ impl Offload {
 }
 
 impl Claim {
+    /// The claims of a part, each worth as much as it is used.
+    fn weighed(
+        workload: &Workload,
+        index: usize,
+        unit: usize,
+        part: &Part,
+        usage: &ExpertStatistics,
+    ) -> Result<Vec<Self>> {
+        let mut claims = Self::all(workload, index, unit, part)?;
+        if let Part::Pieces(_) = part {
+            let frequencies = usage.frequencies(workload, unit);
+            (claims.iter_mut()).for_each(|claim| claim.worth = frequencies[claim.expert]);
+        }
+        Ok(claims)
+    }
+
     fn all(workload: &Workload, index: usize, unit: usize, part: &Part) -> Result<Vec<Self>> {
         let claim = |expert, bytes| Self {
             part: index,
@@ -136,11 +192,7 @@ mod tests {
     const EXPERT: u64 = 65 << 20;
 
     /// Two layers of 16 experts of 64 MiB and, last, a dense one.
-    fn offloads(
-        usage: &ExpertStatistics,
-        experts_that_fit: u64,
-        with_decoder: bool,
-    ) -> Vec<Vec<usize>> {
+    fn workload() -> Workload {
         let matrix = || {
             Matrix::random(Format::BF16, 4096, 4096, 0, 1.0)
                 .unwrap()
@@ -153,7 +205,15 @@ mod tests {
         };
         let layer =
             |count| ExpertLayer::new(Activation::Relu2, vec![expert.clone(); count]).unwrap();
-        let workload = &Workload::of_layers(vec![layer(16), layer(16), layer(1)]);
+        Workload::of_layers(vec![layer(16), layer(16), layer(1)])
+    }
+
+    fn offloads(
+        usage: &ExpertStatistics,
+        experts_that_fit: u64,
+        with_decoder: bool,
+    ) -> Vec<Vec<usize>> {
+        let workload = &workload();
         let wholes = [0, 1, 2].map(|unit| workload.whole(unit));
         let parts: Vec<_> = wholes.iter().enumerate().collect();
         let room = experts_that_fit * EXPERT;
@@ -203,5 +263,46 @@ mod tests {
         for with_decoder in [true, false] {
             assert_eq!(offloads(&usage, 3, with_decoder), [but(11), but(5), vec![]]);
         }
+    }
+
+    #[test]
+    fn a_choice_is_revised_only_for_favourites_that_last() {
+        let favouring = |expert: u32| {
+            let mut usage = ExpertStatistics::default();
+            let routes = Routes::new(
+                1,
+                vec![
+                    Route {
+                        expert,
+                        weight: 1.0
+                    };
+                    1000
+                ],
+            )
+            .unwrap();
+            (0..2).for_each(|layer| usage.count(layer, &routes));
+            usage
+        };
+        let workload = &workload();
+        let wholes = [0, 1, 2].map(|unit| workload.whole(unit));
+        let parts: Vec<_> = wholes.iter().enumerate().collect();
+        let held = Offload::choose(workload, &parts, &favouring(3), 3 * EXPERT, true).unwrap();
+        let revise = |earlier, recent| {
+            Offload::revise(
+                workload,
+                &parts,
+                &held,
+                [&favouring(earlier), &favouring(recent)],
+                true,
+            )
+            .unwrap()
+        };
+        let without_nine = Offload::of((0..16).filter(|&expert| expert != 9));
+        assert_eq!(
+            revise(9, 9),
+            Some(vec![without_nine.clone(), without_nine, Offload::default()])
+        );
+        assert_eq!(revise(3, 3), None);
+        assert_eq!(revise(9, 5), None);
     }
 }

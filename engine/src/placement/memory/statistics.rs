@@ -39,11 +39,21 @@ impl ExpertStatistics {
             .for_each(|route| *entry(&mut counts.routes, route.expert as usize) += 1);
     }
 
+    /// The most rows that any layer has counted.
+    pub fn rows(&self) -> u64 {
+        self.0.iter().map(|counts| counts.rows).max().unwrap_or(0)
+    }
+
     /// Adds what was seen `later`.
     pub fn merge(&mut self, later: &Self) {
+        self.merge_within(later, MEMORY);
+    }
+
+    /// The same, but what came before about the last `memory` rows fades.
+    pub fn merge_within(&mut self, later: &Self, memory: u64) {
         for (layer, later) in later.0.iter().enumerate() {
             let counts = entry(&mut self.0, layer);
-            let fading = u32::from(counts.rows > MEMORY);
+            let fading = u32::from(counts.rows > memory && later.rows > 0);
             counts.routes.iter_mut().for_each(|count| *count >>= fading);
             counts.rows = (counts.rows >> fading) + later.rows;
             for (expert, count) in later.routes.iter().enumerate() {

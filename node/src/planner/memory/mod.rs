@@ -14,8 +14,9 @@ use sites::{Sites, Taken, gpu_budget, ram_bytes};
 use super::{Capacity, Layout, Limits, Problem, StagePlan, layout::StageLayout};
 use crate::{Result, protocol::Address};
 
-/// Weights that stream through a GPU do so once a step, so there steps are long.
-const STREAMING_CHUNK: usize = 2048;
+/// A GPU needs this many rows to give each expert full tiles, and weights that stream through it do
+/// so once a step.
+const GPU_CHUNK: usize = 2048;
 
 /// Steps are shortened to this, and no further, to fit a GPU.
 const LEAST_CHUNK: usize = 16;
@@ -67,9 +68,7 @@ impl Problem {
         let mut limits = self.preferences.limits;
         let mut on_gpu = None;
         if let Some(budget) = gpu_budget(info) {
-            limits.chunk = limits
-                .chunk
-                .or((weights > budget.usable()).then_some(STREAMING_CHUNK));
+            limits.chunk = limits.chunk.or(Some(GPU_CHUNK));
             let free = if budget.0 == u64::MAX {
                 info.memory
             } else {

@@ -1,5 +1,7 @@
 //! Attention over a paged cache, between its projections.
 
+mod mma;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::pass::{Constants, GpuMixer, MixerPass};
@@ -47,6 +49,8 @@ struct Settings {
     pages: u32,
     resumes: u32,
     value_epsilon: f32,
+    least_rows: u32,
+    most_rows: u32,
 }
 
 /// The sizes that kernels are compiled for, since dividing by a variable is slow.
@@ -72,8 +76,12 @@ impl Shape {
     }
 
     fn of(self, kernel: Kernel) -> Variant {
+        self.in_workgroups(kernel, THREADS)
+    }
+
+    fn in_workgroups(self, kernel: Kernel, threads: usize) -> Variant {
         (kernel
-            .of(THREADS)
+            .of(threads)
             .with("HEADS", self.heads)
             .with("KV_HEADS", self.kv_heads))
         .with("GROUP", self.group)
@@ -298,10 +306,8 @@ impl GpuAttention {
     /// Attends row by row, and first writes each row's key and value if it `stores`.
     fn attend(&self, work: &mut Work, pass: &MixerPass, stores: bool) -> Result<()> {
         let (rows, heads, head) = (pass.table.rows, self.shape.heads, self.shape.padded_head());
-        let longest = pass.table.spans.iter().map(|span| span.end).max();
-        let context = longest.unwrap_or(1).min(self.settings.window as usize);
         let sparse = self.sparse(pass);
-        let context = sparse.map_or(context, Selection::first_sparse);
+        let context = sparse.map_or(self.context(pass), Selection::first_sparse);
         // Only adapters with cooperative matrices are known to have over 16 KiB for a workgroup.
         let is_roomy = head <= 256 || work.gpu.abilities.cooperative_subgroup.is_some();
         let Spread {
@@ -311,12 +317,7 @@ impl GpuAttention {
         } = self.spread(rows, context, if is_roomy { 4 } else { 2 });
         let segmented = pass.pages.len() > 1;
         let merges = segmented || shares > 1;
-        let output = if merges {
-            let floats = rows * heads * shares * (head + 2);
-            work.scratch(Scratch::Partials, floats * size_of::<f32>())?
-        } else {
-            pass.mixed.buffer.clone()
-        };
+        let output = self.output(work, pass, merges.then_some(shares))?;
         for (index, cache) in pass.pages.iter().enumerate() {
             let call = Call {
                 variant: (self.shape.row_by_row())
@@ -336,12 +337,38 @@ impl GpuAttention {
             };
             self.dispatch(work, pass, cache, call)?;
         }
-        if !merges {
-            return Ok(());
+        if merges {
+            self.merge(work, pass, &output, shares)?;
         }
+        Ok(())
+    }
+
+    /// The most positions that any row sees.
+    fn context(&self, pass: &MixerPass) -> usize {
+        let longest = pass.table.spans.iter().map(|span| span.end).max();
+        longest.unwrap_or(1).min(self.settings.window as usize)
+    }
+
+    /// Where a kernel writes: the heads' outputs, or so many `shares` of each that are to be merged.
+    fn output(&self, work: &mut Work, pass: &MixerPass, shares: Option<usize>) -> Result<Buffer> {
+        let Some(shares) = shares else {
+            return Ok(pass.mixed.buffer.clone());
+        };
+        let floats = pass.table.rows * self.shape.heads * shares * (self.shape.padded_head() + 2);
+        work.scratch(Scratch::Partials, floats * size_of::<f32>())
+    }
+
+    fn merge(
+        &self,
+        work: &mut Work,
+        pass: &MixerPass,
+        partials: &Buffer,
+        shares: usize,
+    ) -> Result<()> {
+        let (rows, heads, head) = (pass.table.rows, self.shape.heads, self.shape.padded_head());
         let sizes = [shares, self.shape.head_size, head].map(|size| size as u32);
         let values = [sizes[0], sizes[1], sizes[2], self.settings.output_stride];
-        let buffers = [&output, &pass.mixed.buffer];
+        let buffers = [partials, &pass.mixed.buffer];
         work.dispatch(
             Kernel::Merge.of(THREADS),
             &buffers,
@@ -399,15 +426,18 @@ impl GpuAttention {
             return self.attend(work, pass, false);
         }
         // In decoding no row reads another's key, so the attending kernel can store it.
-        if one_buffer && spans.len() == pass.table.rows {
-            return self.attend(work, pass, true);
+        let stores = one_buffer && spans.len() == pass.table.rows;
+        if !stores {
+            self.store(work, pass)?;
         }
-        self.store(work, pass)?;
+        if work.gpu.abilities.mma && one_buffer && self.suits_mma(pass) {
+            return self.attend_with_mma(work, pass, stores);
+        }
         let longest = spans.iter().map(|span| span.len()).max().unwrap_or(0);
         let tiles =
             one_buffer && longest >= LEAST_TILE && self.shape.head_size <= LARGEST_TILED_HEAD;
         let Some(subgroup) = work.gpu.abilities.cooperative_subgroup.filter(|_| tiles) else {
-            return self.attend(work, pass, false);
+            return self.attend(work, pass, stores);
         };
         let (variant, queries) = self.shape.tiled(subgroup);
         let call = Call {

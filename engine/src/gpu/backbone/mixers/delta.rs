@@ -17,11 +17,12 @@ use crate::{
     model::DeltaRule,
 };
 
-/// Columns of a head's state that one workgroup of the scan takes.
-const SCAN_THREADS: usize = 32;
+/// Columns of a head's state that one workgroup of the scan takes, and the most threads for each.
+const COLUMNS: usize = 16;
+const TEAM: usize = 8;
 
 /// Values of keys that the scan fetches at once. With as many queries and decays they stay within
-/// the 16 KiB of workgroup memory that every adapter has.
+/// the 16 KiB of workgroup memory that every adapter has. One with cooperative matrices has more.
 const CHUNK_VALUES: usize = 1024;
 
 /// `Settings` in `delta.wgsl`, after its `base`.
@@ -47,6 +48,8 @@ pub(super) struct GpuDeltaRule {
     recurrent: Recurrent,
     settings: Settings,
     scan: Variant,
+    /// Rows whose operands the scan fetches at once.
+    chunk: usize,
     norm: Variant,
     low_rank: Option<LowRank>,
 }
@@ -98,14 +101,22 @@ impl GpuDeltaRule {
             decays: constants.push(&block.decay),
             gain: constants.push(&block.gated_norm.gain),
         };
-        // A thread measures one query or key of the chunk.
-        let chunk = (CHUNK_VALUES / block.key_size).min(SCAN_THREADS / 2);
-        let scan = Kernel::DeltaScan.of(SCAN_THREADS).with("CHUNK", chunk);
+        let (quads, subgroup) = (
+            block.key_size / 4,
+            gpu.abilities.least_subgroup.unwrap_or(1),
+        );
+        let team = TEAM.min(subgroup as usize).min(1 << quads.trailing_zeros());
+        let scan =
+            (Kernel::DeltaScan.of(COLUMNS * team).with("TEAM", team)).with("OWN", quads / team);
+        // A team measures one row of the chunk.
+        let is_roomy = gpu.abilities.cooperative_subgroup.is_some();
+        let chunk = ((CHUNK_VALUES << usize::from(is_roomy)) / block.key_size).min(COLUMNS);
         Ok(Self {
             recurrent: Recurrent::load(gpu, &block.convolution, 0, &constants)?,
             settings,
+            chunk,
             scan: scan
-                .with("QUADS", block.key_size / 4)
+                .with("QUADS", quads)
                 .flag("PER_CHANNEL", block.decays_per_head() > 1)
                 .flag("FLOORED", block.decay_floor.is_some()),
             norm: (Kernel::DeltaNorm.of(THREADS)).flag("SIGMOID", block.sigmoid_gate),
@@ -120,13 +131,13 @@ impl GpuMixer for GpuDeltaRule {
             self.settings.heads as usize,
             self.settings.head_size as usize,
         );
+        let is_decoding = pass.table.rows == pass.table.spans.len();
         let scan = Launch {
-            variant: self.scan.clone(),
-            grid: [
-                head_size.div_ceil(SCAN_THREADS),
-                heads,
-                pass.table.spans.len(),
-            ],
+            variant: self
+                .scan
+                .clone()
+                .with("CHUNK", if is_decoding { 1 } else { self.chunk }),
+            grid: [head_size.div_ceil(COLUMNS), heads, pass.table.spans.len()],
         };
         let norm = Launch {
             variant: self.norm.clone(),

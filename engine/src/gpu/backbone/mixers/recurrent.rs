@@ -12,6 +12,9 @@ use crate::{
     weights::Linear,
 };
 
+/// Rows that one thread convolves.
+const CONVOLVED_ROWS: usize = 32;
+
 /// `Recurrent` in `recurrent.wgsl`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -102,8 +105,18 @@ impl Recurrent {
                 first_slot: states.slots.start as u32,
                 slots: states.slots.len() as u32,
             };
-            let convolve = Kernel::Convolve.of(THREADS).with("PAST", self.taps - 1);
-            let grid = [self.channels.div_ceil(THREADS), pass.table.spans.len(), 1];
+            let rows = CONVOLVED_ROWS.max(self.taps);
+            let convolve = Kernel::Convolve
+                .of(THREADS)
+                .with("PAST", self.taps - 1)
+                .with("ROWS", rows);
+            let spans = &pass.table.spans;
+            let longest = spans.iter().map(|span| span.len()).max().unwrap_or(1);
+            let grid = [
+                self.channels.div_ceil(THREADS),
+                spans.len(),
+                longest.div_ceil(rows),
+            ];
             work.dispatch(convolve, &buffers, &base, grid)?;
             buffers[0] = &rates.buffer;
             let base = BaseSettings {

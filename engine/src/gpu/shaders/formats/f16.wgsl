@@ -7,10 +7,10 @@ fn f16_fetch(block: Block, part: u32) -> Packed {
 }
 
 fn f16_decode(packed: Packed, part: u32) -> Chunk {
-    var values: Chunk;
+    var values: Floats;
     for (var i = 0u; i < 4u; i++) { // unrolled
         values[2u * i] = from_halves(packed[i].xy);
         values[2u * i + 1u] = from_halves(packed[i].zw);
     }
-    return values;
+    return of_floats(values);
 }

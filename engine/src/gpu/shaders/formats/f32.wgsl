@@ -7,9 +7,9 @@ fn f32_fetch(block: Block, part: u32) -> Packed {
 }
 
 fn f32_decode(packed: Packed, part: u32) -> Chunk {
-    var values: Chunk;
+    var values: Floats;
     for (var i = 0u; i < 8u; i++) { // unrolled
         values[i] = bitcast<vec4f>(packed[i]);
     }
-    return values;
+    return of_floats(values);
 }

@@ -10,10 +10,10 @@ fn fp8_fetch(block: Block, part: u32) -> Packed {
 
 fn fp8_decode(packed: Packed, part: u32) -> Chunk {
     let scale = bitcast<f32>(packed[2].x);
-    var values: Chunk;
+    var values: Floats;
     for (var i = 0u; i < 4u; i++) { // unrolled
         values[i] = e4m3(packed[0][i]) * scale;
         values[i + 4u] = e4m3(packed[1][i]) * scale;
     }
-    return values;
+    return of_floats(values);
 }

@@ -10,11 +10,9 @@ fn q2_k_fetch(block: Block, part: u32) -> Packed {
 }
 
 fn q2_k_decode(packed: Packed, part: u32) -> Chunk {
-    let shift = vec4u(part % 4u * 2u);
-    let first = (packed[0] >> shift) & (LOW_BITS * 3u);
-    let second = (packed[1] >> shift) & (LOW_BITS * 3u);
     let scales = vec2u(packed[2].x >> (part % 2u * 16u)) >> vec2u(0u, 8u);
     let multipliers = unpack2x16float(packed[2].y);
     let minima = vec2f((scales >> vec2u(4u)) & vec2u(15u)) * multipliers.y;
-    return affine(first, second, vec2f(scales & vec2u(15u)) * multipliers.x, -minima);
+    let chunk = affine(packed[0], packed[1], vec2f(scales & vec2u(15u)) * multipliers.x, -minima);
+    return with_bits(chunk, vec2u(part % 4u * 2u), 3u);
 }

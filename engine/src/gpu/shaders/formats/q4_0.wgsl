@@ -9,5 +9,5 @@ fn q4_0_fetch(block: Block, part: u32) -> Packed {
 
 fn q4_0_decode(packed: Packed, part: u32) -> Chunk {
     let scale = vec2f(low_half(packed[1].x));
-    return centred(packed[0] & NIBBLES, (packed[0] >> vec4u(4u)) & NIBBLES, scale, 8.0);
+    return with_bits(centred(packed[0], packed[0], scale, 8.0), vec2u(0u, 4u), 15u);
 }

@@ -9,5 +9,5 @@ fn q4_1_fetch(block: Block, part: u32) -> Packed {
 
 fn q4_1_decode(packed: Packed, part: u32) -> Chunk {
     let terms = unpack2x16float(packed[1].x);
-    return affine(packed[0] & NIBBLES, (packed[0] >> vec4u(4u)) & NIBBLES, terms.xx, terms.yy);
+    return with_bits(affine(packed[0], packed[0], terms.xx, terms.yy), vec2u(0u, 4u), 15u);
 }

@@ -9,8 +9,6 @@ fn q4_k_fetch(block: Block, part: u32) -> Packed {
 }
 
 fn q4_k_decode(packed: Packed, part: u32) -> Chunk {
-    let shift = vec4u(part % 2u * 4u);
     let terms = k_scales(packed[2], part);
-    let first = (packed[0] >> shift) & NIBBLES;
-    return affine(first, (packed[1] >> shift) & NIBBLES, terms.xx, terms.yy);
+    return with_bits(affine(packed[0], packed[1], terms.xx, terms.yy), vec2u(part % 2u * 4u), 15u);
 }

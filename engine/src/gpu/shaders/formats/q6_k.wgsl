@@ -19,6 +19,6 @@ fn q6_k_decode(packed: Packed, part: u32) -> Chunk {
         let top = (packed[i + 2u] >> vec4u(part % 4u * 2u)) & (LOW_BITS * 3u);
         runs[i] = low | (top << vec4u(4u));
     }
-    let scales = bytes((packed[4].x ^ 0x80808080u) >> (part % 2u * 16u), 1.0, -128.0).xy;
+    let scales = vec2f(bitcast<vec2i>(vec2u(packed[4].x >> (part % 2u * 16u)) << vec2u(24u, 16u)) >> vec2u(24u));
     return centred(runs[0], runs[1], scales * low_half(packed[4].y), 32.0);
 }

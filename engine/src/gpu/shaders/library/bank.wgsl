@@ -3,7 +3,8 @@
 // A chunk is 32 consecutive values of a row, and a part is its index in its block. A format has
 //   NAME_fetch(block, part) -> Packed    which only loads, so that it can run ahead, and
 //   NAME_decode(packed, part) -> Chunk.
-// The host writes `fetch` and `decode`, which choose among the formats of the bank.
+// The host writes `fetch` and `decode`, which choose among the formats of the bank. `decode` hands
+// the chunk to the `convert` of a `decode_*` file, which makes of it what the kernel needs.
 
 @group(0) @binding(0) var<storage, read> weights: array<vec4u>;
 
@@ -12,7 +13,20 @@ const NIBBLES = vec4u(0x0f0f0f0fu);
 const LOW_BITS = vec4u(0x01010101u);
 
 alias Packed = array<vec4u, 8>;
-alias Chunk = array<vec4f, 8>;
+alias Floats = array<vec4f, 8>;
+
+// Either `floats`, or two runs of sixteen levels that stand for `(level - zero) * scale + offset`.
+// A level is `(byte >> shift) & mask`.
+struct Chunk {
+    is_floats: bool,
+    floats: Floats,
+    bytes: array<vec4u, 2>,
+    shift: vec2u,
+    mask: u32,
+    zero: f32,
+    scale: vec2f,
+    offset: vec2f,
+}
 
 struct Matrix {
     start: u32,
@@ -83,25 +97,36 @@ fn spread(bits: u32) -> vec4u {
     return (((vec4u(bits) >> vec4u(0u, 4u, 8u, 12u)) & vec4u(15u)) * 0x00204081u) & LOW_BITS;
 }
 
-// `byte * scale + offset` for a word's bytes. They stay in their places, which saves the shifts.
-fn bytes(word: u32, scale: f32, offset: f32) -> vec4f {
-    let in_place = vec4f(vec4u(word) & vec4u(0xffu, 0xff00u, 0xff0000u, 0xff000000u));
-    return fma(in_place, scale * vec4f(1.0, 0x1p-8, 0x1p-16, 0x1p-24), vec4f(offset));
+fn of_floats(values: Floats) -> Chunk {
+    return Chunk(true, values, array<vec4u, 2>(), vec2u(), 0u, 0.0, vec2f(), vec2f());
 }
 
-// `byte * scale + offset` for two runs of sixteen bytes, each with its own scale and offset.
 fn affine(first: vec4u, second: vec4u, scale: vec2f, offset: vec2f) -> Chunk {
-    var values: Chunk;
-    for (var i = 0u; i < 4u; i++) { // unrolled
-        values[i] = bytes(first[i], scale.x, offset.x);
-        values[i + 4u] = bytes(second[i], scale.y, offset.y);
-    }
-    return values;
+    return Chunk(false, Floats(), array(first, second), vec2u(), 255u, 0.0, scale, offset);
 }
 
-// `(byte - zero) * scale`.
 fn centred(first: vec4u, second: vec4u, scale: vec2f, zero: f32) -> Chunk {
-    return affine(first, second, scale, -zero * scale);
+    return Chunk(false, Floats(), array(first, second), vec2u(), 255u, zero, scale, vec2f());
+}
+
+// The same with only some bits of each byte, which is cheaper than taking them out beforehand.
+fn with_bits(whole: Chunk, shift: vec2u, mask: u32) -> Chunk {
+    var chunk = whole;
+    chunk.shift = shift;
+    chunk.mask = mask;
+    return chunk;
+}
+
+// The levels of the `index`th word of a chunk as f16: bytes 0 and 2, then 1 and 3. They stay in
+// their places, as subnormal numbers, so that nothing has to be converted.
+fn tiny_levels(chunk: Chunk, index: u32) -> vec2u {
+    let word = chunk.bytes[index / 4u][index % 4u];
+    return vec2u(word, word >> 8u) & vec2u((chunk.mask * 0x00010001u) << chunk.shift[index / 4u]);
+}
+
+// What turns each run's `tiny_levels` into levels.
+fn tiny_factors(chunk: Chunk) -> vec2f {
+    return bitcast<vec2f>((vec2u(127u + 24u) - chunk.shift) << vec2u(23u));
 }
 
 // The scale and offset of one part of a Q4_K or Q5_K block, from its first plane.
@@ -110,7 +135,8 @@ fn k_scales(header: vec4u, part: u32) -> vec2f {
     let late = (vec2u(header.w, header.w >> 4u) & NIBBLES.xy)
         | ((header.yz >> vec2u(2u)) & vec2u(0x30303030u));
     let six_bits = (select(late, early, part < 4u) >> vec2u(part % 4u * 8u)) & vec2u(255u);
-    return unpack2x16float(header.x) * vec2f(six_bits) * vec2f(1.0, -1.0);
+    let tiny = unpack2x16float(six_bits.x | (six_bits.y << 16u));
+    return unpack2x16float(header.x) * vec2f(0x1p24, -0x1p24) * tiny;
 }
 
 // The levels of IQ4_NL and IQ4_XS, plus 128, for the low nibble of each byte.

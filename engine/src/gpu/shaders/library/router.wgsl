@@ -7,6 +7,9 @@ const NOBODY = 0xffffffffu;
 const LOGITS = EXPERTS + GATES_SHARED * SHARED;
 const GROUP_SIZE = EXPERTS / GROUPS;
 
+// A thread's share of the experts' keys.
+alias Keys = array<u32, (EXPERTS + TEAM - 1u) / TEAM>;
+
 struct Choice {
     key: u32,
     expert: u32,
@@ -41,16 +44,22 @@ fn beats(one: Choice, other: Choice) -> bool {
     return (one.key > other.key) | ((one.key == other.key) & (one.expert < other.expert));
 }
 
+fn keys_of(member: u32, token: u32) -> Keys {
+    var keys: Keys;
+    for (var i = 0u; i * TEAM < EXPERTS; i++) {
+        let expert = i * TEAM + member;
+        keys[i] = select(0u, key_of(merit(token, min(expert, EXPERTS - 1u))), expert < EXPERTS);
+    }
+    return keys;
+}
+
 // The best expert that `last` beats, in the groups that have a bit in `open`.
-fn next_choice(member: u32, token: u32, last: Choice, open: u32) -> Choice {
+fn next_choice(member: u32, keys: ptr<function, Keys>, last: Choice, open: u32) -> Choice {
     var best = Choice(0u, NOBODY);
-    for (var first = 0u; first < EXPERTS; first += TEAM) {
-        let expert = min(first + member, EXPERTS - 1u);
-        if GROUPS > 1u && ((open >> (expert / GROUP_SIZE)) & 1u) == 0u {
-            continue;
-        }
-        let own = Choice(key_of(merit(token, expert)), expert);
-        if beats(last, own) & (own.key > best.key) {
+    for (var i = 0u; i * TEAM < EXPERTS; i++) {
+        let own = Choice((*keys)[i], i * TEAM + member);
+        let is_open = GROUPS == 1u || ((open >> (own.expert / GROUP_SIZE)) & 1u) == 1u;
+        if is_open & beats(last, own) & (own.key > best.key) {
             best = own;
         }
     }
@@ -68,10 +77,11 @@ fn open_groups(member: u32, token: u32) -> u32 {
     if GROUPS == 1u {
         return 1u;
     }
+    var own_keys = keys_of(member, token);
     var keys: array<u32, GROUPS>;
     for (var group = 0u; group < GROUPS; group++) {
-        let best = next_choice(member, token, Choice(NOBODY, 0u), 1u << group);
-        let second = next_choice(member, token, best, 1u << group);
+        let best = next_choice(member, &own_keys, Choice(NOBODY, 0u), 1u << group);
+        let second = next_choice(member, &own_keys, best, 1u << group);
         keys[group] = key_of(merit(token, best.expert) + merit(token, second.expert));
     }
     var open = 0u;
@@ -89,10 +99,11 @@ fn expert_at(member: u32, token: u32, place: u32) -> u32 {
     if place >= TOP_K {
         return EXPERTS + place - TOP_K;
     }
+    var own_keys = keys_of(member, token);
     let open = open_groups(member, token);
     var choice = Choice(NOBODY, 0u);
     for (var passed = 0u; passed <= place; passed++) {
-        choice = next_choice(member, token, choice, open);
+        choice = next_choice(member, &own_keys, choice, open);
     }
     return choice.expert;
 }
@@ -105,11 +116,12 @@ fn score(token: u32, expert: u32, best: u32) -> f32 {
 
 fn write_routes(member: u32, token: u32) {
     var chosen: array<u32, TOP_K>;
+    var own_keys = keys_of(member, token);
     let open = open_groups(member, token);
     var choice = Choice(NOBODY, 0u);
     var divisor = 1e-20;
     for (var place = 0u; place < TOP_K; place++) {
-        choice = next_choice(member, token, choice, open);
+        choice = next_choice(member, &own_keys, choice, open);
         chosen[place] = choice.expert;
         divisor += score(token, choice.expert, chosen[0]);
     }

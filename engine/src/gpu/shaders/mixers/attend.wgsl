@@ -75,11 +75,6 @@ fn score(key: u32) -> vec4f {
     return scores;
 }
 
-// Where a head's unfinished results for one share lie in `output`.
-fn partial_at(row: u32, head: u32, share: u32) -> u32 {
-    return ((row * HEADS + head) * attention.shares + share) * (HEAD + 2u);
-}
-
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let head = group.x * QUERIES;

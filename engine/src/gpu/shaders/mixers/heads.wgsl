@@ -13,7 +13,7 @@
 // Per row its position and where its page table starts; see `table.rs`.
 @group(0) @binding(1) var<storage, read> batch: array<u32>;
 @group(0) @binding(2) var<storage, read> constants: array<f32>;
-@group(0) @binding(3) var<storage, read_write> cache: array<vec4u>;
+// A `cache_*` file binds the cache.
 
 struct Attention {
     scale: f32,
@@ -41,6 +41,9 @@ struct Attention {
     // Whether an earlier run, on another buffer of the cache, has left sums to go on from.
     resumes: u32,
     value_epsilon: f32,
+    // Spans with fewer rows or more are left to another kernel.
+    least_rows: u32,
+    most_rows: u32,
 }
 
 var<immediate> attention: Attention;
@@ -83,6 +86,11 @@ fn key_at(row: u32, kv_head: u32, position: u32) -> u32 {
     return (page * KV_HEADS + kv_head) * SLABS * SLAB + position % PAGE * (2u - Q8);
 }
 
+// Where a head's unfinished results for one share lie, for `merge.wgsl`.
+fn partial_at(row: u32, head: u32, share: u32) -> u32 {
+    return ((row * HEADS + head) * attention.shares + share) * (HEAD + 2u);
+}
+
 // How far into a key or value its `index`th eight values lie.
 fn eighth(index: u32) -> u32 {
     return index / 2u * STRIP + index % 2u;
@@ -100,6 +108,15 @@ fn load_eight(start: u32, index: u32) -> array<vec4f, 2> {
     let scales = unpack2x16float(cache[start + (STRIPS + strip / 8u) * PAGE][strip / 2u % 4u]);
     let scale = select(scales.x, scales.y, strip % 2u == 1u);
     return array(unpack4x8snorm(codes.x) * scale, unpack4x8snorm(codes.y) * scale);
+}
+
+// The same as f16.
+fn load_halves(start: u32, index: u32) -> vec4u {
+    if Q8 == 0u {
+        return cache[start + eighth(index)];
+    }
+    let eight = load_eight(start, index);
+    return to_halves(eight[0], eight[1]);
 }
 
 // The part that lane `lane` of `lanes` has in the sum of squares of the run that holds `column`.
@@ -141,78 +158,4 @@ fn query_value(row: u32, head: u32, index: u32) -> f32 {
     let start = row * attention.stride;
     let column = head * HEAD_SIZE;
     return rotated(start, column, QUERY_RUN, attention.query_gain, position_of(row), index);
-}
-
-// A key and then a value, on their way to the cache.
-var<workgroup> fresh: array<f32, SLABS * HEAD>;
-
-// Four of `fresh`, within f16's range. The cache stays finite, so that what is masked later counts
-// for nothing.
-fn fresh_four(at: u32, factor: f32) -> vec4f {
-    let four = vec4f(fresh[at], fresh[at + 1u], fresh[at + 2u], fresh[at + 3u]) * factor;
-    let is_number = (bitcast<vec4u>(four) & vec4u(0x7fffffffu)) <= vec4u(0x7f800000u);
-    return select(vec4f(), clamp(four, vec4f(-LARGEST_HALF), vec4f(LARGEST_HALF)), is_number);
-}
-
-// Writes the strips that share a vector of scales, of the key or value at `first` in `fresh`.
-fn store_bytes(start: u32, first: u32, vector: u32, factor: f32) {
-    var scales = vec4u();
-    for (var strip = vector * 8u; strip < min(STRIPS, vector * 8u + 8u); strip++) {
-        var fours: array<vec4f, 4>;
-        var largest = 0.0;
-        for (var i = 0u; i < 4u; i++) { // unrolled
-            fours[i] = fresh_four(first + strip * 16u + i * 4u, factor);
-            largest = max(largest, max4(abs(fours[i])));
-        }
-        let scale = pack2x16float(vec2f(largest, 0.0));
-        let inverse = 1.0 / max(unpack2x16float(scale).x, 1e-30);
-        var codes = vec4u();
-        for (var i = 0u; i < 4u; i++) { // unrolled
-            codes[i] = pack4x8snorm(fours[i] * inverse);
-        }
-        cache[start + strip * PAGE] = codes;
-        scales[strip / 2u % 4u] |= scale << (strip % 2u * 16u);
-    }
-    cache[start + (STRIPS + vector) * PAGE] = scales;
-}
-
-// Writes a row's key and value for one KV head. Takes the whole workgroup.
-fn store(thread: u32, row: u32, kv_head: u32) {
-    let position = position_of(row);
-    let keys = row * attention.stride + attention.key_start;
-    let values = row * attention.stride + attention.value_start;
-    let column = kv_head * HEAD_SIZE;
-    let run = KEY_RUN;
-    let cached = key_at(row, kv_head, position);
-    var value_squares = 0.0;
-    for (var i = thread; i < HEAD; i += THREADS) {
-        fresh[i] = rotated(keys, column, run, attention.key_gain, position, i);
-        if LATENT == 0u {
-            let value = select(0.0, projected[values + column + min(i, HEAD_SIZE - 1u)], i < HEAD_SIZE);
-            fresh[HEAD + i] = value;
-            value_squares += value * value;
-        }
-    }
-    var factors = vec2f(1.0);
-    if run != 0u {
-        let squares = reduce(thread, vec4f(run_squares(keys, column, run, thread, THREADS)), false);
-        factors.x = norm_factor(squares.x, run, attention.key_epsilon);
-    }
-    if VALUE_NORM == 1u {
-        let squares = reduce(thread, vec4f(value_squares), false);
-        factors.y = norm_factor(squares.x, HEAD_SIZE, attention.value_epsilon);
-    }
-    workgroupBarrier();
-    const WRITERS = select(HEAD / 8u, SCALE_VECTORS, Q8 == 1u);
-    if thread < SLABS * WRITERS && is_held(row, position) {
-        let is_value = thread / WRITERS;
-        let start = cached + is_value * SLAB;
-        let factor = select(factors.x, factors.y, is_value == 1u);
-        if Q8 == 1u {
-            store_bytes(start, is_value * HEAD, thread % WRITERS, factor);
-        } else {
-            let halves = to_halves(fresh_four(thread * 8u, factor), fresh_four(thread * 8u + 4u, factor));
-            cache[start + eighth(thread % WRITERS)] = halves;
-        }
-    }
 }

@@ -10,7 +10,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     }
     var largest = vec4f();
     for (var chunk = 0u; chunk < line.matrix.chunks; chunk++) {
-        let values = decode(line, fetch(line, chunk), chunk);
+        let values = decode(line, fetch(line, chunk), chunk, 1.0);
         for (var j = 0u; j < 8u; j++) { // unrolled
             largest = max(largest, abs(values[j]));
         }

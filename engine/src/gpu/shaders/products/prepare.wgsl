@@ -1,5 +1,8 @@
 // Makes a product's input from a row of floats: NORMED or not, and as floats or, for a tiled
 // product, as HALVES with the scale that undoes their fit. RAGGED rows have widths of their own.
+//
+// For `mma_product.wgsl` halves are INTERLEAVED, and padded with zeros to its strides: each step has
+// every other chunk, with the same vector of its four chunks side by side.
 
 @group(0) @binding(0) var<storage, read> input: array<vec4f>;
 @group(0) @binding(1) var<storage, read> gain: array<vec4f>;
@@ -49,9 +52,21 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         return;
     }
     let scale = half_scale(reduce(thread, vec4f(max4(largest)), true).x);
-    for (var i = thread; i < vectors / 2u; i += THREADS) {
-        let eight = to_halves(gained(start, 2u * i) * scale, gained(start, 2u * i + 1u) * scale);
-        output[row * (prepare.stride / 8u) + i] = eight;
+    const UNIT = select(1u, 32u, INTERLEAVED == 1u);
+    let first = row * ((prepare.stride / 8u + UNIT - 1u) / UNIT * UNIT);
+    for (var i = thread; i < (vectors / 2u + UNIT - 1u) / UNIT * UNIT; i += THREADS) {
+        var four = vec4f();
+        var more = vec4f();
+        if i < vectors / 2u {
+            four = gained(start, 2u * i) * scale;
+            more = gained(start, 2u * i + 1u) * scale;
+        }
+        if INTERLEAVED == 1u {
+            let place = i / 4u % 2u * 16u + i % 4u * 4u + i / 8u % 4u;
+            output[first + i / 32u * 32u + place] = to_halves(four.xzyw, more.xzyw);
+        } else {
+            output[first + i] = to_halves(four, more);
+        }
     }
     if thread == 0u {
         half_scales[row] = factor * undo(scale);

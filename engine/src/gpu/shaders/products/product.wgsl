@@ -56,8 +56,8 @@ fn dense_rows() -> u32 {
 }
 
 // The row of the input that a token's output `row` is made from.
-fn dense_source(token: u32, row: u32) -> u32 {
-    if product.heads == 1u {
+fn dense_source(token: u32, row: u32, by_heads: bool) -> u32 {
+    if !by_heads {
         return token;
     }
     return token * product.heads + (product.earlier_rows + row) / product.head_rows;

@@ -7,11 +7,14 @@
 
 var<workgroup> own_expert: u32;
 
-fn expert_of(thread: u32, slot: u32, leads: bool) -> u32 {
+fn keep_routes(thread: u32, slot: u32) {
+    if thread < TEAM && slot % ROUTES == 0u {
+        write_routes(thread, slot / ROUTES);
+    }
+}
+
+fn expert_of(thread: u32, slot: u32) -> u32 {
     if thread < TEAM {
-        if leads && slot % ROUTES == 0u {
-            write_routes(thread, slot / ROUTES);
-        }
         own_expert = expert_at(thread, slot / ROUTES, slot % ROUTES);
     }
     workgroupBarrier();

@@ -2,6 +2,8 @@
 
 @group(0) @binding(5) var<storage, read> routes: array<Route>;
 
-fn expert_of(thread: u32, slot: u32, leads: bool) -> u32 {
+fn keep_routes(thread: u32, slot: u32) {}
+
+fn expert_of(thread: u32, slot: u32) -> u32 {
     return routes[slot].expert;
 }

@@ -21,6 +21,7 @@ struct Sums {
 
 // The lanes' inputs, and in the end their sums.
 var<workgroup> exchange: array<vec4f, LANES * PITCH>;
+// The sums of the threads' inputs, and in the end of their squares.
 var<workgroup> squares: array<f32, THREADS>;
 
 // The products of `lines` with a row of the input, over chunks `first`, `first + step` and so on.
@@ -46,16 +47,17 @@ fn multiply(thread: u32, lines: Lines, row: u32, first: u32, step: u32) -> Sums 
                 x *= gain[at];
             }
             exchange[own + thread % BAND] = x;
+            squares[thread] = sum4(x);
         }
         workgroupBarrier();
         if busy {
+            var operand: Operand;
+            for (var j = 0u; j < 8u; j++) { // unrolled
+                operand.inputs[j] = exchange[own + j];
+                operand.sums[j / 4u] += squares[thread / BAND * BAND + j];
+            }
             for (var i = 0u; i < LINES; i++) { // unrolled
-                let w = decode(lines[i], packed[i], chunk);
-                var products = vec4f();
-                for (var j = 0u; j < 8u; j++) { // unrolled
-                    products = fma(w[j], exchange[own + j], products);
-                }
-                sums.dots[i] += sum4(products);
+                sums.dots[i] += decode(lines[i], packed[i], chunk, operand);
             }
         }
         workgroupBarrier();

@@ -8,7 +8,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     for (var i = 0u; i < LINES; i++) { // unrolled
         lines[i] = Line(first.matrix, first.row + i * BAND);
     }
-    let source = dense_source(group.x, row);
+    let source = dense_source(group.x, row, BY_HEADS == 1u);
     let values = finish(thread, lines, multiply(thread, lines, source, thread / BAND, LANES));
     if thread < BAND {
         for (var i = 0u; i < LINES; i++) { // unrolled

@@ -1,12 +1,17 @@
 // A workgroup computes some bands of the intermediate values of one route. When GATED, its lines
-// are pairs of an up row and a gate row. A `routes_*` file says whose they are, in `expert_of`.
+// are pairs of an up row and a gate row. A `routes_*` file says whose they are, in `expert_of`,
+// and may have work for one more workgroup.
 
 const BANDS = LINES >> GATED;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let slot = group.y;
-    let expert = expert_of(thread, slot, group.x == 0u);
+    if group.x * BANDS * BAND >= product.output_stride {
+        keep_routes(thread, slot);
+        return;
+    }
+    let expert = expert_of(thread, slot);
     let gate = expert_matrix(expert, GATE);
     let up = expert_matrix(expert, UP);
     if group.x * BANDS * BAND >= up.rows {

@@ -2,11 +2,7 @@
 // rows pass it. Both operands are f16, scaled row by row to fit, and sums are f32.
 //
 // Each thread decodes one line of weights, DEPTH chunks at a step. When GATED, the second half of
-// the threads has the gate's lines. The entry point's file says, in `source` and `destination`,
-// which rows a token reads and writes; a `multiply_*` file holds the tile and does the arithmetic.
-
-@group(0) @binding(3) var<storage, read> halves: array<vec4u>;
-@group(0) @binding(4) var<storage, read> half_scales: array<f32>;
+// the threads has the gate's lines. A `multiply_*` file holds the tile and does the arithmetic.
 
 // Eights of values in a staged row. The odd pitch spreads rows over the memory's banks.
 const STEP = DEPTH * 4u;
@@ -21,17 +17,6 @@ const COLUMNS = THREADS >> GATED;
 var<workgroup> line_terms: array<vec2f, THREADS>;
 var<workgroup> token_scales: array<f32, TOKENS>;
 var<workgroup> destinations: array<u32, TOKENS>;
-
-struct Job {
-    line: Line,
-    // The first token, and how many of the tile's are real.
-    first: u32,
-    tokens: u32,
-    // The first output column, and the one past the matrix's last.
-    column: u32,
-    end: u32,
-    activate: bool,
-}
 
 // What a thread loads for a step while the one before it is multiplied.
 struct Loaded {
@@ -58,12 +43,11 @@ fn staged_token(thread: u32, index: u32) -> u32 {
 
 fn stage(line: Line, scale: f32, loaded: Loaded, thread: u32, chunk: u32) {
     for (var d = 0u; d < DEPTH; d++) { // unrolled
-        let w = decode(line, loaded.weights[d], min(chunk + d, line.matrix.chunks - 1u));
         // Past the end of the row the last chunk repeats, and must count for nothing.
         let factor = select(0.0, scale, chunk + d < line.matrix.chunks);
+        let w = decode(line, loaded.weights[d], min(chunk + d, line.matrix.chunks - 1u), factor);
         for (var j = 0u; j < 4u; j++) { // unrolled
-            let eight = to_halves(w[2u * j] * factor, w[2u * j + 1u] * factor);
-            put(thread * PITCH + d * 4u + j, eight);
+            put(thread * PITCH + d * 4u + j, to_halves(w[2u * j], w[2u * j + 1u]));
         }
     }
     for (var i = 0u; i < LOADS; i++) { // unrolled
@@ -94,24 +78,29 @@ fn emit_round(job: Job, thread: u32, first: u32) {
     workgroupBarrier();
 }
 
-fn run(job: Job, thread: u32, worker: u32) {
-    let terms = terms_of(job.line);
+fn start(group: vec3u, thread: u32, worker: u32) {
+    let job = job_of(group);
+    if job.tokens == 0u {
+        return;
+    }
+    let line = line_of(job, min(job.column + thread % COLUMNS, job.end - 1u), thread >= COLUMNS);
+    let terms = terms_of(line);
     line_terms[thread] = vec2f(terms.x, undo(terms.y));
     for (var token = thread; token < job.tokens; token += THREADS) {
-        token_scales[token] = half_scales[source(job.first + token)];
-        destinations[token] = destination(job.first + token);
+        token_scales[token] = half_scales[source(job, token)];
+        destinations[token] = destination(job, token);
     }
     var sources: array<u32, LOADS>;
     for (var i = 0u; i < LOADS; i++) { // unrolled
         let token = min(staged_token(thread, i), job.tokens - 1u);
-        sources[i] = source(job.first + token) * (product.input_stride / 8u);
+        sources[i] = source(job, token) * (product.input_stride / 8u);
     }
 
     var sums: Sums;
-    var loaded = load(job.line, sources, thread, 0u);
-    for (var chunk = 0u; chunk < job.line.matrix.chunks; chunk += DEPTH) {
-        stage(job.line, terms.y, loaded, thread, chunk);
-        loaded = load(job.line, sources, thread, chunk + DEPTH);
+    var loaded = load(line, sources, thread, 0u);
+    for (var chunk = 0u; chunk < line.matrix.chunks; chunk += DEPTH) {
+        stage(line, terms.y, loaded, thread, chunk);
+        loaded = load(line, sources, thread, chunk + DEPTH);
         workgroupBarrier();
         multiply(&sums, worker);
         workgroupBarrier();

@@ -35,6 +35,9 @@ pub(super) struct Bench {
     /// Make up the weights, so that only the model's config.json is needed
     #[arg(long)]
     random_weights: bool,
+    /// With --random-weights, use some experts more than others, as a real model does
+    #[arg(long, requires = "random_weights")]
+    skewed_routing: bool,
     /// Print the results as JSON
     #[arg(long)]
     json: bool,
@@ -54,7 +57,9 @@ impl Bench {
         let builder = self.load.builder()?.max_sequences(self.sequences.get());
         // Its tokens are random, so there is nothing to guess.
         let builder = builder.speculate(Speculate::Off);
-        let builder = if self.random_weights {
+        let builder = if self.skewed_routing {
+            builder.skewed_random_weights()
+        } else if self.random_weights {
             builder.random_weights()
         } else {
             builder
