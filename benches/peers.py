@@ -32,12 +32,25 @@ QWEN_MEGABYTES_PER_TOKEN = 570
 # The arithmetic of one prefilled token.
 GRANITE_GFLOP, QWEN_GFLOP = 0.76, 1.37
 CHECKPOINT_BYTES = 2_669_283_096
+LONG = 5120
+# The files of benches/synthetic_gguf.py that docs/performance.md names.
+RECENT = {
+    "Qwen3.5-35B-A3B Q4_K, 8 layers": "qwen3.5-8.gguf",
+    "Gemma 4 26B-A4B Q4_K, 6 layers": "gemma4-6.gguf",
+    "GLM-4.7-Flash Q4_K, 6 layers": "glm-6.gguf",
+}
+LOW_BIT = {f"Qwen3-30B-A3B, {kind} experts, 6 layers": f"qwen3-6-{kind}.gguf" for kind in ["IQ3_S", "IQ2_XXS"]}
 
 
 @dataclass(frozen=True)
 class Speed:
     prefill: float
     decode: float
+
+
+def best(speeds: list[Speed]) -> Speed:
+    """A peer may use other settings for prompts than for answers."""
+    return Speed(max(prefills(speeds)), max(decodes(speeds)))
 
 
 def output(*command: object) -> str:
@@ -115,9 +128,11 @@ class Comparison:
 
     def models(self) -> dict[str, Path]:
         models = {f"Granite {kind}": self.granite(kind) for kind in MEGABYTES_PER_TOKEN}
-        if (qwen := self.peer / "qwen3-12.gguf").exists():
-            models["Qwen3-30B-A3B Q4_K, 12 layers"] = qwen
-        return models
+        return models | self.synthetic({"Qwen3-30B-A3B Q4_K, 12 layers": "qwen3-12.gguf"})
+
+    def synthetic(self, files: dict[str, str]) -> dict[str, Path]:
+        """Those of `files` that were made."""
+        return {name: self.peer / file for name, file in files.items() if (self.peer / file).exists()}
 
     def partita(self, model: Path, *flags: object, threads: int = 2) -> Speed:
         command = [RELEASE / "partita", "bench", "--json", "--device", "cpu"]
@@ -128,8 +143,26 @@ class Comparison:
     def llama(self, model: Path, *flags: object) -> Speed:
         command = [self.peer / "bin/llama-bench", "-o", "json", "-r", 1, "-t", 2, "-m", model]
         results = json.loads(output(*command, *flags))
-        by_kind = {result["n_gen"] > 0: result["avg_ts"] for result in results}
-        return Speed(by_kind.get(False, 0.0), by_kind.get(True, 0.0))
+        return best([Speed(0.0, it["avg_ts"]) if it["n_gen"] else Speed(it["avg_ts"], 0.0) for it in results])
+
+    def llama_short(self, model: Path) -> Speed:
+        return self.llama(model, "-p", 512, "-n", 64, "-fa", "0,1")
+
+    def llama_long(self, model: Path) -> Speed:
+        """llama-batched-bench times a prompt and the answer after it in one pass."""
+
+        def run(flash_attention: str) -> Speed:
+            command = [self.peer / "bin/llama-batched-bench", "-m", model, "-t", 2, "-tb", 2, "-fa", flash_attention]
+            sizes = ["-c", LONG + 256, "-npp", LONG, "-ntg", 64, "-npl", 1, "--output-format", "jsonl"]
+            done = subprocess.run(list(map(str, command + sizes)), check=True, capture_output=True, text=True)
+            (line,) = (line for line in (done.stdout + done.stderr).splitlines() if "speed_tg" in line)
+            result = json.loads(line[line.index("{") :])
+            return Speed(result["speed_pp"], result["speed_tg"])
+
+        return best([run("off"), run("on")])
+
+    def partita_long(self, model: Path) -> Speed:
+        return self.partita(model, "--prompt-tokens", LONG, "--depth", LONG)
 
     def llama_on_two_workers(self, model: Path) -> Speed:
         first, second = sorted(os.sched_getaffinity(0))[:2]
@@ -146,7 +179,7 @@ class Comparison:
         for name, model in self.models().items():
             ours, theirs, limits = [], [], []
             for _ in range(self.rounds):
-                theirs.append(self.llama(model, "-p", 512, "-n", 64))
+                theirs.append(self.llama_short(model))
                 ours.append(self.partita(model))
                 limits.append(Limits.measure())
             all_limits += limits
@@ -204,17 +237,19 @@ class Comparison:
             f"That row alone goes there and back in {link:.0f} µs over QUIC, and in {udp:.0f} µs over bare UDP."
         )
 
-    def long(self) -> str:
+    def beside(self, title: str, models: dict[str, Path], *programs: Callable[[Path], Speed]) -> str:
         rows = []
-        for name, model in self.models().items():
-            ours, prefill, decode = self.in_turns(
-                partial(self.partita, model, "--prompt-tokens", 5120, "--depth", 5120),
-                partial(self.llama, model, "-p", 5120, "-n", 0, "--no-warmup"),
-                partial(self.llama, model, "-p", 0, "-n", 64, "-d", 5120),
-            )
-            theirs = list(map(Speed, prefills(prefill), decodes(decode)))
+        for name, model in models.items():
+            ours, theirs = self.in_turns(*(partial(program, model) for program in programs))
             rows.append([name, rates(ours), rates(theirs), *faster(ours, theirs)])
-        return table(["5,120 tokens, then decode", "Partita", "llama.cpp", "Prefill ratio", "Decode ratio"], rows)
+        return table([title, "Partita", "llama.cpp", "Prefill ratio", "Decode ratio"], rows)
+
+    def long(self) -> str:
+        models = {"Granite Q4_K_M": self.granite("Q4_K_M")} | self.synthetic(RECENT)
+        return self.beside("5,120 tokens, then decode", models, self.partita_long, self.llama_long)
+
+    def recent(self) -> str:
+        return self.beside("Random weights", self.synthetic(RECENT | LOW_BIT), self.partita, self.llama_short)
 
     def start(self) -> str:
         cases: list[tuple[str, list[str], int]] = [
@@ -245,7 +280,7 @@ def first_token(flags: list[str]) -> tuple[float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path)
-    parser.add_argument("sections", nargs="*", help="one-rank, ranks, exchange, long or start; by default all")
+    parser.add_argument("sections", nargs="*", help="one-rank, ranks, exchange, long, recent or start; by default all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md and its chart")
     arguments = parser.parse_args()
@@ -255,6 +290,7 @@ def main() -> None:
         "ranks": comparison.ranks,
         "exchange": comparison.exchange,
         "long": comparison.long,
+        "recent": comparison.recent,
         "start": comparison.start,
     }
     if unknown := set(arguments.sections) - set(sections):
