@@ -31,3 +31,16 @@ fn reasoning_stays_out_of_standard_output() {
     assert!(String::from_utf8_lossy(&output.stderr).contains(reasoning));
     assert_eq!(stdout(output), "\n");
 }
+
+#[test]
+fn drafts_are_counted_and_change_no_token() {
+    let model = checkpoint();
+    let run = "run Hi --max-tokens 12 --temperature 0";
+    let plain = object(model.path(), &format!("{run} --speculate off"));
+    let drafting = format!("{run} --speculate draft --draft-model {}", model.path().display());
+    let drafted = object(model.path(), &drafting);
+    assert_eq!(drafted["token_ids"], plain["token_ids"]);
+    assert!(plain["drafted_tokens"] == 0 && drafted["accepted_tokens"].as_u64() > Some(0));
+    assert_eq!(drafted["drafted_tokens"], drafted["accepted_tokens"]);
+    assert_refused(model.path(), "run Hi --speculate mtp", "has no MTP layer");
+}

@@ -49,6 +49,19 @@ pub(in crate::cpu) fn weight_stationary<F: Float>(
     x: &[Line],
     sums: &mut [Line],
 ) {
+    let in_one_tile = match sums.len() {
+        2 => try_one_tile::<F, 2>(isa, strip, x, sums),
+        3 => try_one_tile::<F, 3>(isa, strip, x, sums),
+        4 => try_one_tile::<F, 4>(isa, strip, x, sums),
+        5 => try_one_tile::<F, 5>(isa, strip, x, sums),
+        6 => try_one_tile::<F, 6>(isa, strip, x, sums),
+        7 => try_one_tile::<F, 7>(isa, strip, x, sums),
+        8 => try_one_tile::<F, 8>(isa, strip, x, sums),
+        _ => false,
+    };
+    if in_one_tile {
+        return;
+    }
     if sums.len() < ROWS_TO_WIDEN {
         vectorized!(isa, |simd| pass_few_rows::<_, F>(simd, strip, x, sums));
     } else if !(F::PAIRS && super::bf16_pairs::try_multiply(isa, strip, x, sums)) {
@@ -81,6 +94,38 @@ fn pass_strips<S: Simd, F: Float, const N: usize>(
         }
     }
     tile.store(simd, sums);
+}
+
+fn try_one_tile<F: Float, const ROWS: usize>(
+    isa: Isa,
+    strip: Strip<'_>,
+    x: &[Line],
+    sums: &mut [Line],
+) -> bool {
+    vectorized!(isa, |simd| pass_one_tile::<_, F, ROWS>(simd, strip, x, sums))
+}
+
+/// Keeps the sums of all rows in registers while the strip passes, so that each weight is widened
+/// once and memory is read evenly. Says `false`, and does nothing, if they do not fit.
+#[inline(always)]
+fn pass_one_tile<S: Simd, F: Float, const ROWS: usize>(
+    simd: S,
+    strip: Strip<'_>,
+    x: &[Line],
+    sums: &mut [Line],
+) -> bool {
+    if const { ROWS > S::TILE_ROWS } {
+        return false;
+    }
+    let (mut tile, size) = (Tile::<S, ROWS>::load(simd, sums), size_of::<F::Column>());
+    for (index, (block, x)) in blocks::<F>(strip).iter().zip(x.as_chunks().0).enumerate() {
+        for (k, column) in block.iter().enumerate() {
+            strip.prefetch((index * LINE + k) * size, size);
+            tile.add_column::<F>(simd, column, x, k);
+        }
+    }
+    tile.store(simd, sums);
+    true
 }
 
 /// Passes a few rows at a time by each block as it is stored.

@@ -59,7 +59,7 @@ fn kernels_equal_the_naive_product() {
     let rng = &mut ChaCha8Rng::seed_from_u64(0);
     for &format in Format::ALL {
         // Both dataflows, every height of tile, and more than one slab.
-        for rows in [1, 2, 7, 35, 99] {
+        for rows in [1, 2, 3, 4, 5, 6, 7, 8, 15, 35, 99] {
             let outputs = if rows == 99 {
                 3
             } else if rows == 1 {
