@@ -1,7 +1,7 @@
 //! In every style, any answer is read alike however it is cut, and no whole call is broken.
 
 #![no_main]
-#![allow(dead_code, reason = "only the parser is used")]
+#![allow(dead_code, unused_imports, reason = "only the parser is used")]
 
 #[path = "../../node/src/bin/partita/styles/tests/families.rs"]
 mod families;

@@ -62,7 +62,7 @@ pub use api::{
 };
 pub use cluster::{
     Cluster, ClusterFileError, Description, Invitation, Job, JoinOptions, JoinedMachines,
-    LoadSettings, RankOptions, RankSpec, Slurm, create_keys, default_keys,
+    LoadSettings, RankOptions, RankSpec, Slurm, create_keys, default_keys, ping,
 };
 pub use error::{Error, Result};
 pub use monitor::{

@@ -1,4 +1,5 @@
-//! Published models against transformers. They are downloaded, so these tests run only on request:
+//! Published models against transformers. They are downloaded, so these tests run only on request,
+//! and SmolLM2's in `.ci/run`:
 //! `cargo test --release -p partita-tests -- --ignored --nocapture published --skip gguf`.
 
 use partita::{Builder, Chat, Coordinator, Message, Request, Sampling, Split};
@@ -75,16 +76,28 @@ async fn check(record: &Record, settings: Builder, tolerance: f32, replies: bool
     assert_every_rank_computed(&coordinator, context);
 }
 
-async fn check_checkpoint(name: &str) {
-    let record: Record = read(&fixture(name));
+/// A split, its ranks, its stages, and the chunk.
+type Case = (Split, usize, Option<usize>, usize);
+
+/// One rank, and each split once.
+const FEW_CASES: [Case; 4] = [
+    (Split::Auto, 1, None, 512),
+    (Split::Experts, 3, None, 512),
+    (Split::Layers, 2, None, 512),
+    (Split::Tensor, 5, Some(2), 512),
+];
+
+fn other_cases() -> impl Iterator<Item = Case> {
     let sizes = [(2, 7), (3, 512), (7, 512), (2, 1)];
     let splits = [Split::Experts, Split::Layers, Split::Tensor].into_iter();
-    let cases = splits.flat_map(|split| sizes.map(|(ranks, chunk)| (split, ranks, None, chunk)));
-    let others = [
-        (Split::Auto, 1, None, 512),
-        (Split::Tensor, 5, Some(2), 512),
-    ];
-    for (split, ranks, stages, chunk) in cases.chain(others) {
+    let cases =
+        splits.flat_map(move |split| sizes.map(|(ranks, chunk)| (split, ranks, None, chunk)));
+    cases.filter(|case| !FEW_CASES.contains(case))
+}
+
+async fn check_checkpoint(name: &str, cases: impl IntoIterator<Item = Case>) {
+    let record: Record = read(&fixture(name));
+    for (split, ranks, stages, chunk) in cases {
         let settings = Coordinator::builder()
             .model(&record.model)
             .ranks(ranks)
@@ -105,13 +118,19 @@ async fn check_checkpoint(name: &str) {
 #[tokio::test]
 #[ignore = "downloads a model"]
 async fn granite() {
-    check_checkpoint("granite.json").await;
+    check_checkpoint("granite.json", other_cases().chain(FEW_CASES)).await;
 }
 
 #[tokio::test]
 #[ignore = "downloads a model"]
 async fn smollm2() {
-    check_checkpoint("smollm2.json").await;
+    check_checkpoint("smollm2.json", FEW_CASES).await;
+}
+
+#[tokio::test]
+#[ignore = "downloads a model"]
+async fn smollm2_in_other_cases() {
+    check_checkpoint("smollm2.json", other_cases()).await;
 }
 
 /// The bounds are 1.2 times llama.cpp's error on the same files.

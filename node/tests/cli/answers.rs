@@ -37,7 +37,10 @@ fn drafts_are_counted_and_change_no_token() {
     let model = checkpoint();
     let run = "run Hi --max-tokens 12 --temperature 0";
     let plain = object(model.path(), &format!("{run} --speculate off"));
-    let drafting = format!("{run} --speculate draft --draft-model {}", model.path().display());
+    let drafting = format!(
+        "{run} --speculate draft --draft-model {}",
+        model.path().display()
+    );
     let drafted = object(model.path(), &drafting);
     assert_eq!(drafted["token_ids"], plain["token_ids"]);
     assert!(plain["drafted_tokens"] == 0 && drafted["accepted_tokens"].as_u64() > Some(0));

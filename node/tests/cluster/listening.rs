@@ -99,3 +99,22 @@ fn other_keys_are_refused_and_missing_ones_explained() {
     std::fs::copy(site.path("theirs.pem"), site.path("keys.pem")).unwrap();
     assert_scored_together(&site.run(&SCORE), 2);
 }
+
+#[tokio::test]
+async fn a_ping_checks_the_keys_and_leaves_the_job_alone() {
+    let site = Site::new();
+    let (_rank, address) = site.listen("127.0.0.1:0", "keys.pem");
+    site.write_with(address);
+    let coordinator = site.builder().start().await.unwrap();
+    let ping = |keys| {
+        let mut command = site.command(env!("CARGO_BIN_EXE_partita"));
+        command.args(["ping", &address.to_string(), "--keys", keys]);
+        command.output().unwrap()
+    };
+    assert!(ping("keys.pem").status.success());
+    partita::create_keys(site.path("other.pem")).unwrap();
+    let refused = ping("other.pem");
+    assert_eq!(refused.status.code(), Some(1));
+    assert_says(&log(&refused), "keys are not this cluster's");
+    assert_all_work(&coordinator).await;
+}

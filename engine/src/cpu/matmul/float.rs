@@ -102,7 +102,9 @@ fn try_one_tile<F: Float, const ROWS: usize>(
     x: &[Line],
     sums: &mut [Line],
 ) -> bool {
-    vectorized!(isa, |simd| pass_one_tile::<_, F, ROWS>(simd, strip, x, sums))
+    vectorized!(isa, |simd| pass_one_tile::<_, F, ROWS>(
+        simd, strip, x, sums
+    ))
 }
 
 /// Keeps the sums of all rows in registers while the strip passes, so that each weight is widened

@@ -14,6 +14,7 @@ mod join;
 mod lend;
 mod load;
 mod output;
+mod ping;
 mod plan;
 mod rank;
 mod reply;
@@ -72,6 +73,8 @@ enum Command {
     Plan(plan::Plan),
     /// Check every rank and link.
     Doctor(doctor::Doctor),
+    /// Check that a listening rank answers, without disturbing its job.
+    Ping(ping::Ping),
     /// List what this machine can compute on.
     Devices(devices::Devices),
     /// Measure what this machine's devices cost, for placing work on them.
@@ -100,6 +103,7 @@ impl Command {
             Self::Init(init) => init.execute(),
             Self::Plan(plan) => plan.execute().await,
             Self::Doctor(doctor) => doctor.execute().await,
+            Self::Ping(ping) => ping.execute().await,
             Self::Devices(devices) => devices.execute(),
             Self::Calibrate(calibrate) => calibrate.execute(),
         }
