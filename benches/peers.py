@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure Partita beside llama.cpp, in turns, on the same model, and print Markdown tables.
+"""Measure Partita beside llama.cpp and ik_llama.cpp, in turns, on the same model, and print Markdown tables.
 
 With --write, the tables and the chart go into docs/ too.
 
@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import socket
 import statistics
 import subprocess
@@ -33,12 +34,15 @@ QWEN_MEGABYTES_PER_TOKEN = 570
 GRANITE_GFLOP, QWEN_GFLOP = 0.76, 1.37
 CHECKPOINT_BYTES = 2_669_283_096
 LONG = 5120
+# What Granite's Q4_K_M reads for a token after so many, with its KV cache.
+LONG_MEGABYTES_PER_TOKEN = 525
 # The files of benches/synthetic_gguf.py that docs/performance.md names.
 RECENT = {
     "Qwen3.5-35B-A3B Q4_K, 8 layers": "qwen3.5-8.gguf",
     "Gemma 4 26B-A4B Q4_K, 6 layers": "gemma4-6.gguf",
     "GLM-4.7-Flash Q4_K, 6 layers": "glm-6.gguf",
 }
+LARGE = {"Qwen3.8-Flash-Next Q4_K, 4 layers": "flash-next-4.gguf", "GLM-5.3-Flash Q4_K, 5 layers": "glm5-5.gguf"}
 LOW_BIT = {f"Qwen3-30B-A3B, {kind} experts, 6 layers": f"qwen3-6-{kind}.gguf" for kind in ["IQ3_S", "IQ2_XXS"]}
 
 
@@ -120,6 +124,7 @@ def rpc_worker(peer: Path, core: int) -> Iterator[str]:
 @dataclass(frozen=True)
 class Comparison:
     peer: Path
+    ik_bench: Path | None
     rounds: int
     write: bool
 
@@ -140,13 +145,20 @@ class Comparison:
         result = json.loads(output(*command, "--model", model, "--threads", threads, *flags))
         return Speed(result["prefill_tokens_per_second"], result["decode_tokens_per_second"])
 
-    def llama(self, model: Path, *flags: object) -> Speed:
-        command = [self.peer / "bin/llama-bench", "-o", "json", "-r", 1, "-t", 2, "-m", model]
-        results = json.loads(output(*command, *flags))
-        return best([Speed(0.0, it["avg_ts"]) if it["n_gen"] else Speed(it["avg_ts"], 0.0) for it in results])
+    def llama(self, model: Path, *flags: object, program: Path | None = None) -> Speed:
+        command = [program or self.peer / "bin/llama-bench", "-o", "json", "-r", 1, "-t", 2, "-m", model]
+        printed = output(*command, *flags)
+        # ik_llama.cpp prints its notes among the JSON.
+        generated, speeds = (re.findall(rf'"{key}": ([\d.]+)', printed) for key in ["n_gen", "avg_ts"])
+        runs = zip(map(int, generated), map(float, speeds), strict=True)
+        return best([Speed(0.0, speed) if tokens else Speed(speed, 0.0) for tokens, speed in runs])
 
     def llama_short(self, model: Path) -> Speed:
         return self.llama(model, "-p", 512, "-n", 64, "-fa", "0,1")
+
+    def ik_short(self, model: Path) -> Speed:
+        flags = ["-p", 512, "-n", 64, "-rtr", 1]
+        return best([self.llama(model, *flags, "-fa", on, program=self.ik_bench) for on in [0, 1]])
 
     def llama_long(self, model: Path) -> Speed:
         """llama-batched-bench times a prompt and the answer after it in one pass."""
@@ -175,25 +187,32 @@ class Comparison:
         return [list(speeds) for speeds in zip(*rounds, strict=True)]
 
     def one_rank(self) -> str:
-        rows, bars, all_limits = [], {}, []
+        peers = {"llama.cpp": self.llama_short} | ({"ik_llama.cpp": self.ik_short} if self.ik_bench else {})
+        speeds, leads, all_limits = [], [], []
+        bars: dict[str, dict[str, tuple[Ratios, Ratios]]] = {peer: {} for peer in peers}
         for name, model in self.models().items():
-            ours, theirs, limits = [], [], []
+            rounds, limits = [], []
             for _ in range(self.rounds):
-                theirs.append(self.llama_short(model))
-                ours.append(self.partita(model))
+                rounds.append([run(model) for run in [*peers.values(), self.partita]])
                 limits.append(Limits.measure())
             all_limits += limits
+            *others, ours = map(list, zip(*rounds, strict=True))
             read = MEGABYTES_PER_TOKEN.get(name.removeprefix("Granite "), QWEN_MEGABYTES_PER_TOKEN)
             computed = GRANITE_GFLOP if name.startswith("Granite") else QWEN_GFLOP
             of_peak = Ratios.of(prefills(ours), [limit.arithmetic / computed for limit in limits])
             of_limit = Ratios.of(decodes(ours), [limit.two_threads / read for limit in limits])
-            bars[name] = faster(ours, theirs)
-            rows.append([name, rates(ours), rates(theirs), *bars[name], of_peak, of_limit])
+            for peer, theirs in zip(peers, others, strict=True):
+                bars[peer][name] = faster(ours, theirs)
+            speeds.append([name, rates(ours), *map(rates, others), of_peak, of_limit])
+            leads.append([name, *(ratios for peer in peers for ratios in bars[peer][name])])
         if self.write:
-            (DOCS / "speed.svg").write_text(chart(f"Times the speed of llama.cpp, on one {processor()}", bars))
-        ratios = ["Prefill ratio", "Decode ratio", "Prefill of f32 peak", "Decode of memory limit"]
+            (DOCS / "speed.svg").write_text(chart(f"Times each peer's speed, on two cores of one {processor()}", bars))
         typical = Limits(*map(statistics.median, zip(*map(astuple, all_limits), strict=True)))
-        return f"{table(['Two threads', 'Partita', 'llama.cpp', *ratios], rows)}\n\n{typical}"
+        tables = [
+            table(["Two threads", "Partita", *peers, "Prefill of f32 peak", "Decode of memory limit"], speeds),
+            table(["Ratios", *(f"{kind}, of {peer}" for peer in peers for kind in ["Prefill", "Decode"])], leads),
+        ]
+        return "\n\n".join([*tables, str(typical)])
 
     def ranks(self) -> str:
         bf16, q4, no_prefill = self.granite("BF16"), self.granite("Q4_K_M"), ("--prompt-tokens", 0)
@@ -248,6 +267,15 @@ class Comparison:
         models = {"Granite Q4_K_M": self.granite("Q4_K_M")} | self.synthetic(RECENT)
         return self.beside("5,120 tokens, then decode", models, self.partita_long, self.llama_long)
 
+    def deep(self) -> str:
+        decode = partial(self.partita, self.granite("Q4_K_M"), "--prompt-tokens", 0, "--depth", LONG)
+        ours, limits = self.in_turns(decode, lambda: Speed(0.0, Limits.measure().two_threads / LONG_MEGABYTES_PER_TOKEN))
+        share = Ratios.of(decodes(ours), decodes(limits))
+        return f"After 5,120 tokens Granite Q4_K_M decodes at {share} of the memory limit, with its KV cache counted."
+
+    def large(self) -> str:
+        return self.beside("Random weights", self.synthetic(LARGE), self.partita, self.llama_short)
+
     def recent(self) -> str:
         return self.beside("Random weights", self.synthetic(RECENT | LOW_BIT), self.partita, self.llama_short)
 
@@ -280,17 +308,20 @@ def first_token(flags: list[str]) -> tuple[float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path)
-    parser.add_argument("sections", nargs="*", help="one-rank, ranks, exchange, long, recent or start; by default all")
+    parser.add_argument("sections", nargs="*", help="as the marks in docs/performance.md name them; by default all")
+    parser.add_argument("--ik", type=Path, metavar="LLAMA_BENCH", help="ik_llama.cpp's llama-bench, built natively")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md and its chart")
     arguments = parser.parse_args()
-    comparison = Comparison(arguments.peer, arguments.rounds, arguments.write)
+    comparison = Comparison(arguments.peer, arguments.ik, arguments.rounds, arguments.write)
     sections = {
         "one-rank": comparison.one_rank,
         "ranks": comparison.ranks,
         "exchange": comparison.exchange,
         "long": comparison.long,
+        "deep": comparison.deep,
         "recent": comparison.recent,
+        "large": comparison.large,
         "start": comparison.start,
     }
     if unknown := set(arguments.sections) - set(sections):

@@ -42,27 +42,37 @@ def publish(section: str, text: str) -> None:
     page.write_text(changed)
 
 
-def chart(title: str, models: Mapping[str, tuple[Ratios, Ratios]]) -> str:
-    """An SVG with two bars for each model, whose whiskers span the rounds."""
-    left, width, top, pitch = 230, 460, 56, 46
-    longest = max(max(ratios.values) for pair in models.values() for ratios in pair)
-    unit, bottom = width / (longest * 1.12), top + pitch * len(models)
+LEFT, PANEL, TOP, PITCH = 230, 300, 56, 46
+
+
+def chart(title: str, peers: Mapping[str, Mapping[str, tuple[Ratios, Ratios]]]) -> str:
+    """An SVG with a panel for each peer and two bars for each model, whose whiskers span the rounds."""
+    names = list(next(iter(peers.values())))
+    longest = max(max(it.values) for models in peers.values() for pair in models.values() for it in pair)
+    unit, bottom = (PANEL - 50) / longest, TOP + PITCH * len(names)
     parts = [f'<text x="12" y="22" font-weight="bold">{title}</text>']
-    for index, (name, pair) in enumerate(models.items()):
-        y = top + pitch * index
-        parts.append(f'<text x="{left - 10}" y="{y + 22}" text-anchor="end">{name}</text>')
-        for row, kind, colour, ratios in zip([y, y + 18], ["prefill", "decode"], ["#1f6feb", "#bc4c00"], pair, strict=True):
-            low, high = (left + unit * end(ratios.values) for end in (min, max))
-            parts += [
-                f'<rect x="{left}" y="{row}" width="{unit * ratios.median:.0f}" height="16" fill="{colour}"/>',
-                f'<text x="{left + 5}" y="{row + 12}" fill="white" font-size="11">{kind}</text>',
-                f'<path d="M{low:.0f} {row + 8}H{high:.0f}" stroke="black" stroke-width="2"/>',
-                f'<text x="{high + 6:.0f}" y="{row + 13}">{ratios.median:.2f}</text>',
-            ]
-    parts += [
-        f'<path d="M{left + unit:.0f} {top - 8}V{bottom}" stroke="black" stroke-dasharray="3"/>',
-        f'<text x="{left + unit:.0f}" y="{top - 13}" text-anchor="middle">llama.cpp</text>',
-    ]
-    size = f'width="{left + width + 20}" height="{bottom + 6}"'
+    for index, name in enumerate(names):
+        parts.append(f'<text x="{LEFT - 10}" y="{TOP + PITCH * index + 22}" text-anchor="end">{name}</text>')
+    for panel, (peer, models) in enumerate(peers.items()):
+        left = LEFT + PANEL * panel
+        for index, (prefill, decode) in enumerate(models.values()):
+            y = TOP + PITCH * index
+            parts += [bar(left, y, unit, "prefill", prefill), bar(left, y + 18, unit, "decode", decode)]
+        parts += [
+            f'<path d="M{left + unit:.0f} {TOP - 8}V{bottom}" stroke="black" stroke-dasharray="3"/>',
+            f'<text x="{left + unit:.0f}" y="{TOP - 13}" text-anchor="middle">{peer}</text>',
+        ]
+    size = f'width="{LEFT + PANEL * len(peers)}" height="{bottom + 6}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     return "\n".join([opening, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
+
+
+def bar(left: int, top: int, unit: float, kind: str, ratios: Ratios) -> str:
+    colour = {"prefill": "#1f6feb", "decode": "#bc4c00"}[kind]
+    low, high = (left + unit * end(ratios.values) for end in (min, max))
+    return (
+        f'<rect x="{left}" y="{top}" width="{unit * ratios.median:.0f}" height="16" fill="{colour}"/>'
+        f'<text x="{left + 5}" y="{top + 12}" fill="white" font-size="11">{kind}</text>'
+        f'<path d="M{low:.0f} {top + 8}H{high:.0f}" stroke="black" stroke-width="2"/>'
+        f'<text x="{high + 6:.0f}" y="{top + 13}">{ratios.median:.2f}</text>'
+    )

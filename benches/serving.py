@@ -13,14 +13,17 @@ import subprocess
 import time
 import urllib.request
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 SEQUENCES = 16
 NEW_TOKENS = 64
+STREAMS, STREAM_TOKENS = 64, 256
 CHAT_TOKENS = 2000
 SENTENCE = "The quick brown fox jumps over the lazy dog. "
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -36,10 +39,11 @@ class Setup:
     llama_cpp: Path
     model: Path
     threads: int
+    device: str
     repeat: int
 
     def command(self, *words: object) -> list[str]:
-        load = ("--model", self.model, "--threads", self.threads, "--device", "cpu")
+        load = ("--model", self.model, "--threads", self.threads, "--device", self.device)
         return [str(word) for word in (self.partita, *words, *load)]
 
 
@@ -51,8 +55,8 @@ class Streamed:
     usage: dict[str, Any]
 
 
-def bench(setup: Setup, sequences: int) -> float:
-    sizes = ("--prompt-tokens", 0, "--new-tokens", NEW_TOKENS, "--sequences", sequences)
+def bench(setup: Setup, sequences: int, tokens: int = NEW_TOKENS) -> float:
+    sizes = ("--prompt-tokens", 0, "--new-tokens", tokens, "--sequences", sequences)
     command = setup.command("bench", "--json", "--repeat", 1, *sizes)
     return float(json.loads(subprocess.check_output(command))["decode_tokens_per_second"])
 
@@ -69,9 +73,9 @@ def batched_bench(setup: Setup) -> float:
 
 
 @contextmanager
-def serving(setup: Setup) -> Iterator[str]:
+def serving(setup: Setup, *flags: object) -> Iterator[str]:
     """The address of a server that is warmed up."""
-    command = setup.command("serve", "--listen", "127.0.0.1:0")
+    command = setup.command("serve", "--listen", "127.0.0.1:0", *flags)
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout is not None
@@ -163,18 +167,38 @@ def through_http(setup: Setup) -> str:
     return "\n".join([f"one stream: partita bench {direct:.1f} tokens/s (goal for each API: 95% or more)", *lines])
 
 
+def many_streams(setup: Setup) -> str:
+    """Tokens are sampled, as users' are, which also keeps the streams on different experts."""
+
+    def ask(url: str, user: int) -> None:
+        body = {"prompt": str(user), "max_tokens": STREAM_TOKENS, "stream": True, "ignore_eos": True, "seed": user}
+        with DIRECT.open(f"{url}/v1/completions", json.dumps(body | {"top_k": 40}).encode()) as response:
+            if not CUT_SHORT.search(response.read()):
+                raise RuntimeError(f"stream {user} did not give {STREAM_TOKENS} tokens")
+
+    direct, speeds = bench(setup, STREAMS, STREAM_TOKENS), []
+    with serving(setup, "--max-sequences", STREAMS) as url, ThreadPoolExecutor(STREAMS) as users:
+        for _ in range(1 + setup.repeat):
+            start = time.perf_counter()
+            list(users.map(partial(ask, url), range(STREAMS)))
+            speeds.append(STREAMS * STREAM_TOKENS / (time.perf_counter() - start))
+    served = median(speeds[1:])
+    return f"{STREAMS} streams: {served:.0f} tokens/s, {served / direct:.1%} of partita bench (goal: 90% or more)"
+
+
 def main() -> None:
-    measures = {"sequences": many_sequences, "turns": second_turn, "http": through_http}
+    measures = {"sequences": many_sequences, "turns": second_turn, "http": through_http, "streams": many_streams}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("partita", type=Path)
     parser.add_argument("llama_cpp", type=Path, nargs="?", default=Path(), help="only `sequences` needs it")
     parser.add_argument("--model", default="granite-Q8_0.gguf", help="a file in that folder, or a whole path")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--only", choices=measures)
     given = parser.parse_args()
     model = given.llama_cpp / given.model
-    setup = Setup(given.partita.resolve(), given.llama_cpp, model, given.threads, given.repeat)
+    setup = Setup(given.partita.resolve(), given.llama_cpp, model, given.threads, given.device, given.repeat)
     for name, measure in measures.items():
         if given.only in (None, name):
             print(measure(setup), flush=True)

@@ -42,8 +42,8 @@ def largest_order(orders):
 '''
 FORM = '{"name": "", "age": 0, "city": "", "profession": "", "languages": [], "employer": {"name": "", "since": 0}}'
 FACTS = "Ana Ribeiro, 34, is a civil engineer in Porto. She speaks Portuguese and French, and joined Pontes in 2019."
-TOPICS = "lighthouse orchard glacier market library harbour desert bakery".split()
-CHARACTERS = "sailor doctor child painter".split()
+TOPICS = ["lighthouse", "orchard", "glacier", "market", "library", "harbour", "desert", "bakery"]
+CHARACTERS = ["sailor", "doctor", "child", "painter"]
 
 
 def edit(user: int) -> str:

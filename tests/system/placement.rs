@@ -138,14 +138,15 @@ async fn the_experts_that_a_job_uses_move_to_the_gpu() {
     }
     let folder = fixture("tiny/granitemoe");
     let expected: Expected = read(&folder.join("expected.json"));
-    let size = folder.join("model.safetensors").metadata().unwrap().len();
-    let settings = Coordinator::builder()
-        .model(folder.to_str().unwrap())
-        .context(96)
-        .chunk(8);
-    let settings = settings
-        .device(DeviceChoice::Gpu(None))
-        .gpu_memory(size + (100 << 10));
+    // With a second rank every layer visits the host anyway, so that even tiny experts gain by moving.
+    let mut ranks = ["gpu", "cpu"].map(RankSpec::inside);
+    ranks[0].options.device = Some(DeviceChoice::Gpu(None));
+    ranks[0].options.gpu_memory = Some(330 << 10);
+    ranks[1].options.device = Some(DeviceChoice::Cpu);
+    (ranks[0].share, ranks[1].share) = (Some(1.0), Some(1.0));
+    let settings = Coordinator::builder().model(folder.to_str().unwrap());
+    let settings = settings.cluster(Cluster::new(ranks)).split(Split::Experts);
+    let settings = settings.context(96).chunk(8);
     let coordinator = settings.start().await.unwrap();
     // One token, over and over, takes the same few experts.
     let first = coordinator.status().epoch;

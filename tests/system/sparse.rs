@@ -9,7 +9,7 @@ use crate::{
     tiny::has_adapter,
 };
 
-const CASES: [&str; 4] = ["glm_moe_dsa", "glm5_next", "qwen4_exp", "deepseek_v4"];
+pub(crate) const CASES: [&str; 4] = ["glm_moe_dsa", "glm5_next", "qwen4_exp", "deepseek_v4"];
 
 fn on_the_cpu(case: &str) -> Builder {
     let folder = fixture("sparse").join(case);

@@ -10,7 +10,7 @@ use partita_engine::{
     Batch, CpuOptions, Device, DraftDecoder, DraftModel, Model, Placer, Rows, Span, argmax,
 };
 
-use crate::{reference::*, tiny::has_adapter};
+use crate::{reference::*, sparse, tiny::has_adapter};
 
 const PROMPT: [u32; 20] = [
     5, 9, 3, 7, 5, 9, 3, 8, 20, 31, 5, 9, 3, 7, 44, 60, 5, 9, 3, 7,
@@ -96,6 +96,7 @@ async fn scripted_drafts_change_no_bit_in_any_family() {
             .map(|it| it.unwrap().path()),
     );
     folders.sort();
+    folders.extend(sparse::CASES.map(|case| fixture("sparse").join(case)));
     for (index, model) in folders.iter().enumerate() {
         let is_recurrent = Model::open(model, &Default::default())
             .unwrap()

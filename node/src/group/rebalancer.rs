@@ -249,10 +249,13 @@ impl Rebalancer {
         {
             return Ok(false);
         }
-        let Some(stages) = Mover(&self.membership)
-            .stages(&plan.stages, self.table.stages.clone())
-            .await?
-        else {
+        // A stage that stayed could not fill a new KV cache while it answers from the old one.
+        let renews_all = self.is_serving && !keeps_stages && !self.table.uses_gpu();
+        let reused = match renews_all {
+            true => Vec::new(),
+            false => self.table.stages.clone(),
+        };
+        let Some(stages) = Mover(&self.membership).stages(&plan.stages, reused).await? else {
             return Ok(false);
         };
         (self.table.stages, self.table.capacity) = (stages, plan.capacity);

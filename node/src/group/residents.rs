@@ -138,7 +138,7 @@ impl Move {
         }
         let weights = home.workload.weights(self.unit, &held.part)?;
         let Some(shard) = (held.shard.rank)
-            .load(weights, offload.clone(), home.executor())
+            .load(weights, None, offload.clone(), home.executor())
             .await?
         else {
             return Ok(());

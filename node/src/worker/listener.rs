@@ -40,6 +40,10 @@ pub struct Listener {
     failure: Arc<SetOnce<Error>>,
 }
 
+// Released so. A `SetOnce` is whole or empty after any panic, though it does not say so.
+impl std::panic::UnwindSafe for Listener {}
+impl std::panic::RefUnwindSafe for Listener {}
+
 /// What a rank has to work with.
 pub(crate) struct RankSetup {
     pub hardware: Hardware,

@@ -93,9 +93,10 @@ fn a_page_that_was_lost_leaves_the_prefix_cache() {
 #[test]
 fn survivors_that_are_too_small_answer_from_the_checkpoint() {
     let mut scenario = split(2, Split::Layers, None);
-    scenario.ranks[0].memory = model_bytes();
+    scenario.ranks[0].memory = model_bytes() * 9 / 10;
     play(scenario, async |cluster| {
-        let coordinator = cluster.start(tiny_model().context(64)).await.unwrap();
+        let builder = tiny_model().context(64).speculate(partita::Speculate::Off);
+        let coordinator = cluster.start(builder).await.unwrap();
         cluster.inject(1, Fault::Crash);
         let answer = answer(&coordinator).await.unwrap();
         let status = coordinator.status();

@@ -14,7 +14,9 @@ use crate::support::*;
 fn a_job_starts_without_an_unreachable_rank_which_joins_later() {
     play(Scenario::new(3), async |cluster| {
         cluster.inject(1, Fault::Crash);
-        let coordinator = start(&cluster).await;
+        // Without drafts, each token is a step whose exchanges can be counted.
+        let builder = tiny_model().speculate(partita::Speculate::Off);
+        let coordinator = cluster.start(builder).await.unwrap();
         assert!(cluster.now() < seconds(2.5));
         let named = |event: &_| matches!(event, Event::RankUnreachable { rank, .. } if rank == "1");
         assert!(cluster.events().iter().any(|(_, event)| named(event)));
@@ -80,7 +82,7 @@ fn a_start_that_needs_the_unreachable_rank_names_it() {
     assert!(
         refused
             .unwrap()
-            .ends_with("short; rank 1 is absent: it does not answer")
+            .contains("short; rank 1 is absent: it does not answer; add a machine")
     );
 }
 

@@ -7,6 +7,7 @@ use crate::{
     Result,
     coordinator::warm_up::{Due, WarmUp},
     group::Table,
+    rank::Notice,
     runtime::lock,
 };
 
@@ -43,11 +44,26 @@ impl CoordinatorActor {
             return Ok(());
         };
         let pipeline = self.epochs.switch(warm_up.table.clone())?;
-        let mut notice = None;
+        let (epoch, pairs) = (self.epochs.number(), warm_up.table.pairs(&self.home));
+        let mut heard = Vec::new();
+        // Others, such as of a rank that has just left, need not end the warm-up.
+        let failure = async {
+            while let Some(notice) = self.worker.notices.recv().await {
+                let concerns_it = match &notice {
+                    Notice::ShardFailed(_) => true,
+                    Notice::StageFailed(failed, _) => *failed == epoch,
+                    Notice::PeerLost(pair) => pairs.contains(pair),
+                };
+                heard.push(notice);
+                if concerns_it {
+                    return;
+                }
+            }
+        };
         let has_worked = tokio::select! {
             biased;
             () = pipeline.loss() => false,
-            Some(heard) = self.worker.notices.recv() => notice.replace(heard).is_some(),
+            () = failure => false,
             taken = warm_up.take_turn(&pipeline) => taken.is_ok(),
         };
         if has_worked {
@@ -61,7 +77,7 @@ impl CoordinatorActor {
         } else {
             self.abandon_epoch();
         }
-        notice.into_iter().for_each(|notice| self.heed(notice));
+        heard.into_iter().for_each(|notice| self.heed(notice));
         Ok(())
     }
 
