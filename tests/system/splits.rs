@@ -88,7 +88,9 @@ async fn many_requests_in_a_small_cache_answer_as_one_rank_does() {
         (Split::Tensor, 2),
         (Split::Experts, 2),
     ] {
+        // With drafts, one answer might end before the others need its pages.
         let builder = tiny_model()
+            .speculate(partita::Speculate::Off)
             .ranks(4)
             .split(split)
             .stages(stages)

@@ -13,7 +13,7 @@ pub(super) struct Expected {
     pub logprobs: Vec<f32>,
 }
 
-pub(super) fn fixtures() -> PathBuf {
+pub(crate) fn fixtures() -> PathBuf {
     let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures");
     std::env::var_os("PARTITA_FIXTURES").map_or_else(beside, PathBuf::from)
 }

@@ -254,7 +254,7 @@ impl Variant {
         if self.needs_grids() {
             source += &GRIDS.source(source.matches("@binding(").count());
         }
-        if own.contains("reduce(") {
+        if own.contains("reduce(") || own.contains("SHUFFLES") {
             source += match abilities.least_subgroup {
                 None => shaders!("library/reduce_plain"),
                 Some(size) => {

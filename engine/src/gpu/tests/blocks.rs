@@ -238,7 +238,7 @@ fn every_page_and_state_is_usable_past_the_size_of_one_buffer() {
         return;
     };
     let sinks = Some(values(11, 4, 3.0));
-    let mamba = crate::checkpoint::tests::tiny("nemotron_h");
+    let mamba = crate::conformance::checkpoints::fixtures().join("tiny/nemotron_h");
     let mamba = Arc::new(Model::open(&mamba, &OpenOptions::default()).unwrap());
     // The first model's buffers hold 64 pages each.
     let placed = |sequence: u32, pages: &[u32], positions| Span {
