@@ -21,7 +21,7 @@ use crate::{
 const TURN: Duration = Duration::from_millis(30);
 
 /// A batch has this many rows, or more where that would not outrun the answers.
-const LEAST_ROWS: usize = 16;
+const LEAST_ROWS: usize = 8;
 const ROWS_PER_ANSWER: usize = 4;
 
 /// The move waits this long for a moment when the requests' last pages have at most [`LEAST_ROWS`].

@@ -22,7 +22,9 @@ pub(crate) use message::{
 use partita_transport::Version;
 pub(crate) use secret::Secret;
 pub(crate) use tensor::{Precision, Tensor};
-pub(crate) use weights::{Description, ModelSource, Offer, Origin, ShardKey, Weights};
+#[cfg(feature = "testing")]
+pub(crate) use weights::Description;
+pub(crate) use weights::{ModelSource, Offer, Origin, ShardKey, Weights};
 
 /// Raised whenever anything in this module changes its encoding or meaning.
 const PROTOCOL: u32 = 3;
