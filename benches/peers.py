@@ -34,8 +34,6 @@ QWEN_MEGABYTES_PER_TOKEN = 570
 GRANITE_GFLOP, QWEN_GFLOP = 0.76, 1.37
 CHECKPOINT_BYTES = 2_669_283_096
 LONG = 5120
-# What Granite's Q4_K_M reads for a token after so many, with its KV cache.
-LONG_MEGABYTES_PER_TOKEN = 525
 # The files of benches/synthetic_gguf.py that docs/performance.md names.
 RECENT = {
     "Qwen3.5-35B-A3B Q4_K, 8 layers": "qwen3.5-8.gguf",
@@ -267,12 +265,6 @@ class Comparison:
         models = {"Granite Q4_K_M": self.granite("Q4_K_M")} | self.synthetic(RECENT)
         return self.beside("5,120 tokens, then decode", models, self.partita_long, self.llama_long)
 
-    def deep(self) -> str:
-        decode = partial(self.partita, self.granite("Q4_K_M"), "--prompt-tokens", 0, "--depth", LONG)
-        ours, limits = self.in_turns(decode, lambda: Speed(0.0, Limits.measure().two_threads / LONG_MEGABYTES_PER_TOKEN))
-        share = Ratios.of(decodes(ours), decodes(limits))
-        return f"After 5,120 tokens Granite Q4_K_M decodes at {share} of the memory limit, with its KV cache counted."
-
     def large(self) -> str:
         return self.beside("Random weights", self.synthetic(LARGE), self.partita, self.llama_short)
 
@@ -319,7 +311,6 @@ def main() -> None:
         "ranks": comparison.ranks,
         "exchange": comparison.exchange,
         "long": comparison.long,
-        "deep": comparison.deep,
         "recent": comparison.recent,
         "large": comparison.large,
         "start": comparison.start,
