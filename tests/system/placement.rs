@@ -145,7 +145,12 @@ async fn the_experts_that_a_job_uses_move_to_the_gpu() {
     ranks[1].options.device = Some(DeviceChoice::Cpu);
     (ranks[0].share, ranks[1].share) = (Some(1.0), Some(1.0));
     let settings = Coordinator::builder().model(folder.to_str().unwrap());
-    let settings = settings.cluster(Cluster::new(ranks)).split(Split::Experts);
+    // A start that knew the experts' use from an earlier run would have nothing to move.
+    let cache = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("residents");
+    let _ = std::fs::remove_dir_all(&cache);
+    let mut cluster = Cluster::new(ranks);
+    cluster.cache = Some(cache);
+    let settings = settings.cluster(cluster).split(Split::Experts);
     let settings = settings.context(96).chunk(8);
     let coordinator = settings.start().await.unwrap();
     // One token, over and over, takes the same few experts.
