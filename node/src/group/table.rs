@@ -50,6 +50,10 @@ impl LoadedStage {
             .all(|backbone| !backbone.rank.is_lost())
     }
 
+    pub(crate) fn leader(&self) -> Address {
+        self.plan.members[0].rank
+    }
+
     pub(crate) fn members(&self) -> Vec<Address> {
         self.plan.members.iter().map(|member| member.rank).collect()
     }
@@ -151,14 +155,12 @@ impl Table {
     pub(crate) fn pairs(&self, home: &Home) -> BTreeSet<Pair> {
         let mut pairs = BTreeSet::new();
         for (index, stage) in self.stages.iter().enumerate() {
-            let (members, next) = (
-                stage.members(),
-                self.stages.get(index + 1).map(|it| it.members()),
-            );
+            let members = stage.members();
+            let next = self.stages.get(index + 1).map(|it| it.members());
             let from_leader = self
                 .holders_of(home, stage.plan.layers.clone())
                 .chain(next.into_iter().flatten());
-            pairs.extend(from_leader.map(|rank| pair(members[0], rank)));
+            pairs.extend(from_leader.map(|rank| pair(stage.leader(), rank)));
             pairs.extend(
                 members
                     .iter()

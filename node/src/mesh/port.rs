@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Inbox, Mesh, inbox::Key};
 use crate::{
     Result,
-    protocol::{Address, Envelope, Epoch, Mail, Message, Tag, Work},
+    protocol::{Address, Envelope, Epoch, Forward, Mail, Message, Tag, Work},
 };
 
 /// Sends from one address, and reads its mail, in one epoch.
@@ -41,6 +41,19 @@ impl Port {
             epoch: self.epoch,
             message,
         })
+    }
+
+    /// Sends a batch to the `members` of a stage, who must all read the same rows.
+    pub(crate) fn send_batch(&self, members: &[Address], mut forward: Forward) -> Result<()> {
+        if members.len() > 1 {
+            forward.rows = forward.rows.rounded();
+        }
+        // No copy stays here, so that a member in this process can take the rows as they are.
+        let copies = std::iter::repeat_n(forward, members.len());
+        for (&member, forward) in members.iter().zip(copies) {
+            self.send(member, Message::Forward(forward))?;
+        }
+        Ok(())
     }
 
     /// Asks `rank` to compute `work`. Its answer will have the tag that is returned.

@@ -38,6 +38,13 @@ pub(crate) struct Computed {
     pub final_rows: Option<Rows>,
 }
 
+/// The last stage's [`Output`], checked and decoded.
+struct Returned {
+    hidden: Option<Rows>,
+    logits: Option<Rows>,
+    log: WorkLog,
+}
+
 impl Installed {
     /// Begins the epoch of `exchanger`.
     pub(crate) fn new(
@@ -57,10 +64,8 @@ impl Installed {
             .map(drop)
             .boxed()
             .shared();
-        let (routing, exact) = (
-            Routing::new(&table, &home)?,
-            Precision::is_exact(&home.workload),
-        );
+        let routing = Routing::new(&table, &home)?;
+        let exact = Precision::is_exact(&home.workload);
         let installed = Self {
             table,
             home,
@@ -98,12 +103,7 @@ impl Installed {
 
     /// The number of stages that can work at the same time.
     pub(crate) fn width(&self) -> usize {
-        let leaders = BTreeSet::from_iter(
-            self.table
-                .stages
-                .iter()
-                .map(|stage| stage.plan.members[0].rank),
-        );
+        let leaders = BTreeSet::from_iter(self.table.stages.iter().map(|stage| stage.leader()));
         leaders.len().clamp(1, MAX_BATCHES_IN_FLIGHT - 1)
     }
 
@@ -111,25 +111,23 @@ impl Installed {
         self.table
             .stages
             .iter()
-            .all(|stage| stage.plan.is_on_gpu_of(stage.plan.members[0].rank))
+            .all(|stage| stage.plan.is_on_gpu_of(stage.leader()))
     }
 
     /// A stage as `rank` sees it, if it is a member.
     fn spec(&self, index: usize, rank: Address) -> Option<StageSpec> {
-        let (stage, next) = (&self.table.stages[index], self.table.stages.get(index + 1));
+        let stage = &self.table.stages[index];
+        let next = self.table.stages.get(index + 1);
         let (members, capacity) = (stage.members(), self.table.capacity?);
         let member = members.iter().position(|&member| member == rank)?;
-        let blocks = &self.routing.blocks[self
-            .home
-            .workload
-            .model()?
-            .feed_forwards(stage.plan.layers.clone())];
+        let leads = member == 0;
+        let model = self.home.workload.model()?;
+        let blocks = &self.routing.blocks[model.feed_forwards(stage.plan.layers.clone())];
         // The leader also gathers from the ranks that hold only experts.
-        let gathers = |holder: &&Holder| {
-            holder.rank == rank || (member == 0 && !members.contains(&holder.rank))
-        };
+        let gathers =
+            |holder: &&Holder| holder.rank == rank || (leads && !members.contains(&holder.rank));
         let head = match &self.routing.head[..] {
-            [whole] if next.is_none() && member == 0 && whole.rank == rank => Some(whole.shard),
+            [whole] if next.is_none() && leads && whole.rank == rank => Some(whole.shard),
             _ => None,
         };
         Some(StageSpec {
@@ -148,64 +146,83 @@ impl Installed {
                 || blocks
                     .iter()
                     .flatten()
-                    .any(|holder| holder.rank != members[0]),
+                    .any(|holder| holder.rank != stage.leader()),
             members,
         })
     }
 
     /// Sends a batch through all stages.
     pub(crate) async fn forward(self: Arc<Self>, number: u64, batch: Batch) -> Result<Computed> {
-        let (Some(model), [first, ..], [.., last]) = (
-            self.home.workload.model(),
-            &self.table.stages[..],
-            &self.table.stages[..],
-        ) else {
+        let stages = &self.table.stages;
+        let (Some(model), Some(first), Some(last)) =
+            (self.home.workload.model(), stages.first(), stages.last())
+        else {
             return Err(Error::Internal("a batch has no model".into()));
         };
         let (count, outputs) = (batch.rows(), batch.output_rows());
         let (batch, rows) = self.embed(model, batch).await?;
-        let mut rows = Tensor::new(rows, Precision::of_rows(self.exact, count));
-        if first.plan.members.len() > 1 {
-            rows = rows.rounded();
-        }
         let forward = Forward {
             stage: 0,
             number,
             batch,
-            rows,
+            rows: Tensor::new(rows, Precision::of_rows(self.exact, count)),
             work: Vec::new(),
         };
-        // No copy stays here, so that a member in this process can take the rows as they are.
-        let copies = std::iter::repeat_n(forward, first.plan.members.len());
-        for (member, forward) in first.members().into_iter().zip(copies) {
-            self.exchanger
-                .port
-                .send(member, Message::Forward(forward))?;
-        }
+        self.exchanger.port.send_batch(&first.members(), forward)?;
 
-        let hidden_rows = if self.returns_final_rows {
-            count
-        } else {
-            outputs.len()
-        };
-        let open = |mail| {
-            let Mail::Output(Output { hidden, logits }, work) = mail else {
-                return Err(malformed("the end of a batch was due"));
-            };
-            if hidden.is_none() && (self.returns_final_rows || logits.is_none()) {
-                return Err(malformed("the end of a batch lacks its final rows"));
-            }
-            let hidden = hidden.map(|it| it.expect(hidden_rows, model.hidden()));
-            let logits = logits.map(|it| it.expect(outputs.len(), model.vocabulary()));
-            Ok((hidden.transpose()?, logits.transpose()?, work))
-        };
-        let (mut hidden, logits, work) = self
+        let open = |mail| self.open_output(mail, model, count, outputs.len());
+        let returned = self
             .exchanger
-            .receive(last.plan.members[0].rank, Tag::Output(number), count, open)
+            .receive(last.leader(), Tag::Output(number), count, open)
             .await?;
-        let (mut log, final_rows) = (WorkLog(work), hidden.take_if(|_| self.returns_final_rows));
-        let hidden = hidden.or_else(|| Some(final_rows.as_ref()?.select(&outputs)));
-        let mut logits = match (logits, hidden) {
+        self.finish(model, returned, &outputs).await
+    }
+
+    /// Checks the last stage's mail for a batch of `rows` rows, of which `outputs` need logits.
+    fn open_output(
+        &self,
+        mail: Mail,
+        model: &Model,
+        rows: usize,
+        outputs: usize,
+    ) -> Result<Returned> {
+        let Mail::Output(Output { hidden, logits }, work) = mail else {
+            return Err(malformed("the end of a batch was due"));
+        };
+        if hidden.is_none() && (self.returns_final_rows || logits.is_none()) {
+            return Err(malformed("the end of a batch lacks its final rows"));
+        }
+        let hidden_rows = if self.returns_final_rows {
+            rows
+        } else {
+            outputs
+        };
+        let hidden = hidden.map(|it| it.expect(hidden_rows, model.hidden()));
+        let logits = logits.map(|it| it.expect(outputs, model.vocabulary()));
+        Ok(Returned {
+            hidden: hidden.transpose()?,
+            logits: logits.transpose()?,
+            log: WorkLog(work),
+        })
+    }
+
+    /// Has the output head compute the logits of the rows at `outputs`, unless the last stage has.
+    async fn finish(
+        &self,
+        model: &Model,
+        returned: Returned,
+        outputs: &[usize],
+    ) -> Result<Computed> {
+        let Returned {
+            hidden,
+            logits,
+            mut log,
+        } = returned;
+        let (head_input, final_rows) = match hidden {
+            Some(all) if self.returns_final_rows => (Some(all.select(outputs)), Some(all)),
+            hidden => (hidden, None),
+        };
+        let mut logits = match (logits, head_input) {
             (Some(logits), _) => logits,
             (None, Some(rows)) if rows.count() > 0 => {
                 self.exchanger
@@ -221,10 +238,8 @@ impl Installed {
 
     /// Embeddings are read from the checkpoint, and many reads could hold up the packets.
     async fn embed(&self, model: &Arc<Model>, batch: Batch) -> Result<(Batch, Rows)> {
-        let (is_quick, model) = (
-            batch.rows() <= SMALL_ROWS || !self.home.has_links(),
-            model.clone(),
-        );
+        let is_quick = batch.rows() <= SMALL_ROWS || !self.home.has_links();
+        let model = model.clone();
         let embed = move || Ok(model.embed(&batch).map(|rows| (batch, rows))?);
         if is_quick {
             embed()
@@ -240,10 +255,8 @@ impl Installed {
         rows: Arc<Rows>,
         routes: Arc<Routes>,
     ) -> Result<Rows> {
-        let (post_reduce, mut log) = (
-            self.home.workload.layer(block)?.post_reduce(&routes)?,
-            WorkLog::default(),
-        );
+        let post_reduce = self.home.workload.layer(block)?.post_reduce(&routes)?;
+        let mut log = WorkLog::default();
         let partials = self
             .exchanger
             .partials(

@@ -209,21 +209,14 @@ impl Stage {
         let output = match end {
             End::Residual(rows) => {
                 let precision = Precision::of_rows(spec.exact, rows.count());
-                let mut rows = Tensor::new(rows, precision);
-                if spec.next.len() > 1 {
-                    rows = rows.rounded();
-                }
                 let forward = Forward {
                     stage: spec.index + 1,
                     number,
                     batch,
-                    rows,
+                    rows: Tensor::new(rows, precision),
                     work,
                 };
-                return spec
-                    .next
-                    .iter()
-                    .try_for_each(|&member| port.send(member, Message::Forward(forward.clone())));
+                return port.send_batch(&spec.next, forward);
             }
             End::Hidden(rows) => {
                 let precision = Precision::of_rows(spec.exact, rows.count());
