@@ -23,8 +23,15 @@ pub(crate) struct AllReduce<'a> {
     pub precision: Precision,
     /// The tag of the next round.
     pub tag: Tag,
-    /// What this member has computed since it last said so.
+    /// The compute time that this member has yet to report. Its next mail carries it.
     pub unreported: Duration,
+}
+
+/// What [`AllReduce::try_own_routes`] has gathered.
+pub(crate) struct RoutedRound {
+    pub leaders_routes: Routes,
+    /// Those of all members, unless one has chosen other experts than the leader.
+    pub partials: Option<Vec<Partial>>,
 }
 
 impl AllReduce<'_> {
@@ -40,13 +47,16 @@ impl AllReduce<'_> {
         self.exchanger.port.address
     }
 
+    fn own_index(&self) -> usize {
+        let mut members = self.members.iter();
+        members
+            .position(|&member| member == self.own())
+            .unwrap_or(0)
+    }
+
     /// Each member begins with the one after it, so that no port gets everything at once.
     fn others(&self) -> impl Iterator<Item = (usize, Address)> {
-        let own = self
-            .members
-            .iter()
-            .position(|&member| member == self.own())
-            .unwrap_or(0);
+        let own = self.own_index();
         let indices = (1..self.members.len()).map(move |step| (own + step) % self.members.len());
         indices.map(|index| (index, self.members[index]))
     }
@@ -110,18 +120,10 @@ impl AllReduce<'_> {
         post_reduce: PostReduce,
         log: &mut WorkLog,
     ) -> Result<Rows> {
-        let (count, width, members, precision) = (
-            partial.count(),
-            partial.width(),
-            self.members.len(),
-            self.precision,
-        );
+        let (count, width) = (partial.count(), partial.width());
+        let (members, precision) = (self.members.len(), self.precision);
         let run = |member: usize| member * count / members..(member + 1) * count / members;
-        let own = self
-            .members
-            .iter()
-            .position(|&member| member == self.own())
-            .unwrap_or(0);
+        let own = self.own_index();
 
         let mail = |member, time| {
             Mail::Partial(
@@ -135,11 +137,8 @@ impl AllReduce<'_> {
             })
             .await?;
         let lengths: Vec<_> = (0..members).map(|member| run(member).len()).collect();
-        let reduced = Tensor::new(
-            reduce(partials, post_reduce.split(&lengths).swap_remove(own))?,
-            precision,
-        )
-        .rounded();
+        let own_term = post_reduce.split(&lengths).swap_remove(own);
+        let reduced = Tensor::new(reduce(partials, own_term)?, precision).rounded();
 
         let mail = |_, time| Mail::Rows(reduced.clone(), time);
         let runs = self
@@ -170,13 +169,12 @@ impl AllReduce<'_> {
     }
 
     /// Hands round a partial for this member's own `routes`, which spares the wait for the leader's.
-    /// Gives the leader's routes, and all partials unless a member has chosen other experts.
     pub(crate) async fn try_own_routes(
         &mut self,
         partial: Partial,
         routes: &Arc<Routes>,
         log: &mut WorkLog,
-    ) -> Result<(Routes, Option<Vec<Partial>>)> {
+    ) -> Result<RoutedRound> {
         let width = partial.width();
         let partial = Tensor::new(partial, self.precision).rounded();
         let mail = |_, time| {
@@ -195,7 +193,10 @@ impl AllReduce<'_> {
         let agree = routes[1..]
             .iter()
             .all(|other| choose_alike(&routes[0], other));
-        Ok((routes.swap_remove(0), agree.then_some(partials)))
+        Ok(RoutedRound {
+            leaders_routes: routes.swap_remove(0),
+            partials: agree.then_some(partials),
+        })
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-use partita_engine::{Partial, Routes, Rows};
+use partita_engine::{Partial, Route, Routes, Rows};
 use tokio::time::Instant;
 use tracing::Instrument;
 
@@ -122,14 +122,11 @@ impl Exchanger {
     ) -> Result<Vec<Partial>> {
         let mut requests = Vec::new();
         for holder in holders {
-            let visitors = visitors(holder, routes);
-            let (rows, routes) = match visitors.len() {
+            let routed = rows_routed_to(holder, routes);
+            let (rows, routes) = match routed.len() {
                 0 => continue,
                 all if all == rows.count() => (rows.clone(), routes.clone()),
-                _ => (
-                    rows.select(&visitors).into(),
-                    routes.select(&visitors).into(),
-                ),
+                _ => (rows.select(&routed).into(), routes.select(&routed).into()),
             };
             let (rows, routes) = (Tensor::new(rows, precision), Tensor::new(routes, precision));
             let tag = self.port.request(
@@ -140,18 +137,18 @@ impl Exchanger {
                     routes,
                 },
             )?;
-            requests.push((holder.rank, tag, visitors));
+            requests.push((holder.rank, tag, routed));
         }
         let mut partials = Vec::with_capacity(requests.len());
-        for (rank, tag, visitors) in requests {
-            let open = |mail: Mail| mail.into_partial(visitors.len(), rows.width());
+        for (rank, tag, routed) in requests {
+            let open = |mail: Mail| mail.into_partial(routed.len(), rows.width());
             let partial = self
-                .receive_work(rank, tag, visitors.len(), log, open)
+                .receive_work(rank, tag, routed.len(), log, open)
                 .await?;
-            partials.push(if visitors.len() == rows.count() {
+            partials.push(if routed.len() == rows.count() {
                 partial
             } else {
-                partial.scatter(&visitors, rows.count())?
+                partial.scatter(&routed, rows.count())?
             });
         }
         Ok(partials)
@@ -185,13 +182,12 @@ impl Exchanger {
 }
 
 /// The rows that have a route to one of the holder's experts.
-fn visitors(holder: &Holder, routes: &Routes) -> Vec<usize> {
-    let visits = routes.iter().map(|row| {
-        row.iter()
-            .any(|route| holder.experts.get(route.expert as usize) == Some(&true))
-    });
-    visits
+fn rows_routed_to(holder: &Holder, routes: &Routes) -> Vec<usize> {
+    let is_held = |route: &Route| holder.experts.get(route.expert as usize) == Some(&true);
+    routes
+        .iter()
         .enumerate()
-        .filter_map(|(row, visits)| visits.then_some(row))
+        .filter(|(_, routes)| routes.iter().any(is_held))
+        .map(|(row, _)| row)
         .collect()
 }

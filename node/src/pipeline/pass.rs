@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use partita_engine::{Batch, Partial, PostReduce, Routes, Rows, Step, Stop, reduce};
+use partita_engine::{Batch, LoadedShard, Partial, PostReduce, Routes, Rows, Step, Stop, reduce};
 use tokio::sync::watch;
 use tracing::Instrument;
 
@@ -42,26 +42,53 @@ struct Routed {
     partial: Option<Partial>,
 }
 
+/// Which half of its batch a pass has. A batch that goes whole is a first half.
+///
+/// A sequence's earlier tokens must pass each mixer first. So the first half publishes how many
+/// turns it has had, and the second never overtakes that count.
+pub(super) enum Half {
+    First(watch::Sender<u32>),
+    Second(watch::Receiver<u32>),
+}
+
+impl Half {
+    pub(super) fn both() -> [Self; 2] {
+        let (sender, receiver) = watch::channel(0);
+        [Self::First(sender), Self::Second(receiver)]
+    }
+
+    fn index(&self) -> usize {
+        match self {
+            Self::First(_) => 0,
+            Self::Second(_) => 1,
+        }
+    }
+
+    async fn wait_for_turn(&mut self, turn: u32) {
+        if let Self::Second(first) = self {
+            // An error means that the first half has ended.
+            let _ = first.wait_for(|&turns| turns >= turn).await.map(drop);
+        }
+    }
+
+    fn end_turn(&self, turn: u32) {
+        if let Self::First(turns) = self {
+            turns.send_replace(turn);
+        }
+    }
+}
+
 pub(super) struct Pass<'a> {
     stage: &'a Stage,
+    half: Half,
     all_reduce: AllReduce<'a>,
     log: WorkLog,
     /// The turns that the decoder has had.
     turns: u32,
-    /// A sequence's earlier half must pass each mixer first. So the first half counts its turns
-    /// `ahead`, and the second keeps `behind` that count.
-    ahead: Option<watch::Sender<u32>>,
-    behind: Option<watch::Receiver<u32>>,
 }
 
 impl<'a> Pass<'a> {
-    pub(super) fn new(
-        stage: &'a Stage,
-        batch: u64,
-        half: usize,
-        ahead: Option<watch::Sender<u32>>,
-        behind: Option<watch::Receiver<u32>>,
-    ) -> Self {
+    pub(super) fn new(stage: &'a Stage, batch: u64, half: Half) -> Self {
         let all_reduce = AllReduce {
             exchanger: &stage.exchanger,
             members: &stage.spec.members,
@@ -69,18 +96,17 @@ impl<'a> Pass<'a> {
             tag: Tag::Round {
                 stage: stage.spec.index,
                 batch,
-                half,
+                half: half.index(),
                 round: 0,
             },
             unreported: Default::default(),
         };
         Self {
             stage,
+            half,
             all_reduce,
             log: WorkLog::default(),
             turns: 0,
-            ahead,
-            behind,
         }
     }
 
@@ -129,19 +155,11 @@ impl<'a> Pass<'a> {
         job: impl FnOnce(&Weights) -> Result<Pause> + Send + 'static,
     ) -> Result<Pause> {
         self.turns += 1;
-        if let Some(behind) = &mut self.behind {
-            // An error means that the first half has ended.
-            let _ = behind
-                .wait_for(|&ahead| ahead >= self.turns)
-                .await
-                .map(drop);
-        }
+        self.half.wait_for_turn(self.turns).await;
         let (exchanger, weights) = (&self.stage.exchanger, self.stage.weights.clone());
         exchanger.port.mesh.flush().await;
         let Timed { value, time } = exchanger.rank.compute(rows, move || job(&weights)).await?;
-        if let Some(ahead) = &self.ahead {
-            ahead.send_replace(self.turns);
-        }
+        self.half.end_turn(self.turns);
         self.log.add(exchanger.port.address, 0, time);
         self.all_reduce.unreported += time;
         Ok(value)
@@ -170,12 +188,12 @@ impl<'a> Pass<'a> {
             let own = self
                 .own_partial(block, &rows, &routes, partial.take())
                 .await?;
-            let (leaders, partials) = self
+            let round = self
                 .all_reduce
                 .try_own_routes(own, &routes, &mut self.log)
                 .await?;
-            routes = leaders.into();
-            if let Some(partials) = partials {
+            routes = round.leaders_routes.into();
+            if let Some(partials) = round.partials {
                 return Ok(reduce(partials, self.post_reduce(block, &routes).await?)?);
             }
         }
@@ -184,18 +202,15 @@ impl<'a> Pass<'a> {
         self.all_reduce.sum(own, post_reduce, &mut self.log).await
     }
 
-    /// The term for the leader's `routes`, which this also checks.
+    /// The post-reduce term for the leader's `routes`. Bad routes are the leader's fault.
     async fn post_reduce(&self, block: usize, routes: &Routes) -> Result<PostReduce> {
-        let term = self
-            .stage
-            .weights
-            .decoder
-            .post_reduce(block, routes)
-            .map_err(Into::into);
-        self.stage
+        let stage = self.stage;
+        let term = stage.weights.decoder.post_reduce(block, routes);
+        let leader = stage.spec.members[0];
+        stage
             .exchanger
             .port
-            .blame(self.stage.spec.members[0], term)
+            .blame(leader, term.map_err(Into::into))
             .await
     }
 
@@ -219,7 +234,7 @@ impl<'a> Pass<'a> {
             .await
     }
 
-    /// What this member brings to the all-reduce, unless that is `ready`.
+    /// What this member brings to the all-reduce: `ready`, or else the sum of those it gathers.
     async fn own_partial(
         &mut self,
         block: usize,
@@ -243,43 +258,46 @@ impl<'a> Pass<'a> {
 
 /// Runs `step` until it needs the group. Blocks that lie whole on this rank need none.
 fn advance(mut step: Step, weights: &Weights) -> Result<Pause> {
-    loop {
-        return Ok(match step.advance()? {
-            Stop::FeedForward(block) => {
-                let own =
-                    weights.own_shards[block - weights.decoder.feed_forwards().start].as_ref();
-                if let Some(whole) = own.filter(|_| weights.is_alone) {
+    let end = loop {
+        match step.advance()? {
+            Stop::FeedForward(block) => match weights.own_shard(block) {
+                Some(whole) if weights.is_alone => {
                     tracing::debug_span!("layer", layer = block)
                         .in_scope(|| step.feed_forward(whole))?;
-                    continue;
                 }
-                let (rows, routes) = step.route()?;
-                // A small step does not wait for the leader's routes, so it need not pause yet.
-                let own = own.filter(|_| rows.count() < SCATTER_ROWS);
-                let partial = own.map(|shard| shard.partial(&rows, &routes)).transpose()?;
-                Pause::FeedForward(
-                    step,
-                    Routed {
-                        block,
-                        rows: rows.into(),
-                        routes: routes.into(),
-                        partial,
-                    },
-                )
-            }
+                own => {
+                    let routed = route(&mut step, block, own)?;
+                    return Ok(Pause::FeedForward(step, routed));
+                }
+            },
             Stop::Mixer => {
                 let (partial, bias) = step.mixer_partial()?;
-                Pause::Mixer(step, partial, bias)
+                return Ok(Pause::Mixer(step, partial, bias));
             }
-            Stop::End | Stop::Head if !weights.leads => Pause::End(None),
-            Stop::End => Pause::End(Some(End::Residual(step.residual()?))),
-            Stop::Head => Pause::End(Some(match &weights.head {
-                Some(head) => End::Logits(step.logits(head)?),
-                None => End::Hidden(step.final_rows()?),
-            })),
-            Stop::Done => Pause::End(None),
-        });
-    }
+            Stop::End | Stop::Head if !weights.leads => break None,
+            Stop::End => break Some(End::Residual(step.residual()?)),
+            Stop::Head => match &weights.head {
+                Some(head) => break Some(End::Logits(step.logits(head)?)),
+                None => break Some(End::Hidden(step.final_rows()?)),
+            },
+            Stop::Done => break None,
+        }
+    };
+    Ok(Pause::End(end))
+}
+
+/// Routes the rows of the feed-forward block that `step` has stopped at.
+fn route(step: &mut Step, block: usize, own: Option<&LoadedShard>) -> Result<Routed> {
+    let (rows, routes) = step.route()?;
+    // A small step does not wait for the leader's routes, so its partial can follow at once.
+    let own = own.filter(|_| rows.count() < SCATTER_ROWS);
+    let partial = own.map(|shard| shard.partial(&rows, &routes)).transpose()?;
+    Ok(Routed {
+        block,
+        rows: rows.into(),
+        routes: routes.into(),
+        partial,
+    })
 }
 
 impl End {

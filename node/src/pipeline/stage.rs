@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use futures::future::try_join_all;
 use partita_engine::{Batch, CacheSize, Decoder, LoadedHead, LoadedShard, Rows, Span};
-use tokio::sync::watch;
 use tracing::Instrument;
 
-use super::pass::{End, Pass};
+use super::pass::{End, Half, Pass};
 use crate::{
     Error, Result,
     group::{Exchanger, WorkLog},
@@ -39,6 +38,13 @@ pub(super) struct Weights {
     pub leads: bool,
 }
 
+impl Weights {
+    /// The entry of [`Weights::own_shards`] for one of the model's feed-forward blocks.
+    pub(super) fn own_shard(&self, block: usize) -> Option<&LoadedShard> {
+        self.own_shards[block - self.decoder.feed_forwards().start].as_deref()
+    }
+}
+
 impl Stage {
     /// Checks `spec`. `None` if its weights are gone, which means that its epoch is over too.
     pub(super) fn new(
@@ -58,21 +64,10 @@ impl Stage {
                 "a stage's members or layers do not match its backbone",
             ));
         }
-        let own_shard = |holders: &Vec<Holder>| match &holders[..] {
-            [
-                Holder {
-                    rank, shards: ids, ..
-                },
-            ] if *rank == own && ids.len() == 1 => match shards.get(ids[0])? {
-                Some(Shard::Experts(experts)) => Ok(Some(experts)),
-                _ => Ok(None),
-            },
-            _ => Ok(None),
-        };
         let own_shards = spec
             .feed_forwards
             .iter()
-            .map(own_shard)
+            .map(|holders| own_shard(holders, own, shards))
             .collect::<Result<_>>()?;
         let mut head = match spec.head.map(|id| shards.get(id)).transpose()?.flatten() {
             Some(Shard::Head(head)) => Some(head),
@@ -99,45 +94,30 @@ impl Stage {
     }
 
     /// Takes a batch through the stage's layers. The leader then hands it on.
-    pub(super) async fn run(
-        &self,
-        from: Address,
-        Forward {
+    pub(super) async fn run(&self, from: Address, forward: Forward) -> Result<()> {
+        let Forward {
             number,
             batch,
             rows,
             work,
             ..
-        }: Forward,
-    ) -> Result<()> {
+        } = forward;
         let rows = self
             .check(&batch)
             .and_then(|()| rows.expect(batch.rows(), self.weights.decoder.input_width()));
         let rows = self.exchanger.port.blame(from, rows).await?;
-        let (ahead, behind) = watch::channel(0);
-        let passes =
-            self.halves(&batch, rows)
-                .into_iter()
-                .enumerate()
-                .map(|(half, (batch, rows))| {
-                    let pass = Pass::new(
-                        self,
-                        number,
-                        half,
-                        (half == 0).then(|| ahead.clone()),
-                        (half == 1).then(|| behind.clone()),
-                    );
-                    pass.run(from, batch, rows)
-                });
-        let passes = Vec::from_iter(passes);
-        drop(ahead);
+        let passes = self
+            .halves(&batch, rows)
+            .into_iter()
+            .zip(Half::both())
+            .map(|((batch, rows), half)| Pass::new(self, number, half).run(from, batch, rows));
         let span = tracing::debug_span!("stage", index = self.spec.index, batch = number);
         let (mut log, mut ends) = (WorkLog(work), Vec::new());
         for (end, work) in try_join_all(passes).instrument(span).await? {
             ends.push(end);
             log.merge(work);
         }
-        // A group's next work, or that from another thread, comes too soon to sleep for.
+        // Poll instead of parking: a follower's next batch, or one from another thread, comes soon.
         let is_soon = !self.weights.leads || !self.exchanger.port.mesh.has_links();
         if is_soon && batch.rows() <= SMALL_ROWS && self.exchanger.monitor.is_none() {
             self.exchanger.rank.executor.expect_packet();
@@ -146,6 +126,7 @@ impl Stage {
             return Ok(());
         }
         let port = &self.exchanger.port;
+        // A batch counts as an exchange with this rank, unless it never left the coordinator.
         let is_whole_job = self.spec.index == 0
             && self.spec.next.is_empty()
             && self.spec.members == [port.mesh.coordinator()];
@@ -180,10 +161,8 @@ impl Stage {
             return vec![(batch, rows)];
         }
         let [first, second] = batch.halves();
-        let (first_rows, second_rows) = (
-            rows.slice(0..first.rows()),
-            rows.slice(first.rows()..rows.count()),
-        );
+        let first_rows = rows.slice(0..first.rows());
+        let second_rows = rows.slice(first.rows()..rows.count());
         vec![(first, first_rows), (second, second_rows)]
     }
 
@@ -194,10 +173,12 @@ impl Stage {
             return Ok(None);
         };
         let rows = rows.select(&outputs);
-        let logits = (self.exchanger.rank).compute(outputs.len(), move || Ok(head.logits(&rows)?));
-        Ok(Some(logits.await?.value))
+        let job = move || Ok(head.logits(&rows)?);
+        let logits = self.exchanger.rank.compute(outputs.len(), job).await?;
+        Ok(Some(logits.value))
     }
 
+    /// Sends the rows to the next stage, or from the last one back to the coordinator.
     async fn hand_on(
         &self,
         number: u64,
@@ -235,5 +216,23 @@ impl Stage {
             port.mesh.coordinator(),
             Message::Mail(Tag::Output(number), Mail::Output(output, work)),
         )
+    }
+}
+
+/// The shard of experts that `holders` come to, if that is a single one and lies on the rank `own`.
+fn own_shard(
+    holders: &[Holder],
+    own: Address,
+    shards: &Shards,
+) -> Result<Option<Arc<LoadedShard>>> {
+    let [holder] = holders else {
+        return Ok(None);
+    };
+    if holder.rank != own || holder.shards.len() != 1 {
+        return Ok(None);
+    }
+    match shards.get(holder.shards[0])? {
+        Some(Shard::Experts(experts)) => Ok(Some(experts)),
+        _ => Ok(None),
     }
 }

@@ -217,7 +217,7 @@ impl Mail {
         partial.expect(count, width)
     }
 
-    /// The partial and the routes that it must be, shaped as `routes` are.
+    /// The partial and the routes that it must be, with as many rows and routes as `like`.
     pub(crate) fn into_routed(self, width: usize, like: &Routes) -> Result<(Partial, Routes)> {
         let Self::Routed(partial, routes, _) = self else {
             return Err(malformed("a partial and its routes were due"));

@@ -19,12 +19,12 @@ pub(crate) enum Precision {
 }
 
 impl Precision {
-    /// Whether rows always travel whole, as they must if F32 weights are to keep their accuracy.
+    /// Whether rows always travel in full precision, so that F32 weights keep their accuracy.
     pub(crate) fn is_exact(workload: &Workload) -> bool {
         workload.typical_format() == Format::F32
     }
 
-    /// For `rows` rows to one rank. A few take no longer whole.
+    /// For `rows` rows to one rank. A few travel as quickly in full precision.
     pub(crate) fn of_rows(exact: bool, rows: usize) -> Self {
         if exact || rows <= SMALL_ROWS {
             Self::Full
