@@ -86,8 +86,8 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// Its layers.
-    pub fn layers(&self) -> Range<usize> {
+    #[cfg(test)]
+    pub(super) fn layers(&self) -> Range<usize> {
         self.program.layers.clone()
     }
 
@@ -110,17 +110,11 @@ impl Decoder {
     /// Both are checked, since they may come from a peer. Several steps may be open at once.
     pub fn begin(&self, batch: &Batch, input: Rows) -> Result<Step> {
         batch.check()?;
-        if self
-            .backbone
-            .outline
-            .mixers
-            .iter()
-            .any(|it| it.state_bytes() > 0)
-        {
+        let outline = &self.backbone.outline;
+        if outline.mixers.iter().any(|it| it.state_bytes() > 0) {
             batch.check_states_differ()?;
         }
-        let routings = self.backbone.outline.routings.iter();
-        for router in routings.filter_map(|it| it.router.as_ref()) {
+        for router in outline.routings.iter().filter_map(|it| it.router.as_ref()) {
             ensure(
                 batch.tokens().all(|token| router.knows(token)),
                 "a token id is outside the vocabulary",

@@ -36,10 +36,17 @@ pub struct Step {
     next: usize,
     /// Whether the divided mixer that it is at has run. A second run would advance its state twice.
     has_mixed: bool,
-    /// The rows that need logits, and the instruction before which the others are dropped.
-    outputs: Option<(Vec<usize>, usize)>,
+    /// Present until the rows that need no logits are dropped, in a decoder that ends the model.
+    pruning: Option<Pruning>,
     /// Present if the next stage takes more than the residual.
     onward: Option<Onward>,
+}
+
+/// Once no row affects another, only those that need logits go on.
+struct Pruning {
+    kept_rows: Vec<usize>,
+    /// The instruction before which the others are dropped.
+    at: usize,
 }
 
 struct Onward {
@@ -55,8 +62,8 @@ impl Step {
         batch: &Batch,
         input: Rows,
     ) -> Result<Self> {
-        let (residual, mut extras) =
-            (program.input).split(batch, backbone.outline.hidden, input)?;
+        let hidden = backbone.outline.hidden;
+        let (residual, mut extras) = program.input.split(batch, hidden, input)?;
         let output = program.output;
         let onward = (output.ngrams > 0 || output.selection.is_some()).then(|| Onward {
             batch: batch.clone(),
@@ -68,7 +75,10 @@ impl Step {
             activations: PlacedActivations::begin(backbone, batch, residual, extras)?,
             next: 0,
             has_mixed: false,
-            outputs: program.end_of_mixing().map(|at| (batch.output_rows(), at)),
+            pruning: program.end_of_mixing().map(|at| Pruning {
+                kept_rows: batch.output_rows(),
+                at,
+            }),
             onward,
         })
     }
@@ -76,43 +86,31 @@ impl Step {
     /// Runs up to the next block that needs something from outside the decoder.
     pub fn advance(&mut self) -> Result<Stop> {
         loop {
-            if let Some((outputs, _)) = self.outputs.take_if(|(_, at)| *at == self.next) {
-                self.activations.keep(&outputs)?;
+            if let Some(pruning) = self.pruning.take_if(|it| it.at == self.next) {
+                self.activations.keep(&pruning.kept_rows)?;
             }
-            return Ok(match self.program.instructions.get(self.next) {
-                _ if self.activations.rows() == 0 => Stop::Done,
-                Some(&Instruction::Mix(mixer)) => {
-                    self.activations.mix(mixer)?;
-                    self.next += 1;
-                    continue;
-                }
-                Some(Instruction::Divert) => {
-                    self.activations.divert()?;
-                    self.next += 1;
-                    continue;
-                }
+            if self.activations.rows() == 0 {
+                return Ok(Stop::Done);
+            }
+            match self.program.instructions.get(self.next) {
+                Some(&Instruction::Mix(mixer)) => self.activations.mix(mixer)?,
+                Some(Instruction::Divert) => self.activations.divert()?,
                 Some(&Instruction::NormalizeOutput(norm)) => {
-                    self.activations.normalize_output(norm)?;
-                    self.next += 1;
-                    continue;
+                    self.activations.normalize_output(norm)?
                 }
                 Some(&Instruction::ReadStreams(connection)) => {
-                    self.activations.read_streams(connection)?;
-                    self.next += 1;
-                    continue;
+                    self.activations.read_streams(connection)?
                 }
-                Some(Instruction::WriteStreams) => {
-                    self.activations.write_streams()?;
-                    self.next += 1;
-                    continue;
-                }
-                Some(Instruction::MixDivided { .. }) => Stop::Mixer,
+                Some(Instruction::WriteStreams) => self.activations.write_streams()?,
+                Some(Instruction::MixDivided { .. }) => return Ok(Stop::Mixer),
                 Some(Instruction::FeedForward(block)) => {
-                    Stop::FeedForward(self.backbone.outline.feed_forwards.start + block)
+                    let first = self.backbone.outline.feed_forwards.start;
+                    return Ok(Stop::FeedForward(first + block));
                 }
-                None if self.program.ends_model => Stop::Head,
-                None => Stop::End,
-            });
+                None if self.program.ends_model => return Ok(Stop::Head),
+                None => return Ok(Stop::End),
+            }
+            self.next += 1;
         }
     }
 
@@ -207,8 +205,8 @@ impl Step {
 
     /// Whether [`Step::advance`] has left it with rows, and has none still to drop.
     fn has_stopped(&self) -> bool {
-        let is_due = |(_, at): &(_, usize)| *at == self.next;
-        self.activations.rows() > 0 && !self.outputs.as_ref().is_some_and(is_due)
+        let must_prune = self.pruning.as_ref().is_some_and(|it| it.at == self.next);
+        self.activations.rows() > 0 && !must_prune
     }
 
     fn is_past_all_blocks(&self) -> bool {
