@@ -53,10 +53,7 @@ impl PipelineActor {
             is_over: false,
             early: Vec::new(),
         };
-        OwnedActor(Self::spawn_with_mailbox(
-            actor,
-            mailbox::bounded(MAILBOX_MESSAGES),
-        ))
+        OwnedActor::spawn(actor)
     }
 
     fn epoch(&self) -> Epoch {
@@ -77,7 +74,8 @@ impl PipelineActor {
         myself: &ActorRef<Self>,
     ) -> Result<()> {
         self.stages.clear();
-        (self.exchanger.port.epoch, self.is_over) = (epoch, false);
+        self.exchanger.port.epoch = epoch;
+        self.is_over = false;
         for spec in stages {
             let index = spec.index;
             let Some(stage) = Stage::new(spec, self.exchanger.clone(), &self.shards)? else {

@@ -2,14 +2,14 @@
 
 use std::{ops::ControlFlow, sync::Arc, time::Duration};
 
-use kameo::{error::Infallible, mailbox, prelude::*};
+use kameo::{error::Infallible, prelude::*};
 use partita_engine::{Partial, Routes, Rows};
 use tracing::Instrument;
 
 use super::{Notice, Notices, Rank, Shard, Shards, Timed};
 use crate::{
     Error, Result,
-    limits::{MAILBOX_MESSAGES, SMALL_ROWS},
+    limits::SMALL_ROWS,
     mesh::Port,
     protocol::{self, Address, Epoch, Mail, Precision, Tag, Tensor, Work, malformed},
 };
@@ -22,10 +22,6 @@ pub(crate) struct RankActor {
 }
 
 impl RankActor {
-    pub(crate) fn start(self) -> ActorRef<Self> {
-        Self::spawn_with_mailbox(self, mailbox::bounded(MAILBOX_MESSAGES))
-    }
-
     /// Checks `work` against the shards that it names. `None` if one of them is gone.
     fn check(&self, work: Work) -> Result<Option<Job>> {
         let shards = work.shards().iter().map(|&id| self.shards.get(id));

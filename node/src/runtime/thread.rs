@@ -2,10 +2,14 @@
 
 use std::{cell::RefCell, sync::mpsc, time::Duration};
 
-use kameo::{Actor, actor::ActorRef};
+use kameo::{
+    Actor,
+    actor::{ActorRef, Spawn},
+    mailbox,
+};
 use tokio::task::JoinHandle;
 
-use crate::{Error, Result};
+use crate::{Error, Result, limits::MAILBOX_MESSAGES};
 
 /// How long a thread that has finished waits for those that it started. One may have hung.
 const CHILD_TIMEOUT: Duration = Duration::from_secs(10);
@@ -68,6 +72,14 @@ impl Drop for Task {
 pub(crate) struct OwnedActor<A: Actor>(pub ActorRef<A>);
 
 impl<A: Actor> OwnedActor<A> {
+    /// Starts an actor with a mailbox of [`MAILBOX_MESSAGES`].
+    pub(crate) fn spawn(args: A::Args) -> Self {
+        Self(A::spawn_with_mailbox(
+            args,
+            mailbox::bounded(MAILBOX_MESSAGES),
+        ))
+    }
+
     /// Kills the actor, and waits until all that it owned is dropped.
     pub(crate) async fn stop(self) {
         self.0.kill();

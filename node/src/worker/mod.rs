@@ -26,6 +26,7 @@ use crate::{
     mesh::{Inbox, Port, Recipient},
     monitor::Monitor,
     pipeline::{Arrival, Install, PipelineActor},
+    planner::pair,
     protocol::{Address, Envelope, Message, ShardId, malformed},
     rank::{Compute, Loader, Notice, Notices, Rank, RankActor, Shards},
     runtime::OwnedActor,
@@ -59,7 +60,7 @@ impl Worker {
             port: port.clone(),
             notices: notify.clone(),
         };
-        let experts = OwnedActor(experts.start());
+        let experts = OwnedActor::<RankActor>::spawn(experts);
         let exchanger = Exchanger {
             rank: rank.clone(),
             port: port.clone(),
@@ -101,36 +102,32 @@ struct Dispatcher {
 }
 
 impl Recipient for Dispatcher {
-    fn deliver(
-        &self,
-        Envelope {
+    fn deliver(&self, envelope: Envelope) -> Result<()> {
+        let Envelope {
             from,
             to,
             epoch,
             message,
-        }: Envelope,
-    ) -> Result<()> {
+        } = envelope;
         match message {
             Message::Mail(tag, mail) => self.inbox.put(epoch, from, tag, mail),
-            Message::Compute(tag, work) => queued(
-                self.experts
-                    .tell(Compute {
-                        from,
-                        epoch,
-                        tag,
-                        work,
-                    })
-                    .try_send(),
-            ),
-            Message::Forward(forward) => queued(
-                self.stages
-                    .tell(Arrival {
-                        from,
-                        epoch,
-                        forward,
-                    })
-                    .try_send(),
-            ),
+            Message::Compute(tag, work) => {
+                let compute = Compute {
+                    from,
+                    epoch,
+                    tag,
+                    work,
+                };
+                queued(self.experts.tell(compute).try_send())
+            }
+            Message::Forward(forward) => {
+                let arrival = Arrival {
+                    from,
+                    epoch,
+                    forward,
+                };
+                queued(self.stages.tell(arrival).try_send())
+            }
             Message::Install(stages) if from == self.coordinator => {
                 self.inbox.begin_epoch(epoch);
                 queued(self.stages.tell(Install { epoch, stages }).try_send())
@@ -141,9 +138,7 @@ impl Recipient for Dispatcher {
             }
             Message::Heartbeat if to == self.coordinator => Ok(()),
             Message::PeerLost(peer) if to == self.coordinator => {
-                let _ = self
-                    .notices
-                    .try_send(Notice::PeerLost([from.min(peer), from.max(peer)]));
+                let _ = self.notices.try_send(Notice::PeerLost(pair(from, peer)));
                 Ok(())
             }
             _ => Err(malformed("it sends a message that is not its to send")),

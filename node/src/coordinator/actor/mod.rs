@@ -15,11 +15,7 @@ use futures::{
     future::{BoxFuture, OptionFuture},
     stream::FuturesOrdered,
 };
-use kameo::{
-    error::Infallible,
-    mailbox::{self, Signal},
-    prelude::*,
-};
+use kameo::{error::Infallible, mailbox::Signal, prelude::*};
 pub(crate) use messages::{Apply, Explain, Record, Submit};
 use partita_engine::Rows;
 use probe::probe_when_in_doubt;
@@ -35,7 +31,7 @@ use super::{
 use crate::{
     Error, Result, Score,
     group::Home,
-    limits::{MAILBOX_MESSAGES, SMALL_ROWS},
+    limits::SMALL_ROWS,
     pipeline::Computed,
     rank::{Loss, Notice},
     runtime::{OwnedActor, Task, lock},
@@ -91,10 +87,7 @@ impl CoordinatorActor {
             worker,
         };
         actor.report();
-        OwnedActor(Self::spawn_with_mailbox(
-            actor,
-            mailbox::bounded(MAILBOX_MESSAGES),
-        ))
+        OwnedActor::spawn(actor)
     }
 
     fn with_scheduler<T>(&self, act: impl FnOnce(&mut Scheduler) -> T) -> Option<T> {
