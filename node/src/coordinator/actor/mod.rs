@@ -6,7 +6,7 @@ mod probe;
 
 use std::{
     collections::VecDeque,
-    ops::ControlFlow,
+    ops::{ControlFlow, Range},
     sync::{Arc, Mutex},
 };
 
@@ -30,7 +30,7 @@ use super::{
 };
 use crate::{
     Error, Result, Score,
-    group::Home,
+    group::{Home, Table},
     limits::SMALL_ROWS,
     pipeline::Computed,
     rank::{Loss, Notice},
@@ -103,7 +103,8 @@ impl CoordinatorActor {
     /// Takes up the latest table if its time has come, and starts what work there is room for.
     async fn advance(&mut self) -> Result<()> {
         let latest = self.epochs.latest()?;
-        let is_idle = self.with_scheduler(|scheduler| scheduler.counters().running) <= Some(0);
+        let running = self.with_scheduler(|scheduler| scheduler.counters().running);
+        let is_idle = running.unwrap_or(0) == 0;
         let due = match self.epochs.is_outdated(&latest, is_idle) {
             true => Due::Move,
             false => self.follow_warm_up(&latest)?,
@@ -119,43 +120,38 @@ impl CoordinatorActor {
                 if !latest.is_usable() {
                     return Ok(());
                 }
-                let needs_final_rows = self.with_scheduler(|scheduler| {
-                    scheduler.speculator.change_plan(latest.uses_gpu());
-                    scheduler.speculator.needs_final_rows()
-                });
-                if !self
-                    .epochs
-                    .begin(latest.clone(), needs_final_rows == Some(true))?
-                {
-                    self.take_up_cache_of(&latest);
-                }
-                self.warm_up = None;
+                self.begin_epoch(&latest)?;
             }
         }
         self.dispatch();
         Ok(())
     }
 
+    fn begin_epoch(&mut self, table: &Arc<Table>) -> Result<()> {
+        let needs_final_rows = self.with_scheduler(|scheduler| {
+            scheduler.speculator.change_plan(table.uses_gpu());
+            scheduler.speculator.needs_final_rows()
+        });
+        let keeps_cache = self
+            .epochs
+            .begin(table.clone(), needs_final_rows == Some(true))?;
+        if !keeps_cache {
+            self.take_up_cache_of(table);
+        }
+        self.warm_up = None;
+        Ok(())
+    }
+
+    /// Starts the next grouped operation, and as many batches as the pipeline has room for.
     fn dispatch(&mut self) {
         let Some(pipeline) = self.epochs.current() else {
             return;
         };
-        if let (
-            None,
-            Some(Apply {
-                layer,
-                rows,
-                routes,
-                ..
-            }),
-        ) = (&self.applying, self.applies.front())
+        if self.applying.is_none()
+            && let Some(apply) = self.applies.front()
         {
-            self.applying = Some(
-                pipeline
-                    .clone()
-                    .apply(*layer, rows.clone(), routes.clone())
-                    .boxed(),
-            );
+            let (rows, routes) = (apply.rows.clone(), apply.routes.clone());
+            self.applying = Some(pipeline.clone().apply(apply.layer, rows, routes).boxed());
         }
         let Some(scheduler) = &self.scheduler else {
             return;
@@ -167,20 +163,17 @@ impl CoordinatorActor {
         while let Some(batch) = lock(scheduler).schedule(pipelining) {
             let span =
                 tracing::debug_span!("step", rows = batch.rows(), sequences = batch.spans.len());
-            self.batches.push_back(
-                pipeline
-                    .clone()
-                    .forward(self.next_batch, batch)
-                    .instrument(span)
-                    .boxed(),
-            );
+            let computed = pipeline.clone().forward(self.next_batch, batch);
+            self.batches.push_back(computed.instrument(span).boxed());
             self.next_batch += 1;
         }
     }
 
     /// Drops the work in flight. It is done again in the next epoch.
     fn abandon_epoch(&mut self) {
-        (self.batches, self.applying, self.next_batch) = (FuturesOrdered::new(), None, 0);
+        self.batches = FuturesOrdered::new();
+        self.applying = None;
+        self.next_batch = 0;
         self.with_scheduler(Scheduler::roll_back);
         self.epochs.end();
     }
@@ -217,6 +210,12 @@ impl CoordinatorActor {
         } else {
             record()?
         };
+        self.inject_faults(tokens);
+        Ok(())
+    }
+
+    /// Loses the ranks that a test has scripted to go after one of these `tokens`.
+    fn inject_faults(&self, tokens: Range<u64>) {
         for fault in self
             .faults
             .iter()
@@ -232,10 +231,9 @@ impl CoordinatorActor {
             });
             victims.for_each(|rank| rank.lose(Loss::fault(&"a scripted fault")));
         }
-        Ok(())
     }
 
-    fn heed(&mut self, notice: Notice) {
+    fn handle_notice(&mut self, notice: Notice) {
         match notice {
             Notice::StageFailed(epoch, _) if epoch != self.epochs.number() => {}
             Notice::StageFailed(_, cause) | Notice::ShardFailed(cause) => self.fail_step(&cause),
@@ -308,7 +306,7 @@ impl Actor for CoordinatorActor {
                         self.abandon_epoch();
                     }
                 }
-                Some(notice) = self.worker.notices.recv() => self.heed(notice),
+                Some(notice) = self.worker.notices.recv() => self.handle_notice(notice),
             }
         }
     }

@@ -46,7 +46,7 @@ impl CoordinatorActor {
         let pipeline = self.epochs.switch(warm_up.table.clone())?;
         let (epoch, pairs) = (self.epochs.number(), warm_up.table.pairs(&self.home));
         let mut heard = Vec::new();
-        // Others, such as of a rank that has just left, need not end the warm-up.
+        // Only a notice about this table ends the warm-up. All are handled after the turn.
         let failure = async {
             while let Some(notice) = self.worker.notices.recv().await {
                 let concerns_it = match &notice {
@@ -77,7 +77,9 @@ impl CoordinatorActor {
         } else {
             self.abandon_epoch();
         }
-        heard.into_iter().for_each(|notice| self.heed(notice));
+        heard
+            .into_iter()
+            .for_each(|notice| self.handle_notice(notice));
         Ok(())
     }
 
