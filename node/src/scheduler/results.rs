@@ -47,12 +47,11 @@ pub struct Score {
 impl Score {
     /// One that is still to be computed, with `top` alternatives at each position.
     pub(crate) fn of(ids: Vec<u32>, top: usize) -> Self {
-        let (logprobs, argmax, alternatives) = Default::default();
         Self {
             ids,
-            logprobs,
-            argmax,
-            alternatives,
+            logprobs: Vec::new(),
+            argmax: Vec::new(),
+            alternatives: Vec::new(),
             top,
         }
     }

@@ -30,7 +30,7 @@ pub(crate) struct Sequence {
     pub group: Option<u64>,
     /// Its place in the bounded queue.
     pub place: Option<Arc<OwnedSemaphorePermit>>,
-    /// Tells this time that it runs from every other, of any sequence.
+    /// An id that is new each time it starts to run, so that it ignores batches from before.
     pub(super) admission: u64,
     /// How many tokens it had to compute when it last started.
     pub(super) prompt_rows: usize,
@@ -57,7 +57,6 @@ pub(super) struct Recorded {
 impl Sequence {
     /// `tokens` are in the vocabulary, at least one, and no more than the context.
     pub(crate) fn new(tokens: Vec<u32>, kind: RequestKind) -> Self {
-        let (allocation, keys, group, place, cached) = Default::default();
         Self {
             tokens,
             guesses: Vec::new(),
@@ -66,15 +65,15 @@ impl Sequence {
             kind,
             sampled_ahead: None,
             shares_prefix: true,
-            group,
-            place,
+            group: None,
+            place: None,
             admission: 0,
             prompt_rows: 0,
             computed: 0,
             in_flight: 0,
-            cached,
-            allocation,
-            keys,
+            cached: None,
+            allocation: Allocation::default(),
+            keys: Vec::new(),
         }
     }
 

@@ -2,9 +2,9 @@
 //! leads to, so that any wrong, shared or stale page changes the answer. Its window pages and its
 //! recurrent state must tell the same history.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
-use partita_engine::{CacheSize, PAGE_TOKENS, Sampler, Sampling, Span};
+use partita_engine::{CacheSize, PAGE_TOKENS, Rows, Sampler, Sampling, Span};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
