@@ -73,7 +73,7 @@ pub struct Answer {
     pub(super) first: Option<Instant>,
     pub(super) generated: usize,
     /// An answer in progress keeps the ranks running.
-    pub(super) _coordinator: Coordinator,
+    pub(super) coordinator: Coordinator,
 }
 
 impl Answer {
@@ -102,7 +102,7 @@ impl Answer {
 
     /// The text that a token makes certain.
     fn text_of(&mut self, token: u32, finish: Option<FinishReason>) -> String {
-        let (Some(stream), Ok(tokenizer)) = (&mut self.text, self._coordinator.tokenizer()) else {
+        let (Some(stream), Ok(tokenizer)) = (&mut self.text, self.coordinator.tokenizer()) else {
             return String::new();
         };
         let mut text = if finish == Some(FinishReason::Stop) {
@@ -120,16 +120,14 @@ impl Answer {
         text
     }
 
-    fn delta(
-        &mut self,
-        Sampled {
+    fn delta(&mut self, sampled: Sampled) -> Delta {
+        let Sampled {
             token,
             finish,
             cached_tokens,
             drafts,
             at,
-        }: Sampled,
-    ) -> Delta {
+        } = sampled;
         let first = *self.first.get_or_insert(at);
         self.generated += 1;
         let text = self.text_of(token.id, finish);

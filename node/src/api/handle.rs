@@ -172,7 +172,8 @@ impl Coordinator {
     ) -> Result<()> {
         let mut sequence = Sequence::new(ids, kind);
         sequence.place = Some(self.0.places.take(group)?);
-        (sequence.shares_prefix, sequence.group) = (shares_prefix, group);
+        sequence.shares_prefix = shares_prefix;
+        sequence.group = group;
         self.0
             .actor
             .tell(Submit(sequence))
@@ -229,7 +230,7 @@ impl Coordinator {
             asked,
             first: None,
             generated: 0,
-            _coordinator: self.clone(),
+            coordinator: self.clone(),
         })
     }
 

@@ -2,12 +2,12 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, PoisonError, Weak},
+    sync::{Arc, Mutex, Weak},
 };
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::{Error, Result};
+use crate::{Error, Result, runtime::lock};
 
 pub(super) struct Places {
     free: Arc<Semaphore>,
@@ -25,7 +25,7 @@ impl Places {
 
     /// The place that `group` already has, or else a free one.
     pub(super) fn take(&self, group: Option<u64>) -> Result<Arc<OwnedSemaphorePermit>> {
-        let mut groups = self.groups.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut groups = lock(&self.groups);
         if let Some(place) = group.and_then(|group| groups.get(&group)?.upgrade()) {
             return Ok(place);
         }
