@@ -7,7 +7,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{
     Slot, SlotKind,
-    slot::{Common, Presence, SlotActor, SlotState, Slots},
+    slot::{Common, Presence, SlotState, Slots},
+    slot_actor::SlotActor,
 };
 use crate::{Error, Result, limits::MAX_RANKS, planner::Preferences, protocol::Address};
 

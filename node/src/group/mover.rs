@@ -39,15 +39,9 @@ impl Mover<'_> {
         let (mut next, mut arrived) = (0, 0);
         loop {
             while moves.len() < UNITS_IN_FLIGHT && next < units.len() && !self.0.has_changed() {
-                let (unit, loading) = (
-                    next,
-                    self.unit(
-                        next,
-                        &units[next],
-                        &offloads[next],
-                        table.units[next].clone(),
-                    ),
-                );
+                let unit = next;
+                let held = table.units[unit].clone();
+                let loading = self.unit(unit, &units[unit], &offloads[unit], held);
                 moves.push_back(
                     loading
                         .map(move |loaded| Ok::<_, Error>(loaded?.map(|holdings| (unit, holdings))))
@@ -203,10 +197,8 @@ impl Mover<'_> {
             wanted.push(stage.plan.clone());
             end = stage.plan.layers.end;
         }
-        wanted.extend(gap(end..home
-            .workload
-            .model()
-            .map_or(0, |model| model.layer_count())));
+        let layers = home.workload.model().map_or(0, |model| model.layer_count());
+        wanted.extend(gap(end..layers));
         self.stages(&wanted, held.to_vec()).await
     }
 }
