@@ -24,6 +24,7 @@ mod processor;
 mod scenario;
 mod schedule;
 mod socket;
+mod wire;
 mod world;
 
 pub use check::Report;

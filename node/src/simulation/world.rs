@@ -13,7 +13,7 @@ use futures::future::BoxFuture;
 use partita_engine::{CpuOptions, Device};
 use partita_transport::{Endpoint, Keys, Link};
 
-use super::{Cluster, Failure, Fault, Scenario, host::Host, scenario::Chance, socket::Wire};
+use super::{Cluster, Failure, Fault, Scenario, host::Host, scenario::Chance, wire::Wire};
 use crate::{
     Error as PartitaError, Event,
     protocol::version,

@@ -2,20 +2,13 @@
 
 use std::{
     collections::HashMap,
-    fmt,
-    io::{self, IoSliceMut},
+    io,
     net::{Ipv4Addr, SocketAddr},
-    pin::Pin,
     sync::{Arc, Mutex},
-    task::{Context, Poll, ready},
     time::Duration,
 };
 
 use partita_transport::Socket;
-use quinn::{
-    AsyncUdpSocket, UdpPoller,
-    udp::{RecvMeta, Transmit},
-};
 use tokio::{
     sync::mpsc,
     time::{Instant, sleep_until},
@@ -24,7 +17,7 @@ use tokio::{
 use super::{ModelledCluster, SLOW_MOTION};
 use crate::{
     runtime::{Task, lock},
-    simulation::socket::{AlwaysWritable, Datagram, hand_over},
+    simulation::socket::{Datagram, Outlet, socket},
 };
 
 /// The most that fits in an Ethernet frame, and what the frame, IP and UDP add to it.
@@ -89,8 +82,8 @@ impl Switch {
         let mut state = lock(&self.state);
         state.ports[machine].sockets += 1;
         let address = Self::address(machine, state.ports[machine].sockets);
-        let ((sender, mut travelling), (arrivals, inbox)) =
-            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let (sender, mut travelling) = mpsc::unbounded_channel();
+        let (arrivals, inbox) = mpsc::unbounded_channel();
         state.sockets.insert(address, sender);
         let delay = Task::spawn(async move {
             while let Some((arrival, datagram)) = travelling.recv().await {
@@ -100,17 +93,16 @@ impl Switch {
                 let _ = arrivals.send(datagram);
             }
         });
-        let socket = SwitchedSocket {
+        let outlet = SwitchOutlet {
             switch: self.clone(),
             machine,
             address,
-            inbox: inbox.into(),
             _delay: delay,
         };
-        Socket::simulated(Arc::new(socket), address.port().into())
+        socket(outlet, inbox, address.port().into())
     }
 
-    fn send(&self, from: &SwitchedSocket, to: SocketAddr, bytes: &[u8]) {
+    fn send(&self, from: &SwitchOutlet, to: SocketAddr, bytes: &[u8]) {
         let SocketAddr::V4(ip) = to else { return };
         let (state, recipient) = (&mut *lock(&self.state), usize::from(ip.ip().octets()[2]));
         let Some(socket) = state
@@ -140,53 +132,28 @@ impl Switch {
 
         let receiver = &mut state.ports[recipient];
         receiver.receiving_until = earliest.max(receiver.receiving_until + passage);
-        let _ = socket.send((receiver.receiving_until, (bytes.to_vec(), from.address)));
+        let datagram = Datagram {
+            bytes: bytes.to_vec(),
+            sender: from.address,
+        };
+        let _ = socket.send((receiver.receiving_until, datagram));
     }
 }
 
-struct SwitchedSocket {
+struct SwitchOutlet {
     switch: Arc<Switch>,
     machine: usize,
     address: SocketAddr,
-    inbox: Mutex<mpsc::UnboundedReceiver<Datagram>>,
     _delay: Task,
 }
 
-impl AsyncUdpSocket for SwitchedSocket {
-    fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
-        Box::pin(AlwaysWritable)
-    }
-
-    fn try_send(&self, transmit: &Transmit) -> io::Result<()> {
-        self.switch
-            .send(self, transmit.destination, transmit.contents);
+impl Outlet for SwitchOutlet {
+    fn send(&self, to: SocketAddr, bytes: &[u8]) -> io::Result<()> {
+        self.switch.send(self, to, bytes);
         Ok(())
     }
 
-    fn poll_recv(
-        &self,
-        context: &mut Context,
-        buffers: &mut [IoSliceMut<'_>],
-        facts: &mut [RecvMeta],
-    ) -> Poll<io::Result<usize>> {
-        Poll::Ready(hand_over(
-            ready!(lock(&self.inbox).poll_recv(context)),
-            buffers,
-            facts,
-        ))
-    }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
+    fn address(&self) -> io::Result<SocketAddr> {
         Ok(self.address)
-    }
-
-    fn may_fragment(&self) -> bool {
-        false
-    }
-}
-
-impl fmt::Debug for SwitchedSocket {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.address.fmt(f)
     }
 }
