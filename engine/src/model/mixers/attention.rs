@@ -8,6 +8,7 @@ use super::{
     indexer::Selection,
     kind::{Divisible, MixerKind, runs_per_block, scaled},
     kv_format::KvFormat,
+    rope::Rope,
 };
 use crate::{
     cost::{BatchShape, Demand},
@@ -59,28 +60,6 @@ pub(crate) struct Attention {
     pub kv_format: KvFormat,
 }
 
-/// Rotates values `i` and `i + frequencies.len()` of a head by `position * frequencies[i]`. Any
-/// values after those stay as they are.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Rope {
-    pub frequencies: Vec<f32>,
-    /// Multiplies the sine and cosine; YaRN's attention factor.
-    pub magnitude: f32,
-}
-
-impl Rope {
-    /// Fails unless it fits `size` values.
-    pub(super) fn check(&self, size: usize) -> Result<()> {
-        let pairs = self.frequencies.len();
-        ensure(
-            (1..=size / 2).contains(&pairs),
-            format_args!("rope cannot rotate {pairs} pairs of {size} values"),
-        )?;
-        let mut numbers = self.frequencies.iter().chain([&self.magnitude]);
-        ensure(numbers.all(|it| it.is_finite()), "rope must be finite")
-    }
-}
-
 /// What the kernels that attend over a paged cache need to know. See [`Attention`] for the fields.
 #[derive(Clone, Copy)]
 pub(crate) struct AttentionShape {
@@ -119,6 +98,25 @@ impl AttentionShape {
 
     pub(crate) fn value_size(self) -> usize {
         self.latent.unwrap_or(self.head_size)
+    }
+}
+
+/// What it takes to attend over a cache of `token_bytes` for each token. A row sees at `most` so
+/// many tokens, and spends `token_operations` on each.
+pub(super) fn cache_demand(
+    shape: BatchShape,
+    most: Option<usize>,
+    token_bytes: usize,
+    token_operations: usize,
+) -> Demand {
+    let seen = |tokens: usize| tokens.min(most.unwrap_or(usize::MAX)) as f64;
+    // A sequence's cache is read once, up to its last row.
+    let later_rows = shape.rows.div_ceil(2 * shape.sequences.max(1));
+    let cached = shape.sequences as f64 * seen(shape.context.saturating_add(later_rows));
+    let pairs = shape.rows as f64 * seen(shape.context);
+    Demand {
+        bytes: cached * token_bytes as f64,
+        operations: pairs * token_operations as f64,
     }
 }
 
@@ -266,15 +264,12 @@ impl MixerKind for Attention {
 
     fn demand(&self, shape: BatchShape) -> Demand {
         let most = self.selection.map(Selection::budget_tokens).or(self.window);
-        let seen = |tokens: usize| tokens.min(most.unwrap_or(usize::MAX)) as f64;
-        // A sequence's cache is read once, up to its last row.
-        let later_rows = shape.rows.div_ceil(2 * shape.sequences.max(1));
-        let cached = shape.sequences as f64 * seen(shape.context.saturating_add(later_rows));
-        let pairs = shape.rows as f64 * seen(shape.context);
-        Demand {
-            bytes: cached * self.token_bytes() as f64,
-            operations: pairs * (4 * self.heads * self.head_size) as f64,
-        }
+        cache_demand(
+            shape,
+            most,
+            self.token_bytes(),
+            4 * self.heads * self.head_size,
+        )
     }
 
     fn gpu_page_bytes(&self) -> usize {

@@ -6,11 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     attention::AttentionShape,
-    compressor::{Compressor, MAX_ENTRY_SIZE, Rotary},
+    compressor::{Compressor, MAX_ENTRY_SIZE},
     indexer::Selection,
     kind::{Divisible, MixerKind, check_sizes, runs_per_block, scaled},
     kv_format::KvFormat,
-    latent::QueryUp,
+    query::QueryUp,
+    rope::Rotary,
 };
 use crate::{
     cost::{BatchShape, Demand},
@@ -196,8 +197,7 @@ impl MixerKind for CompressedAttention {
             bytes: shape.sequences as f64 * keys * (2 * self.head_size()) as f64,
             operations: shape.rows as f64 * keys * (4 * self.heads() * self.head_size()) as f64,
         };
-        let product = |linear: &Linear| Demand::product(linear.weight.shape(), shape.rows);
-        attention + self.inner_products().into_iter().map(product).sum()
+        attention + self.inner_demand(shape.rows)
     }
 
     fn gpu_constant_bytes(&self) -> usize {

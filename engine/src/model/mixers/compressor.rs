@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{attention::Rope, kind::check_sizes};
+use super::{kind::check_sizes, rope::Rotary};
 use crate::{
     error::{Result, ensure, expect_size},
     footprint::row_bytes,
@@ -48,22 +48,6 @@ pub(crate) struct Compressor {
 pub(crate) struct LayerNorm {
     pub norm: Norm,
     pub bias: Vec<f32>,
-}
-
-/// Rope on any part of a head.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Rotary {
-    pub rope: Rope,
-    /// The first value that turns.
-    pub start: usize,
-    /// Whether a pair is two neighbours. Otherwise it is as [`Rope`] says.
-    pub interleaved: bool,
-}
-
-impl Rotary {
-    pub(super) fn check(&self, size: usize) -> Result<()> {
-        self.rope.check(size.saturating_sub(self.start))
-    }
 }
 
 impl Compressor {

@@ -223,8 +223,7 @@ impl MixerKind for DeltaRule {
             bytes: shape.sequences as f64 * self.state_bytes() as f64,
             operations: shape.rows as f64 * per_row as f64,
         };
-        let product = |linear: &Linear| Demand::product(linear.weight.shape(), shape.rows);
-        scan + self.low_rank.iter().map(product).sum()
+        scan + self.inner_demand(shape.rows)
     }
 
     /// The convolution's taps and bias, the decays with their biases, the gain, and `low_rank`.

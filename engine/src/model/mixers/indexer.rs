@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     compressor::{Compressor, MAX_RATIO},
     kind::{Divisible, MixerKind, check_sizes},
-    latent::QueryUp,
+    query::QueryUp,
 };
 use crate::{
     cost::{BatchShape, Demand},
@@ -167,8 +167,7 @@ impl MixerKind for Indexer {
                 * entries as f64
                 * (2 * self.heads * self.keys.size()) as f64,
         };
-        let product = |linear: &Linear| Demand::product(linear.weight.shape(), shape.rows);
-        scoring + self.inner_products().into_iter().map(product).sum()
+        scoring + self.inner_demand(shape.rows)
     }
 
     fn gpu_constant_bytes(&self) -> usize {

@@ -63,6 +63,12 @@ pub(crate) trait MixerKind {
     /// What `mix` asks of a device, without the projections and the output matrix.
     fn demand(&self, shape: BatchShape) -> Demand;
 
+    /// The part of that which its [`MixerKind::inner_products`] make up, for `rows` rows.
+    fn inner_demand(&self, rows: usize) -> Demand {
+        let product = |linear: &Linear| Demand::product(linear.weight.shape(), rows);
+        self.inner_products().into_iter().map(product).sum()
+    }
+
     /// A page as a GPU lays it out.
     fn gpu_page_bytes(&self) -> usize {
         self.page_bytes()

@@ -9,10 +9,12 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    attention::{AttentionShape, Rope},
+    attention::{AttentionShape, cache_demand},
     indexer::Selection,
     kind::{Divisible, MixerKind, runs_per_block, scaled},
     kv_format::KvFormat,
+    query::QueryUp,
+    rope::Rope,
 };
 use crate::{
     cost::{BatchShape, Demand},
@@ -56,28 +58,6 @@ pub(crate) struct LatentAttention {
     pub scale: f32,
     /// If given, a query sees only the tokens that the last indexer selected.
     pub selection: Option<Selection>,
-}
-
-/// The second of two matrices that give the queries.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct QueryUp {
-    pub norm: Norm,
-    #[serde(with = "shape_only")]
-    pub linear: Linear,
-}
-
-impl QueryUp {
-    /// Fails unless it gives `queries` values. Says how many it takes.
-    pub(super) fn check(&self, queries: usize) -> Result<usize> {
-        let rank = self.norm.gain.len();
-        self.linear
-            .check("the second query matrix", queries, rank)?;
-        self.norm.check(rank).map(|()| rank)
-    }
-
-    pub(super) fn gpu_bytes(&self) -> usize {
-        (matrix_bytes(self.linear.weight.shape()) + row_bytes(self.norm.gain.len())) as usize + 512
-    }
 }
 
 impl LatentAttention {
@@ -208,18 +188,9 @@ impl MixerKind for LatentAttention {
     }
 
     fn demand(&self, shape: BatchShape) -> Demand {
-        // A sequence's cache is read once, up to its last row.
-        let later_rows = shape.rows.div_ceil(2 * shape.sequences.max(1));
-        let most = self.selection.map_or(usize::MAX, Selection::budget_tokens);
-        let seen = |tokens: usize| tokens.min(most) as f64;
-        let cached = shape.sequences as f64 * seen(shape.context.saturating_add(later_rows));
-        let pairs = shape.rows as f64 * seen(shape.context);
-        let attention = Demand {
-            bytes: cached * self.token_bytes() as f64,
-            operations: pairs * (2 * self.heads * (2 * self.rank() + self.rope_size())) as f64,
-        };
-        let product = |linear: &Linear| Demand::product(linear.weight.shape(), shape.rows);
-        attention + self.inner_products().into_iter().map(product).sum()
+        let most = self.selection.map(Selection::budget_tokens);
+        let operations = 2 * self.heads * (2 * self.rank() + self.rope_size());
+        cache_demand(shape, most, self.token_bytes(), operations) + self.inner_demand(shape.rows)
     }
 
     /// The inner matrices with each head's rows padded, two gains, rope and the sinks.

@@ -13,20 +13,24 @@ mod kv_format;
 mod latent;
 mod mamba;
 mod ngram;
+mod query;
+mod rope;
 
 use std::ops::{Deref, DerefMut, Range};
 
-pub(crate) use attention::{Attention, AttentionShape, MAX_HEAD_SIZE, Rope};
+pub(crate) use attention::{Attention, AttentionShape, MAX_HEAD_SIZE};
 pub(crate) use compressed::{CompressedAttention, MAX_WINDOW};
-pub(crate) use compressor::{Compressor, LayerNorm, MAX_ENTRY_SIZE, MAX_RATIO, Rotary};
+pub(crate) use compressor::{Compressor, LayerNorm, MAX_ENTRY_SIZE, MAX_RATIO};
 pub(crate) use delta::{DeltaRule, MAX_KEY_SIZE};
 pub(crate) use indexer::{Indexer, MAX_BUDGET, MAX_INDEX_HEADS, Selection};
 use kind::Divisible;
 pub(crate) use kind::{MAX_TAPS, MixerKind};
 pub use kv_format::KvFormat;
-pub(crate) use latent::{LatentAttention, QueryUp};
+pub(crate) use latent::LatentAttention;
 pub(crate) use mamba::{MAX_STATE_SIZE, Mamba};
 pub(crate) use ngram::{MAX_NGRAM, NgramEmbedding};
+pub(crate) use query::QueryUp;
+pub(crate) use rope::{Rope, Rotary};
 use serde::{Deserialize, Serialize};
 
 /// A mixer of any kind. It dereferences to what all kinds have in common.
