@@ -2,7 +2,6 @@
 
 use super::Family;
 use crate::{
-    checkpoint::Name,
     error::Result,
     model::{Model, parts::*},
 };
@@ -21,26 +20,15 @@ pub(super) const FAMILY: Family = Family {
     build,
 };
 
-const MATRICES: [Name; 3] = [["w1", ""], ["w3", ""], ["w2", ""]];
-
 fn build(parts: &Parts) -> Result<Model> {
     let attention = AttentionParts::with_partial_rope(parts)?;
     let feed_forward = FeedForwardParts::gated(parts)?;
     let width = parts.settings.size([WIDTH[0], EXPERT_WIDTH[1]])?;
     parts.transformer(|_, layer| {
-        // transformers 5 can write it under its own name.
-        let is_renamed = layer.at(["mlp.gate", ""]).weight().exists();
-        let place = layer.at([
-            if is_renamed {
-                "mlp"
-            } else {
-                "block_sparse_moe"
-            },
-            "",
-        ]);
+        let place = mixtral_block(layer);
         let scoring = feed_forward.sigmoid(&place, "e_score_correction_bias")?;
         let router = feed_forward.router(&place, "gate", false, scoring)?;
-        let experts = feed_forward.experts(&place, MATRICES, width)?;
+        let experts = feed_forward.experts(&place, MIXTRAL_PROJECTIONS, width)?;
         Ok((
             attention.load_normalized(layer, false)?,
             feed_forward.block(layer, Some(router), experts)?,

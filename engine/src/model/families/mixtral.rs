@@ -2,7 +2,6 @@
 
 use super::Family;
 use crate::{
-    checkpoint::Name,
     error::Result,
     model::{Attention, Model, Scoring, parts::*},
 };
@@ -20,24 +19,14 @@ pub(super) const FAMILY: Family = Family {
     build,
 };
 
-const MATRICES: [Name; 3] = [["w1", ""], ["w3", ""], ["w2", ""]];
-
 fn build(parts: &Parts) -> Result<Model> {
     let attention = AttentionParts::paired_in_gguf(parts)?;
     let feed_forward = FeedForwardParts::gated(parts)?;
     let (width, window) = (parts.settings.size(WIDTH)?, parts.window()?);
     parts.transformer(|_, layer| {
-        let is_renamed = layer.at(["mlp.gate", ""]).weight().exists();
-        let place = layer.at([
-            if is_renamed {
-                "mlp"
-            } else {
-                "block_sparse_moe"
-            },
-            "",
-        ]);
+        let place = mixtral_block(layer);
         let router = feed_forward.router(&place, "gate", false, Scoring::Softmax)?;
-        let experts = feed_forward.experts(&place, MATRICES, width)?;
+        let experts = feed_forward.experts(&place, MIXTRAL_PROJECTIONS, width)?;
         let attention = Attention {
             window,
             ..attention.load(layer)?

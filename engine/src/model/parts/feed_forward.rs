@@ -25,6 +25,8 @@ pub(crate) const SHARED_PROJECTIONS: [Name; 3] = [
     ["up_proj", "ffn_up_shexp"],
     ["down_proj", "ffn_down_shexp"],
 ];
+/// The same in Mixtral's safetensors.
+pub(crate) const MIXTRAL_PROJECTIONS: [Name; 3] = [["w1", ""], ["w3", ""], ["w2", ""]];
 const GROUPS: Name = ["n_group", "expert_group_count"];
 const ACTIVATION: Name = ["hidden_act", "hidden_activation"];
 const LIMIT: Name = ["swiglu_limit", "swiglu_clamp_exp"];
@@ -339,6 +341,18 @@ impl<'a> FeedForwardParts<'a> {
     fn is_gated(&self) -> bool {
         self.activation != Activation::Relu2
     }
+}
+
+/// Where a `layer` with Mixtral's names has its router and experts. transformers 5 can write them
+/// under `mlp`.
+pub(crate) fn mixtral_block<'a>(layer: &Loader<'a>) -> Loader<'a> {
+    let is_renamed = layer.at(["mlp.gate", ""]).weight().exists();
+    let name = if is_renamed {
+        "mlp"
+    } else {
+        "block_sparse_moe"
+    };
+    layer.at([name, ""])
 }
 
 pub(crate) fn feed_forward(

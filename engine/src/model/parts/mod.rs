@@ -19,7 +19,8 @@ pub(super) use compressed::CompressedParts;
 pub(super) use connection::{LowRankParts, SinkhornParts};
 pub(super) use delta::{DeltaLayout, DeltaParts};
 pub(super) use feed_forward::{
-    EXPERT_WIDTH, EXPERTS, FeedForwardParts, PROJECTIONS, SHARED_PROJECTIONS, WIDTH, feed_forward,
+    EXPERT_WIDTH, EXPERTS, FeedForwardParts, MIXTRAL_PROJECTIONS, PROJECTIONS, SHARED_PROJECTIONS,
+    WIDTH, feed_forward, mixtral_block,
 };
 pub(super) use indexer::{INDEXER_KINDS, IndexerParts};
 pub(super) use latent::LatentParts;
