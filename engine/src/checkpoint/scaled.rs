@@ -27,31 +27,22 @@ impl Scales {
         let fits = columns.is_multiple_of(block) && self.tile_columns.is_multiple_of(block);
         let format = if fits { Format::FP8 } else { Format::BF16 };
         let stored = tensor.rows(columns, format.block_values(), format.block_values());
-        Matrix::from_source(
-            format,
-            rows,
-            columns,
-            Scaled {
-                format,
-                stored,
-                scales: self,
-            },
-        )
+        self.join(stored, format, rows, columns)
     }
 
     pub(super) fn nvfp4(self, tensor: &Tensor, rows: usize, columns: usize) -> Matrix {
-        let (format, block) = (Format::NVFP4_SCALED, Format::NVFP4.block_values());
+        let block = Format::NVFP4.block_values();
         let stored = tensor.rows(columns, block, Format::NVFP4.bytes(block));
-        Matrix::from_source(
+        self.join(stored, Format::NVFP4_SCALED, rows, columns)
+    }
+
+    fn join(self, stored: StoredRows, format: Format, rows: usize, columns: usize) -> Matrix {
+        let source = Scaled {
             format,
-            rows,
-            columns,
-            Scaled {
-                format,
-                stored,
-                scales: self,
-            },
-        )
+            stored,
+            scales: self,
+        };
+        Matrix::from_source(format, rows, columns, source)
     }
 
     /// The row of `values` that scales a row of the stack.
