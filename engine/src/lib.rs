@@ -49,7 +49,7 @@ pub use grouped::{
     Activation, Expert, ExpertLayer, Gate, GatedProduct, GroupedOperationRequirement, LayerShard,
     Partial, Piece, PostReduce, Route, Routes, Rows, reduce,
 };
-pub use limits::{MAX_PAGES, MAX_STATES, MAX_STEP_ROWS, PAGE_TOKENS, SHORT_SPAN_ROWS};
+pub use limits::{MAX_PAGES, MAX_STEP_ROWS, PAGE_TOKENS, SHORT_SPAN_ROWS};
 pub use model::{Backbone, Batch, CacheSize, DraftModel, KvFormat, Model, Span};
 pub use placement::{
     Calibration, DecisionReason, DecoderSite, ExpertStatistics, ExpertsOn, GpuBudget, Lap,

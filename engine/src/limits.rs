@@ -24,4 +24,4 @@ pub(crate) const MAX_HEADS: usize = 4096;
 pub const MAX_PAGES: usize = 1 << 20;
 
 /// Slots for recurrent state, of which each running sequence has one, and each snapshot.
-pub const MAX_STATES: usize = 1 << 16;
+pub(crate) const MAX_STATES: usize = 1 << 16;

@@ -19,6 +19,14 @@ impl<F: Fn(Range<usize>, Range<usize>) -> Result<Bytes> + Send + Sync> Source fo
 }
 
 impl Matrix {
+    /// The matrix as runs of whole rows, each of at most `bytes` unless one row is larger.
+    #[doc(hidden)]
+    pub fn bands(&self, bytes: usize) -> impl Iterator<Item = Matrix> {
+        let rows = (bytes / self.format().bytes(self.columns()).max(1)).max(1);
+        let band = move |start: usize| self.slice_rows(start..self.rows().min(start + rows));
+        (0..self.rows()).step_by(rows).map(band)
+    }
+
     /// Cuts the rows into `count` equal matrices.
     pub(crate) fn unstack(&self, count: usize) -> Vec<Self> {
         let rows = self.rows() / count;
