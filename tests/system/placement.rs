@@ -3,7 +3,7 @@
 use futures::StreamExt;
 use partita::*;
 
-use crate::{reference::*, tiny::has_adapter};
+use crate::{library::answer, reference::*, tiny::has_adapter};
 
 /// How the checkpoints were placed: with resident weights, streamed ones, and work for the CPU.
 async fn check_all(settings: Builder, gpu_memory: impl Fn(u64) -> u64) -> Vec<[bool; 3]> {
@@ -108,13 +108,7 @@ async fn a_full_gpu_has_room_to_stream_what_it_inherits() {
         let (coordinator, context) = (settings.start().await.unwrap(), format!("{kibibytes} KiB"));
         let mut events = coordinator.events();
         let request = Request::new(vec![1, 2]).max_tokens(2);
-        coordinator
-            .generate(request)
-            .await
-            .unwrap()
-            .complete()
-            .await
-            .unwrap();
+        answer(&coordinator, request).await;
         assert!(coordinator.status().ranks[1].exchanges > 0, "{context}");
         while events.next().await.unwrap() != Event::Settled {}
 

@@ -5,7 +5,7 @@
 use partita::{Builder, Chat, Coordinator, Message, Request, Sampling, Split};
 use serde::Deserialize;
 
-use crate::reference::*;
+use crate::{library::answer, reference::*};
 
 #[derive(Deserialize)]
 struct Record {
@@ -62,13 +62,7 @@ async fn check(record: &Record, settings: Builder, tolerance: f32, replies: bool
             let request = Request::new(chat)
                 .max_tokens(certain)
                 .sampling(Sampling::greedy());
-            let reply = coordinator
-                .generate(request)
-                .await
-                .unwrap()
-                .complete()
-                .await
-                .unwrap();
+            let reply = answer(&coordinator, request).await;
             let ids: Vec<_> = reply.tokens.iter().map(|token| token.id).collect();
             assert_eq!(ids, tokens[..certain], "{context}");
         }

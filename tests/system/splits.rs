@@ -6,6 +6,7 @@ use partita::{
 };
 
 use crate::{
+    library::answer,
     reference::*,
     tiny::{check_all, has_adapter},
 };
@@ -106,13 +107,7 @@ async fn many_requests_in_a_small_cache_answer_as_one_rank_does() {
                 .max_tokens(60)
                 .sampling(Sampling::greedy());
             (request.logprobs, request.ignore_stop_tokens) = (Some(0), true);
-            let answer = coordinator
-                .generate(request)
-                .await
-                .unwrap()
-                .complete()
-                .await
-                .unwrap();
+            let answer = answer(&coordinator, request).await;
             let (ids, found): (Vec<_>, Vec<_>) = answer
                 .tokens
                 .iter()
