@@ -44,10 +44,8 @@ impl Record {
 
     pub(crate) fn write(&self, content: &impl Serialize) {
         let write = || {
-            let (folder, json) = (
-                self.0.parent().unwrap_or(&self.0),
-                serde_json::to_string(content)?,
-            );
+            let folder = self.0.parent().unwrap_or(&self.0);
+            let json = serde_json::to_string(content)?;
             std::fs::create_dir_all(folder)?;
             let mut file = tempfile::NamedTempFile::new_in(folder)?;
             file.write_all(format!("{}\n{json}", heading(&json)).as_bytes())?;

@@ -52,10 +52,8 @@ struct Random {
 impl Source for Random {
     fn read(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Bytes> {
         let format = self.format;
-        let (block, run) = (
-            format.bytes(format.block_values()),
-            format.bytes(RUN_VALUES),
-        );
+        let block = format.bytes(format.block_values());
+        let run = format.bytes(RUN_VALUES);
         let kept = format.bytes(columns.start)..format.bytes(columns.end);
         let runs = kept.start / run..kept.end.div_ceil(run);
         let places = ((self.pool.len() - run) / block) as u64;

@@ -134,10 +134,8 @@ impl Matrix {
 }
 
 fn convert(matrix: &Matrix, format: Format, bytes: &mut [u8]) -> Result<()> {
-    let (batch, length) = (
-        BATCH_VALUES.div_ceil(matrix.columns()),
-        format.bytes(matrix.columns()),
-    );
+    let batch = BATCH_VALUES.div_ceil(matrix.columns());
+    let length = format.bytes(matrix.columns());
     for (index, bytes) in bytes.chunks_mut(batch * length).enumerate() {
         let rows = matrix.slice_rows(index * batch..index * batch + bytes.len() / length);
         bytes.copy_from_slice(&format.encode(&rows.to_values()?)?);

@@ -113,14 +113,10 @@ impl Builder {
 
 fn preview(problem: &Problem, plan: &Plan, job: Option<String>) -> Result<PlanPreview> {
     let (workload, layout) = (&problem.workload, &plan.layout);
-    let (decode, prefill) = (
-        problem.forecast_decode(layout, 0)?,
-        problem.forecast_prefill(layout, QUOTED_PROMPT)?,
-    );
-    let (held, sharded_bytes) = (
-        plan.experts.bytes(workload, plan.rooms.len()),
-        workload.total_bytes(),
-    );
+    let decode = problem.forecast_decode(layout, 0)?;
+    let prefill = problem.forecast_prefill(layout, QUOTED_PROMPT)?;
+    let held = plan.experts.bytes(workload, plan.rooms.len());
+    let sharded_bytes = workload.total_bytes();
     let alone = problem.solve_alone()?;
     let rank = |address: usize| {
         let candidate = &problem.ranks[address];

@@ -134,10 +134,8 @@ impl Launch {
             port,
             monitor: Some(home.monitor.clone()),
         };
-        let (epochs, capacity) = (
-            epochs::Epochs::new(home.clone(), exchanger, rebalancer.tables()),
-            rebalancer.capacity(),
-        );
+        let epochs = epochs::Epochs::new(home.clone(), exchanger, rebalancer.tables());
+        let capacity = rebalancer.capacity();
         let scheduler = capacity.map(|capacity| Scheduler::new(capacity, speculator));
         Ok(Running {
             actor: CoordinatorActor::start(home.clone(), worker, epochs, scheduler, faults),

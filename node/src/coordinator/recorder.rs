@@ -54,10 +54,8 @@ impl Recorder {
         {
             let asked = began.elapsed();
             if rank.record(recording).await.is_ok() {
-                let (delay, waited) = (
-                    (asked + began.elapsed()) / 2,
-                    home.monitor.rank(rank.address()).wait_time,
-                );
+                let delay = (asked + began.elapsed()) / 2;
+                let waited = home.monitor.rank(rank.address()).wait_time;
                 recorded.push(Recorded {
                     handle: Arc::downgrade(&rank),
                     delay,

@@ -87,10 +87,8 @@ impl Timeline {
             .zip(TRACKS)
             .map(move |(track, name)| label("thread_name", track, name));
         let laps = self.laps.iter().map(move |lap| {
-            let (track, args) = (
-                lap.device == Processor::Gpu,
-                json!({"rows": lap.rows, "reason": lap.reason}),
-            );
+            let track = lap.device == Processor::Gpu;
+            let args = json!({"rows": lap.rows, "reason": lap.reason});
             span(
                 json!(lap.family),
                 track.into(),

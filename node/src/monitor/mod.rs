@@ -86,13 +86,11 @@ impl Monitor {
             ranks: ranks.collect(),
             ..Default::default()
         };
-        let (state, events) = (
-            State {
-                status,
-                ..Default::default()
-            },
-            broadcast::Sender::new(EVENT_BACKLOG),
-        );
+        let state = State {
+            status,
+            ..Default::default()
+        };
+        let events = broadcast::Sender::new(EVENT_BACKLOG);
         Arc::new(Self {
             state: state.into(),
             events,

@@ -138,10 +138,8 @@ impl<'a> Forecaster<'a> {
         capacity: Option<Capacity>,
         rooms: &[Room],
     ) -> Self {
-        let (mut experts, mut gpu) = (
-            vec![0.0; rooms.len()],
-            Vec::from_iter(rooms.iter().map(|it| it.gpu as f64)),
-        );
+        let mut experts = vec![0.0; rooms.len()];
+        let mut gpu = Vec::from_iter(rooms.iter().map(|it| it.gpu as f64));
         for stage in &layout.stages {
             let bytes = problem.unit_bytes(problem.feed_forwards(stage.layers.clone())) as f64;
             stage
@@ -223,10 +221,8 @@ impl<'a> Forecaster<'a> {
         };
         let mut sender = problem.home.address;
         for stage in &self.layout.stages {
-            let (first, precision) = (
-                problem.backbones.get(stage.layers.start),
-                self.precision(shape.rows),
-            );
+            let first = problem.backbones.get(stage.layers.start);
+            let precision = self.precision(shape.rows);
             let row = first.map(|layer| precision.row_bytes(layer.input_width()) as f64);
             let bytes = shape.rows as f64 * row.unwrap_or_else(|| problem.row_bytes(precision));
             let members = stage.members.iter().map(|member| member.rank);
@@ -405,10 +401,8 @@ impl<'a> Forecaster<'a> {
         let is_with_stage = holders == [(last.leader(), 1.0)];
         let (mut end, mut queue) = (0.0f64, 0.0);
         for (rank, share) in holders {
-            let (seconds, logits) = (
-                self.expert_seconds(rank, demand * share),
-                4.0 * share * model.vocabulary() as f64,
-            );
+            let seconds = self.expert_seconds(rank, demand * share);
+            let logits = 4.0 * share * model.vocabulary() as f64;
             busy[rank] += seconds;
             let asking = if is_with_stage {
                 0.0

@@ -175,11 +175,9 @@ impl Problem {
 
     /// Attention on the coordinator, and experts on the best one, two, three... ranks.
     fn central_layouts(&self) -> Result<Vec<Layout>> {
-        let (rooms, home, bytes) = (
-            self.central_memory()?.rooms,
-            self.home.address,
-            self.workload.total_bytes(),
-        );
+        let rooms = self.central_memory()?.rooms;
+        let home = self.home.address;
+        let bytes = self.workload.total_bytes();
         let (sharer, ranks) = (Sharer::new(self, &rooms), Vec::from_iter(self.present()));
         let can_help =
             |&rank: &Address| self.check_experts([rank], true).is_ok() || ranks.len() == 1;

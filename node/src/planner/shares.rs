@@ -204,10 +204,8 @@ impl<'a> Sharer<'a> {
             let backbone: u64 = backbones[layers.clone()].iter().sum();
             let units: f64 = members.iter().map(|member| member.heads).sum();
             for member in &members {
-                let (room, bytes) = (
-                    &mut rooms[member.rank],
-                    (backbone as f64 * member.heads / units) as u64,
-                );
+                let room = &mut rooms[member.rank];
+                let bytes = (backbone as f64 * member.heads / units) as u64;
                 *room = Room {
                     total: room.total.saturating_sub(bytes),
                     gpu: room.gpu.saturating_sub(bytes),

@@ -65,10 +65,8 @@ pub(crate) fn side_by_side(mut parts: Vec<Rows>) -> Result<Rows> {
     if parts.len() == 1 {
         return Ok(parts.remove(0));
     }
-    let (count, width) = (
-        parts[0].count(),
-        parts.iter().map(Rows::width).sum::<usize>(),
-    );
+    let count = parts[0].count();
+    let width = parts.iter().map(Rows::width).sum::<usize>();
     let mut values = Vec::with_capacity(count * width);
     for row in 0..count {
         parts.iter().for_each(|part| {

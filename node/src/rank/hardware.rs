@@ -97,10 +97,8 @@ impl Hardware {
         let executor = Threads::start(networked, self.spin)?;
         let placer = self.placer()?;
         // Machines cloned from one image share a name, but hardly the second of their boot.
-        let (host, boot) = (
-            System::host_name().unwrap_or_default(),
-            System::boot_time().unwrap_or(0),
-        );
+        let host = System::host_name().unwrap_or_default();
+        let boot = System::boot_time().unwrap_or(0);
         let pool = |memory: String| format!("{memory} of {host}, booted at {boot}");
         let gpu = |memory| GpuOffer {
             memory,

@@ -222,10 +222,8 @@ impl Sequence {
     /// window pages free.
     pub(super) fn send(&mut self, rows: usize, cache: &mut Cache, spare: usize) -> Option<Span> {
         let start = self.unsent();
-        let (length, mut end) = (
-            self.length(),
-            self.allocation.reserve(start..start + rows, cache, spare),
-        );
+        let length = self.length();
+        let mut end = self.allocation.reserve(start..start + rows, cache, spare);
         if end > length && !self.allocation.keep_state(cache) {
             end = length;
         }

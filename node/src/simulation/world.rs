@@ -61,10 +61,8 @@ pub(super) struct World {
 
 impl World {
     fn new(scenario: &Scenario) -> crate::Result<Self> {
-        let (network, rng) = (
-            scenario.network.clone(),
-            scenario.rng(Chance::Packets).into(),
-        );
+        let network = scenario.network.clone();
+        let rng = scenario.rng(Chance::Packets).into();
         Ok(Self {
             scenario: scenario.clone(),
             keys: Keys::generate()?,

@@ -72,10 +72,8 @@ impl Listener {
         bind: impl FnOnce() -> Result<Socket> + Send + 'static,
         caller: Option<Box<dyn Caller>>,
     ) -> Result<Self> {
-        let (departure, failure) = (
-            Arc::<SetOnce<()>>::default(),
-            Arc::<SetOnce<Error>>::default(),
-        );
+        let departure = Arc::<SetOnce<()>>::default();
+        let failure = Arc::<SetOnce<Error>>::default();
         let (departing, failing) = (departure.clone(), failure.clone());
         let (opened, address) = oneshot::channel::<Result<SocketAddr>>();
         let (stop, mut stopping) = watch::channel(false);

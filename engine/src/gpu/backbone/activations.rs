@@ -324,10 +324,8 @@ impl AcceleratorActivations for GpuActivations {
         let mut work = self.backbone.gpu.work()?;
         for rows in slabs(self.residual.count(), experts.slab(block.per_row)?) {
             let tokens = &self.tokens[rows.clone()];
-            let (input, view) = (
-                &self.residual.slice(rows.clone()),
-                &self.sum().view.slice(rows),
-            );
+            let input = &self.residual.slice(rows.clone());
+            let view = &self.sum().view.slice(rows);
             block.apply(
                 &mut work,
                 experts,

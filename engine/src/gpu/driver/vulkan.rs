@@ -64,10 +64,8 @@ pub(super) fn open(
 ) -> Option<(wgpu::Device, wgpu::Queue)> {
     // SAFETY: the handles are not destroyed, and are used only while `adapter` is borrowed.
     let vulkan = unsafe { adapter.as_hal::<Vulkan>() }?;
-    let (instance, physical) = (
-        vulkan.shared_instance().raw_instance(),
-        vulkan.raw_physical_device(),
-    );
+    let instance = vulkan.shared_instance().raw_instance();
+    let physical = vulkan.raw_physical_device();
     // SAFETY: `physical` is one of this instance's devices.
     let families = unsafe { instance.get_physical_device_queue_family_properties(physical) };
     let family = families

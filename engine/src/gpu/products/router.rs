@@ -45,10 +45,8 @@ impl GpuRouter {
             Scoring::Sigmoid { .. } => 1,
             Scoring::RootSoftplus { .. } => 2,
         };
-        let (experts, team) = (
-            router.routed(),
-            gpu.abilities.least_subgroup.unwrap_or(1) as usize,
-        );
+        let experts = router.routed();
+        let team = gpu.abilities.least_subgroup.unwrap_or(1) as usize;
         let mut terms = bias.map_or(vec![0.0; experts], Vec::from);
         terms.extend(router.expert_scales.as_ref().unwrap_or(&vec![1.0; experts]));
         let norm = router.norm.as_ref().map(|norm| Gain::load(gpu, norm));

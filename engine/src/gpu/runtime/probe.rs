@@ -63,10 +63,8 @@ impl Context {
         let operands: [_; WARP] = std::array::from_fn(operands);
         let bytes = size_of_val(&expected);
         let operands = self.constant(&operands, "a test")?;
-        let (results, readable) = (
-            self.allocate(bytes, "a test")?,
-            self.allocate_readable(bytes)?,
-        );
+        let results = self.allocate(bytes, "a test")?;
+        let readable = self.allocate_readable(bytes)?;
         let commands = [
             self.command(
                 Kernel::MmaProbe.of(WARP),

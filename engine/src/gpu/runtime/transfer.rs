@@ -131,10 +131,8 @@ impl Work<'_> {
         meanwhile();
         let end = start + view.count() * width;
         values.resize(end.max(values.len()), 0.0);
-        let (share, row_bytes) = (
-            share(view.count(), span.len()),
-            view.slice(0..1).span().len(),
-        );
+        let share = share(view.count(), span.len());
+        let row_bytes = view.slice(0..1).span().len();
         share_out(
             values[start..end].chunks_mut(share * width).enumerate(),
             |(index, to)| {

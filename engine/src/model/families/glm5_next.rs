@@ -31,10 +31,8 @@ fn build(parts: &Parts) -> Result<Model> {
     settings.expect_neutral(["qk_rope_head_dim", "rope.dimension_count"], 0)?;
     let attention = LatentParts::new(parts)?.with_usual_epsilon();
     let (indexer, delta_rule) = (IndexerParts::new(parts)?, ChannelDeltaParts::new(parts)?);
-    let (feed_forward, connections) = (
-        FeedForwardParts::clamped(parts)?,
-        SinkhornParts::new(parts)?,
-    );
+    let feed_forward = FeedForwardParts::clamped(parts)?;
+    let connections = SinkhornParts::new(parts)?;
     let has_indexer = indexer.layers_with_own()?;
     let is_recurrent = match settings.is_gguf() {
         true => parts.layers_without_keys()?,

@@ -77,10 +77,8 @@ pub(super) fn gated_shared_experts(
     let gate = place.at(["shared_expert_gate", "ffn_gate_inp_shexp"]);
     let router = feed_forward.with_gated_shared(router, &gate)?;
     let mut experts = feed_forward.experts(&place, PROJECTIONS, settings.size(EXPERT_WIDTH)?)?;
-    let (shared, width) = (
-        place.at(["shared_expert", ""]),
-        settings.size(SHARED_WIDTH)?,
-    );
+    let shared = place.at(["shared_expert", ""]);
+    let width = settings.size(SHARED_WIDTH)?;
     experts.push(feed_forward.expert(&shared, SHARED_PROJECTIONS, width, false)?);
     feed_forward.block(layer, Some(router), experts)
 }

@@ -32,16 +32,12 @@ const GATE: Name = ["output_gate_type", ""];
 const RATIOS: Name = ["indexer_compress_ratio", "attention.compress_ratios"];
 
 fn build(parts: &Parts) -> Result<Model> {
-    let (parts, settings) = (
-        &parts.with_centred_gains().without_block_norms(),
-        parts.settings,
-    );
+    let settings = parts.settings;
+    let parts = &parts.with_centred_gains().without_block_norms();
     let attention = AttentionParts::with_partial_rope(parts)?.with_gate();
     let (indexer, ratio) = (IndexerParts::new(parts)?, tokens_in_a_block(parts)?);
-    let (delta_rule, ngrams) = (
-        DeltaParts::new(parts, DeltaLayout::Qwen35)?,
-        NgramParts::new(parts)?,
-    );
+    let delta_rule = DeltaParts::new(parts, DeltaLayout::Qwen35)?;
+    let ngrams = NgramParts::new(parts)?;
     let (feed_forward, connections) = (FeedForwardParts::gated(parts)?, LowRankParts::new(parts)?);
     let sigmoid_gate = match settings.get::<String>(GATE)?.as_deref() {
         None => settings.is_gguf(),

@@ -300,10 +300,8 @@ impl Divisible for Attention {
         let heads = scaled(&units, self.heads / self.units());
         let kv_heads =
             self.shape().kv_head_of(heads.start)..self.shape().kv_head_of(heads.end - 1) + 1;
-        let (queries, keys) = (
-            scaled(&heads, self.head_size),
-            scaled(&kv_heads, self.head_size),
-        );
+        let queries = scaled(&heads, self.head_size);
+        let keys = scaled(&kv_heads, self.head_size);
         Self {
             query: self.query.slice_rows(queries.clone()),
             gate: self.gate.as_ref().map(|it| it.slice_rows(queries.clone())),

@@ -163,10 +163,8 @@ impl MixerKind for CompressedAttention {
         self.norm.check(hidden)?;
         self.key_norm.check(size)?;
         self.rotary.check(size)?;
-        let (rank, outputs) = (
-            self.query_up.check(heads * size)?,
-            groups * self.group_size(),
-        );
+        let rank = self.query_up.check(heads * size)?;
+        let outputs = groups * self.group_size();
         self.query.check("the query matrix", rank, hidden)?;
         self.key.check("the key matrix", size, hidden)?;
         (self.group_output).check("the groups' matrices", outputs, heads / groups * size)?;

@@ -271,10 +271,8 @@ impl Divisible for DeltaRule {
                 .map(|run| shifted(&scaled(run, size), offset))
                 .collect()
         };
-        let (queries, values) = (
-            scaled(&key_heads, self.key_size),
-            of_heads(self.head_size, 0),
-        );
+        let queries = scaled(&key_heads, self.key_size);
+        let values = of_heads(self.head_size, 0);
         let mut channels = vec![queries.clone(), shifted(&queries, self.key_width())];
         channels.extend(of_heads(self.head_size, 2 * self.key_width()));
         let rates = [of_heads(1, 0), of_heads(self.decays_per_head(), self.heads)].concat();

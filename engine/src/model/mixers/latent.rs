@@ -108,11 +108,9 @@ impl LatentAttention {
             (1..=MAX_HEADS).contains(&heads),
             format_args!("latent attention cannot have {heads} heads"),
         )?;
-        let (query, value, key) = (
-            self.query_size(),
-            self.value_size(),
-            self.rank() + self.rope_size(),
-        );
+        let query = self.query_size();
+        let value = self.value_size();
+        let key = self.rank() + self.rope_size();
         ensure(
             self.rank() > 0 && key <= MAX_KEY_SIZE && query.max(value) <= MAX_SIZE,
             format_args!(

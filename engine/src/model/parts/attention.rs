@@ -214,10 +214,8 @@ impl<'a> AttentionParts<'a> {
 impl Parts<'_> {
     /// For each layer of a GGUF file, whether it has no KV heads.
     pub(crate) fn layers_without_keys(&self) -> Result<Vec<bool>> {
-        let (heads, layers) = (
-            self.settings.require::<Vec<usize>>(KV_HEADS)?,
-            self.layers()?,
-        );
+        let heads = self.settings.require::<Vec<usize>>(KV_HEADS)?;
+        let layers = self.layers()?;
         if heads.len() < layers {
             return Err((self.settings).invalid(KV_HEADS, format!("there are {layers} layers")));
         }

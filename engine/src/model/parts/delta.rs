@@ -120,10 +120,8 @@ impl<'a> DeltaParts<'a> {
         if self.layout == DeltaLayout::Qwen3Next
             && (!self.parts.settings.is_gguf() || by_key_head.weight().exists())
         {
-            let (all, values) = (
-                linear(by_key_head, channels + inner)?,
-                inner / self.key_heads,
-            );
+            let all = linear(by_key_head, channels + inner)?;
+            let values = inner / self.key_heads;
             let [q, k, v, z] = self.runs([self.key_size, self.key_size, values, values]);
             return Ok([all.gather_rows(&[q, k, v].concat()), all.gather_rows(&z)]);
         }

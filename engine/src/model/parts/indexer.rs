@@ -134,10 +134,8 @@ impl<'a> IndexerParts<'a> {
         let pool = settings
             .has(POOL)
             .then(|| settings.within(POOL, 1..=MAX_RATIO));
-        let (pool, place) = (
-            pool.transpose()?,
-            layer.at(["self_attn.indexer", "indexer"]),
-        );
+        let pool = pool.transpose()?;
+        let place = layer.at(["self_attn.indexer", "indexer"]);
         let ratio = pool.unwrap_or(1);
         attention.selection = Some(self.selection(ratio, ratio)?);
         if !has_own {

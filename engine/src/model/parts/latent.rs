@@ -160,11 +160,9 @@ impl<'a> LatentParts<'a> {
         if !self.paired {
             return linear;
         }
-        let (plain, half, rows) = (
-            size - self.rope_size,
-            self.rope_size / 2,
-            linear.weight.rows(),
-        );
+        let plain = size - self.rope_size;
+        let half = self.rope_size / 2;
+        let rows = linear.weight.rows();
         linear.pick_rows(rows, move |row| match (row % size).checked_sub(plain) {
             Some(place) => row - place + place % half * 2 + place / half,
             None => row,

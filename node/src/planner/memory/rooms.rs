@@ -34,10 +34,8 @@ impl Problem {
         let Some(candidate) = self.ranks.get(rank).filter(|it| it.absence.is_none()) else {
             return Room::default();
         };
-        let (info, others) = (
-            &candidate.info,
-            self.present().map(|rank| &self.ranks[rank].info),
-        );
+        let info = &candidate.info;
+        let others = self.present().map(|rank| &self.ranks[rank].info);
         let (mut gpu, mut beside_ram) = (0, 0);
         if let Some(offer) = &info.gpu {
             let budget = GpuBudget(offer.memory);

@@ -183,10 +183,8 @@ impl ModelledCluster {
         ask(16, 2).await?;
         // Timeouts are that much tighter in slow motion, so the load may have had to begin again.
         let failovers = coordinator.status().failovers;
-        let (finish, status) = (
-            ask(prompt_tokens, 1 + new_tokens).await?,
-            coordinator.status(),
-        );
+        let finish = ask(prompt_tokens, 1 + new_tokens).await?;
+        let status = coordinator.status();
         if status.failovers > failovers || status.stages != problem.describe(&plan) {
             return Err(Error::Internal(format!(
                 "the modelled cluster has left its plan: {status:?}"

@@ -144,10 +144,8 @@ impl<const N: usize> Chunk<N> {
         for (t, token) in tokens.iter().enumerate() {
             let (mut with_key, mut with_query) = ([simd.splat(0.0); N], [simd.splat(0.0); N]);
             for (rows, start) in self.rows.iter_mut().zip((0..token.key.len()).step_by(LINE)) {
-                let (key, query) = (
-                    Line::padded(&token.key[start..]),
-                    Line::padded(&token.query[start..]),
-                );
+                let key = Line::padded(&token.key[start..]);
+                let query = Line::padded(&token.query[start..]);
                 let decays = match token.decays {
                     &[decay] => Line([decay; LINE]),
                     decays => Line::padded(&decays[start..]),

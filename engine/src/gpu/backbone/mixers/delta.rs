@@ -101,10 +101,8 @@ impl GpuDeltaRule {
             decays: constants.push(&block.decay),
             gain: constants.push(&block.gated_norm.gain),
         };
-        let (quads, subgroup) = (
-            block.key_size / 4,
-            gpu.abilities.least_subgroup.unwrap_or(1),
-        );
+        let quads = block.key_size / 4;
+        let subgroup = gpu.abilities.least_subgroup.unwrap_or(1);
         let team = TEAM.min(subgroup as usize).min(1 << quads.trailing_zeros());
         let scan =
             (Kernel::DeltaScan.of(COLUMNS * team).with("TEAM", team)).with("OWN", quads / team);
@@ -127,10 +125,8 @@ impl GpuDeltaRule {
 
 impl GpuMixer for GpuDeltaRule {
     fn mix(&self, work: &mut Work, pass: &MixerPass) -> Result<()> {
-        let (heads, head_size) = (
-            self.settings.heads as usize,
-            self.settings.head_size as usize,
-        );
+        let heads = self.settings.heads as usize;
+        let head_size = self.settings.head_size as usize;
         let is_decoding = pass.table.rows == pass.table.spans.len();
         let scan = Launch {
             variant: self

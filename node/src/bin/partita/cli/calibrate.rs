@@ -62,9 +62,7 @@ fn describe(
         Graph => format!("{:10.1} us a block", cost.per_operation * 1e6),
         _ => rate(cost.per_byte, "GB/s") + &rate(cost.per_operation, "GFLOP/s"),
     };
-    let (family, format) = (
-        format!("{family:?}"),
-        format.map_or("rows".into(), |it| it.to_string()),
-    );
+    let family = format!("{family:?}");
+    let format = format.map_or("rows".into(), |it| it.to_string());
     format!("  {family:15}{format:7}{:8.1} us{rates}", cost.fixed * 1e6)
 }

@@ -116,10 +116,8 @@ impl HeadSteps<'_> {
     /// The variant of `kernel` for these steps, whose floats join `constants`.
     pub(super) fn compile(self, kernel: Kernel, constants: &mut Constants) -> Variant {
         let Self { norm, rotary, .. } = self;
-        let (gain, rope) = (
-            norm.map_or(&[][..], |it| &it.gain),
-            rotary.map(|it| &it.rope),
-        );
+        let gain = norm.map_or(&[][..], |it| &it.gain);
+        let rope = rotary.map(|it| &it.rope);
         let frequencies = rope.map_or(&[][..], |it| &it.frequencies);
         (kernel.of(THREADS).with("SIZE", self.size))
             .with(
