@@ -52,8 +52,7 @@ impl Partial {
     }
 
     /// Replaces row `rows[i]` by row `i` of `with`.
-    #[doc(hidden)]
-    pub fn overwrite(&mut self, rows: &[usize], with: &Self) -> Result<()> {
+    fn overwrite(&mut self, rows: &[usize], with: &Self) -> Result<()> {
         let (count, width) = (self.count(), self.width());
         expect_size("the width of a partial", with.width(), width)?;
         expect_size("the number of rows in a partial", with.count(), rows.len())?;

@@ -159,7 +159,7 @@ impl Span {
     pub const EARLIER: usize = MAX_NGRAM - 1;
 
     /// What [`Span::earlier`] is for a span that follows `tokens`.
-    pub fn last_few(tokens: &[u32]) -> Vec<u32> {
+    pub(crate) fn last_few(tokens: &[u32]) -> Vec<u32> {
         tokens[tokens.len().saturating_sub(Self::EARLIER)..].to_vec()
     }
 
