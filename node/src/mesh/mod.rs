@@ -8,7 +8,7 @@ mod port;
 use std::{
     collections::BTreeMap,
     sync::{
-        Arc, RwLock,
+        Arc, RwLock, RwLockReadGuard,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
@@ -60,6 +60,10 @@ impl Mesh {
         self.set_route(address, Route::Local(recipient));
     }
 
+    fn routes(&self) -> RwLockReadGuard<'_, BTreeMap<Address, Route>> {
+        self.routes.read().unwrap_or_else(|it| it.into_inner())
+    }
+
     fn set_route(&self, address: Address, route: Route) {
         self.routes
             .write()
@@ -69,7 +73,7 @@ impl Mesh {
 
     /// The direct route to `address`, if there is one that works.
     fn direct(&self, address: Address) -> Option<Route> {
-        let routes = self.routes.read().unwrap_or_else(|it| it.into_inner());
+        let routes = self.routes();
         let works = |route: &&Route| !matches!(route, Route::Link(outbox) if outbox.is_closed());
         routes.get(&address).filter(works).cloned()
     }
@@ -107,7 +111,7 @@ impl Mesh {
 
     /// Whether this thread carries packets, and so must never be held up for long.
     pub(crate) fn has_links(&self) -> bool {
-        let routes = self.routes.read().unwrap_or_else(|it| it.into_inner());
+        let routes = self.routes();
         routes.values().any(|route| matches!(route, Route::Link(_)))
     }
 

@@ -117,7 +117,7 @@ impl Stage {
             ends.push(end);
             log.merge(work);
         }
-        // Poll instead of parking: a follower's next batch, or one from another thread, comes soon.
+        // Poll instead of parking: the next batch comes soon in a group, or from another thread.
         let is_soon = !self.weights.leads || !self.exchanger.port.mesh.has_links();
         if is_soon && batch.rows() <= SMALL_ROWS && self.exchanger.monitor.is_none() {
             self.exchanger.rank.executor.expect_packet();
@@ -219,7 +219,7 @@ impl Stage {
     }
 }
 
-/// The shard of experts that `holders` come to, if that is a single one and lies on the rank `own`.
+/// The shard of experts on the rank `own`, if `holders` name no other shard.
 fn own_shard(
     holders: &[Holder],
     own: Address,
