@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::{
     Cpu, Workspace,
     activation::activate,
-    matmul::{Input, Packed, SLAB_ROWS, Slabs, pack},
+    matmul::{ByForm, Input, Packed, SLAB_ROWS, Slabs, pack},
     simd::{Line, add_lines},
     tasks::{Team, Worker, even_parts, reuse, take},
 };
@@ -67,8 +67,7 @@ pub(super) struct Buffers {
 #[derive(Default)]
 struct Wave {
     groups: Vec<Group>,
-    /// Of each form.
-    intermediate: [usize; 2],
+    intermediate: ByForm<usize>,
     outputs: usize,
 }
 
@@ -92,7 +91,7 @@ impl Wave {
 
     fn clear(&mut self) {
         self.groups.clear();
-        (self.intermediate, self.outputs) = ([0; 2], 0);
+        (self.intermediate, self.outputs) = (ByForm::default(), 0);
     }
 }
 

@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use super::{
-    Kernel, Kernels,
+    Form, Kernel, Kernels,
     float::{self, Float},
     float_formats::{BF16, F16, F32},
     fp8,
@@ -40,7 +40,11 @@ pub(super) fn codec(format: Format) -> (Packer, Kernel) {
             four_streams: None,
             weight_stationary: integer::weight_stationary::<Q>,
         };
-        (interleave_blocks::<Q>, Kernel::Integer(kernels))
+        let form = match Q::MAX_CODE {
+            u8::MAX => Form::BytePairs,
+            _ => Form::Bytes,
+        };
+        (interleave_blocks::<Q>, Kernel::Integer(kernels, form))
     }
     match format {
         Format::F32 => floats::<F32>(),

@@ -91,6 +91,11 @@ impl<S: Simd> Run<S> {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn zero(simd: S) -> Self {
+        Self::new([simd.splat_word(0); 8], simd.splat(0.0), None)
+    }
+
     /// Codes that stand for `scale * (code - zero)`, with a scale for each half.
     #[inline(always)]
     pub(super) fn halves(simd: S, codes: [S::Words; 8], scales: [S::Floats; 2], zero: f32) -> Self {
@@ -125,17 +130,34 @@ impl<S: Simd> Run<S> {
 
     /// `sum` plus these weights times `x`.
     #[inline(always)]
-    fn add_product<Q: Quantized>(&self, simd: S, x: &ByteLine, mut sum: S::Floats) -> S::Floats {
+    fn add_product<Q: Quantized>(&self, simd: S, x: &ByteLine, sum: S::Floats) -> S::Floats {
         let (codes, x_codes) = (&self.codes, x.codes.as_chunks().0);
+        let dots = if Q::HALVES {
+            [
+                simd.dot(&codes[..4], &x_codes[..4], Q::MAX_CODE),
+                simd.dot(&codes[4..], &x_codes[4..], Q::MAX_CODE),
+            ]
+        } else {
+            [simd.dot(codes, x_codes, Q::MAX_CODE); 2]
+        };
+        self.add_dots::<Q>(simd, dots, x, sum)
+    }
+
+    /// The same, given the products of the codes. The second is used only with
+    /// [`Quantized::HALVES`].
+    #[inline(always)]
+    pub(super) fn add_dots<Q: Quantized>(
+        &self,
+        simd: S,
+        [low, high]: [S::Words; 2],
+        x: &ByteLine,
+        mut sum: S::Floats,
+    ) -> S::Floats {
+        let (low, high) = (simd.to_floats(low), simd.to_floats(high));
         let scaled = if Q::HALVES {
-            let low = simd.to_floats(simd.dot(&codes[..4], &x_codes[..4], Q::MAX_CODE));
-            let high = simd.to_floats(simd.dot(&codes[4..], &x_codes[4..], Q::MAX_CODE));
             simd.mul_add(low, self.scales[0], simd.mul(high, self.scales[1]))
         } else {
-            simd.mul(
-                simd.to_floats(simd.dot(codes, x_codes, Q::MAX_CODE)),
-                self.scales[0],
-            )
+            simd.mul(low, self.scales[0])
         };
         match self.offsets {
             Some([low, high]) if Q::HALVES => {
@@ -161,7 +183,7 @@ pub(super) struct Lanes<'a, S> {
 
 impl<'a, S: Simd> Lanes<'a, S> {
     #[inline(always)]
-    fn new<Q: Quantized>(simd: S, bytes: &'a [u8], vector: usize) -> Self {
+    pub(super) fn new<Q: Quantized>(simd: S, bytes: &'a [u8], vector: usize) -> Self {
         Self {
             simd,
             bytes,
@@ -217,6 +239,10 @@ pub(super) fn weight_stationary<Q: Quantized>(
     x: &[ByteLine],
     sums: &mut [Line],
 ) {
+    #[cfg(target_arch = "x86_64")]
+    if let (Isa::Avx2(simd), super::integer_tiles::LEAST_ROWS..) = (isa, sums.len()) {
+        return super::integer_tiles::multiply::<Q>(simd, strip, x, sums);
+    }
     vectorized!(isa, |simd| pass_rows::<_, Q>(simd, strip, x, sums));
 }
 
@@ -259,8 +285,7 @@ fn pass_rows<S: Simd, Q: Quantized>(simd: S, strip: Strip<'_>, x: &[ByteLine], s
             strip.prefetch(index * Q::BYTES + run * run_bytes, run_bytes);
             let x = &x[run * rows..][..rows];
             for first in (0..S::VECTORS).step_by(S::RUNS_AT_ONCE) {
-                let zero = Run::new([simd.splat_word(0); 8], simd.splat(0.0), None);
-                let mut runs = [zero; MAX_VECTORS];
+                let mut runs = [Run::zero(simd); MAX_VECTORS];
                 for v in 0..S::RUNS_AT_ONCE {
                     runs[v] = Q::unpack(simd, Lanes::new::<Q>(simd, bytes, first + v), run);
                 }

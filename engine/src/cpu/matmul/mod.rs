@@ -14,6 +14,8 @@ mod formats;
 mod fp8;
 mod grid_formats;
 mod integer;
+#[cfg(target_arch = "x86_64")]
+mod integer_tiles;
 mod operand;
 mod pack;
 mod product;
@@ -27,7 +29,7 @@ pub(super) use float::weight_stationary as multiply_floats;
 pub(super) use float_formats::{F16, F32};
 use memmap2::MmapMut;
 use operand::ByteLine;
-pub(super) use operand::{Form, Input, Slab, SlabInput, SlabMut, Slabs};
+pub(super) use operand::{ByForm, Form, Input, Slab, SlabInput, SlabMut, Slabs};
 pub(super) use pack::{pack, pack_each};
 pub(super) use product::Product;
 use reading::Reading;
@@ -59,7 +61,7 @@ struct Kernels<X> {
 
 enum Kernel {
     Float(Kernels<Line>),
-    Integer(Kernels<ByteLine>),
+    Integer(Kernels<ByteLine>, Form),
 }
 
 /// A matrix in strips, with its bias.
@@ -98,7 +100,7 @@ impl Packed {
     pub(super) fn form(&self) -> Form {
         match self.kernel {
             Kernel::Float(_) => Form::Floats,
-            Kernel::Integer(_) => Form::Bytes,
+            Kernel::Integer(_, form) => form,
         }
     }
 
@@ -112,7 +114,9 @@ impl Packed {
     ) {
         match (&self.kernel, x) {
             (Kernel::Float(kernels), Slab::Floats(x)) => self.run(core, kernels, strips, x, out),
-            (Kernel::Integer(kernels), Slab::Bytes(x)) => self.run(core, kernels, strips, x, out),
+            (Kernel::Integer(kernels, _), Slab::Bytes(x)) => {
+                self.run(core, kernels, strips, x, out)
+            }
             _ => unreachable!("a slab is made in its matrix's form"),
         }
     }

@@ -1,6 +1,9 @@
 //! Rows of input, gathered into slabs in the form that a kernel takes.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    array::from_fn,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use crate::cpu::{
     simd::{Isa, LINE, Line, Simd, vectorized},
@@ -12,7 +15,13 @@ pub(in crate::cpu) enum Form {
     Floats,
     /// Rounded to 8 bits, for quantised weights.
     Bytes,
+    /// The same for codes that fill a byte: with [`Simd::NARROW_PAIRS`], each two neighbours' sum
+    /// fits in 8 bits too.
+    BytePairs,
 }
+
+/// One of something for each [`Form`].
+pub(in crate::cpu) type ByForm<T> = [T; 3];
 
 /// A line rounded to multiples of `scale`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,16 +36,13 @@ pub(in crate::cpu) struct ByteLine {
 
 impl ByteLine {
     #[inline(always)]
-    fn round<S: Simd>(simd: S, line: &Line) -> Self {
+    fn round<S: Simd>(simd: S, line: &Line, form: Form) -> Self {
         // Adding this rounds to an integer, and leaves it in the low bits.
         const ROUND: f32 = (3 << 22) as f32;
-        let mut largest = simd.splat(0.0);
-        for v in 0..S::VECTORS {
-            let size = simd.and(
-                simd.as_words(line.get(simd, v)),
-                simd.splat_word(u32::MAX >> 1),
-            );
-            largest = simd.max(largest, simd.as_floats(size));
+        let mut largest = largest_sizes(simd, &line[..]);
+        if S::NARROW_PAIRS && form == Form::BytePairs {
+            let sums: [f32; LINE / 2] = from_fn(|pair| line[2 * pair] + line[2 * pair + 1]);
+            largest = simd.max(largest, largest_sizes(simd, &sums));
         }
         let largest = simd.max_lane(largest).max(128.0 * f32::MIN_POSITIVE);
         let (scale, round) = (largest * (1.0 / 127.0), simd.splat(ROUND));
@@ -60,6 +66,18 @@ impl ByteLine {
     }
 }
 
+/// The largest magnitude in each lane.
+#[inline(always)]
+fn largest_sizes<S: Simd>(simd: S, values: &[f32]) -> S::Floats {
+    let mut largest = simd.splat(0.0);
+    for values in values.chunks_exact(S::LANES) {
+        let bits = simd.as_words(simd.load(values));
+        let size = simd.and(bits, simd.splat_word(u32::MAX >> 1));
+        largest = simd.max(largest, simd.as_floats(size));
+    }
+    largest
+}
+
 #[derive(Clone, Copy)]
 pub(in crate::cpu) enum Slab<'a> {
     Floats(&'a [Line]),
@@ -68,7 +86,7 @@ pub(in crate::cpu) enum Slab<'a> {
 
 pub(in crate::cpu) enum SlabMut<'a> {
     Floats(&'a mut [Line]),
-    Bytes(&'a mut [ByteLine]),
+    Bytes(&'a mut [ByteLine], Form),
 }
 
 impl SlabMut<'_> {
@@ -76,29 +94,32 @@ impl SlabMut<'_> {
     pub(in crate::cpu) fn set<S: Simd>(&mut self, simd: S, index: usize, line: &Line) {
         match self {
             Self::Floats(lines) => lines[index] = *line,
-            Self::Bytes(lines) => lines[index] = ByteLine::round(simd, line),
+            Self::Bytes(lines, form) => lines[index] = ByteLine::round(simd, line, *form),
         }
     }
 }
 
-/// Room for slabs of either form.
+/// Room for slabs of any form.
 #[derive(Default)]
 pub(in crate::cpu) struct Slabs {
     floats: Vec<Line>,
     bytes: Vec<ByteLine>,
+    byte_pairs: Vec<ByteLine>,
 }
 
 impl Slabs {
     /// Makes room for so many lines of each form, and returns what hands them out in order.
     pub(in crate::cpu) fn writer<'a>(
         &'a mut self,
-        lines: [usize; 2],
+        lines: ByForm<usize>,
     ) -> impl FnMut(Form, usize) -> SlabMut<'a> {
         let mut floats = reuse(&mut self.floats, lines[Form::Floats as usize]);
         let mut bytes = reuse(&mut self.bytes, lines[Form::Bytes as usize]);
+        let mut pairs = reuse(&mut self.byte_pairs, lines[Form::BytePairs as usize]);
         move |form, lines| match form {
             Form::Floats => SlabMut::Floats(take(&mut floats, lines)),
-            Form::Bytes => SlabMut::Bytes(take(&mut bytes, lines)),
+            Form::Bytes => SlabMut::Bytes(take(&mut bytes, lines), form),
+            Form::BytePairs => SlabMut::Bytes(take(&mut pairs, lines), form),
         }
     }
 
@@ -106,6 +127,7 @@ impl Slabs {
         match form {
             Form::Floats => Slab::Floats(&self.floats[lines]),
             Form::Bytes => Slab::Bytes(&self.bytes[lines]),
+            Form::BytePairs => Slab::Bytes(&self.byte_pairs[lines]),
         }
     }
 }
@@ -141,7 +163,7 @@ pub(in crate::cpu) struct SlabInput {
     input: u64,
     rows: Vec<usize>,
     lines: usize,
-    has_form: [bool; 2],
+    has_form: ByForm<bool>,
 }
 
 impl SlabInput {
@@ -157,10 +179,10 @@ impl SlabInput {
             self.rows.clear();
             self.rows.extend(rows);
             self.lines = self.rows.len() * input.width.div_ceil(LINE);
-            (self.input, self.has_form) = (input.id, [false; 2]);
+            (self.input, self.has_form) = (input.id, ByForm::default());
         }
         if !std::mem::replace(&mut self.has_form[form as usize], true) {
-            let mut room = [0; 2];
+            let mut room = ByForm::default();
             room[form as usize] = self.lines;
             fill(
                 isa,

@@ -2,27 +2,26 @@
 
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
-use super::{Input, Product, pack};
+use super::{Form, Input, Product, pack};
 use crate::{
     cpu::{simd::LINE, test_cpus},
     grouped::naive,
     weights::{Format, Linear, Matrix},
 };
 
-/// Integers up to 127, which bf16 holds exactly. Each line reaches 127, so 8 bits do too, and any
-/// error is the kernel's own.
+/// Integers up to 127, which bf16 holds exactly. Each line reaches 127, and no two neighbours' sum
+/// goes beyond, so 8 bits hold them too, and any error is the kernel's own.
 fn exact_input(rng: &mut ChaCha8Rng, columns: usize) -> Vec<f32> {
+    let mut before: i16 = 0;
     let value = |column| {
-        if column % LINE == 5 {
-            127
-        } else {
-            rng.random_range(-127..=127)
-        }
+        before = match column % LINE {
+            4 => 127,
+            _ if column % 2 == 0 => rng.random_range(-127..=127),
+            _ => rng.random_range(-127 - before.min(0)..=127 - before.max(0)),
+        };
+        f32::from(before) / 64.0
     };
-    (0..columns)
-        .map(value)
-        .map(|x: i8| f32::from(x) / 64.0)
-        .collect()
+    (0..columns).map(value).collect()
 }
 
 fn check(linear: &Linear, x: &[f32]) {
@@ -105,7 +104,28 @@ fn the_largest_codes_do_not_overflow() {
         let linear = Matrix::from_bytes(format, 1, columns, block)
             .unwrap()
             .into();
-        check(&linear, &vec![1.0; columns]);
-        check(&linear, &vec![-1.0; 2 * columns]);
+        let pair = match pack([&linear].into_iter(), 1).unwrap()[0].form() {
+            Form::BytePairs => [127.0, 0.0],
+            _ => [127.0, 127.0],
+        };
+        for (rows, sign) in [(1, 1.0), (2, -1.0), (17, 1.0), (17, -1.0)] {
+            check(&linear, &pair.map(|x| sign * x).repeat(rows * columns / 2));
+        }
+    }
+}
+
+#[test]
+fn equal_neighbours_do_not_saturate_beside_the_largest_codes() {
+    let block = [&half::f16::ONE.to_le_bytes()[..], &[0x7f; 32]].concat();
+    let weight = Matrix::from_bytes(Format::Q8_0, 1, LINE, block).unwrap();
+    let packed = pack([&weight.into()].into_iter(), 1).unwrap();
+    for cpu in test_cpus() {
+        for (rows, value) in [(1, 1.0), (2, -1.0), (17, 1.0), (17, -1.0)] {
+            let (x, mut product) = (vec![value; rows * LINE], Product::default());
+            product.compute(&mut cpu.workspace().team, &packed, Input::new(&x, LINE));
+            let share = product.row(0, 0).next().unwrap()[0] / (127.0 * 32.0 * value);
+            // Each of a pair is 63.5 steps, and is rounded by half of one.
+            assert!((share - 1.0).abs() < 0.501 / 63.5, "{:?}: {share}", cpu.isa);
+        }
     }
 }

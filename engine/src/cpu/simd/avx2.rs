@@ -1,8 +1,11 @@
 //! 256-bit vectors on x86-64.
 
-use std::arch::x86_64::*;
+use std::{
+    arch::{asm, x86_64::*},
+    ops::Range,
+};
 
-use super::{Simd, intrinsics, products_in_16_bits, token};
+use super::{LINE, Simd, intrinsics, products_in_16_bits, token};
 
 token!(
     Avx2,
@@ -16,7 +19,8 @@ unsafe impl Simd for Avx2 {
     const LANES: usize = 8;
     const TILE_ROWS: usize = 3;
     const RUNS_AT_ONCE: usize = 1;
-    const SIGNED_BYTES: bool = true;
+    const SIGNED_BYTES: bool = false;
+    const NARROW_PAIRS: bool = true;
 
     type Floats = __m256;
     type Words = __m256i;
@@ -71,11 +75,7 @@ unsafe impl Simd for Avx2 {
         fn dot(codes: &[__m256i], x: &[[i8; 4]], max: u8) -> __m256i {
             let (mut sums, mut pairs) = (_mm256_setzero_si256(), _mm256_setzero_si256());
             for i in 0..codes.len() {
-                let (mut code, mut x) = (codes[i], _mm256_set1_epi32(bytemuck::cast(x[i])));
-                if max == u8::MAX {
-                    // The instruction's first operand is unsigned, so the sign moves to `x`.
-                    (code, x) = (_mm256_abs_epi8(code), _mm256_sign_epi8(x, code));
-                }
+                let (code, x) = (codes[i], _mm256_set1_epi32(bytemuck::cast(x[i])));
                 pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(code, x));
                 if (i + 1) % (products_in_16_bits(max) / 2) == 0 || i + 1 == codes.len() {
                     sums = _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
@@ -85,4 +85,60 @@ unsafe impl Simd for Avx2 {
             sums
         }
     }
+}
+
+impl Avx2 {
+    /// The [`Simd::dot`] of some `words` of each row with those of each of four runs.
+    ///
+    /// It goes word by word, so that only the sums need registers. Left to itself, the compiler
+    /// would go sum by sum, and load everything again for each.
+    #[inline(always)]
+    pub(in crate::cpu) fn dots<const ROWS: usize>(
+        self,
+        runs: [&[__m256i; 8]; 4],
+        rows: [&[i8; LINE]; ROWS],
+        words: Range<usize>,
+        max: u8,
+    ) -> [[__m256i; 4]; ROWS] {
+        let (zero, narrow_words) = (self.splat_word(0), products_in_16_bits(max) / 2);
+        let (mut sums, mut pairs) = ([[zero; 4]; ROWS], [[zero; 4]; ROWS]);
+        macro_rules! unrolled {
+            ($($i:literal)+) => {$(if $i < words.len() {
+                let word = words.start + $i;
+                let widens = ($i + 1) % narrow_words == 0 || word + 1 == words.end;
+                let mut x = [zero; ROWS];
+                for row in 0..ROWS {
+                    x[row] = self.splat_word(bytemuck::cast(rows[row].as_chunks::<4>().0[word]));
+                }
+                for v in 0..4 {
+                    // SAFETY: the token proves that the instructions exist, and the pointer is a
+                    // reference.
+                    unsafe {
+                        let codes = std::ptr::read_volatile(&runs[v][word]);
+                        for row in 0..ROWS {
+                            let (sum, pair) = (&mut sums[row][v], &mut pairs[row][v]);
+                            *pair = _mm256_add_epi16(*pair, _mm256_maddubs_epi16(codes, x[row]));
+                            if widens {
+                                let wide = _mm256_madd_epi16(*pair, _mm256_set1_epi16(1));
+                                (*sum, *pair) = (in_order(_mm256_add_epi32(*sum, wide)), zero);
+                            } else {
+                                *pair = in_order(*pair);
+                            }
+                        }
+                    }
+                }
+            })+};
+        }
+        unrolled!(0 1 2 3 4 5 6 7);
+        sums
+    }
+}
+
+/// Makes the compiler compute `value` here.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut value: __m256i) -> __m256i {
+    // SAFETY: it is no instruction.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
 }

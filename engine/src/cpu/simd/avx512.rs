@@ -56,7 +56,8 @@ unsafe impl<L: Level> Simd for L {
     const LANES: usize = 16;
     const TILE_ROWS: usize = 12;
     const RUNS_AT_ONCE: usize = 2;
-    const SIGNED_BYTES: bool = !L::VNNI;
+    const SIGNED_BYTES: bool = false;
+    const NARROW_PAIRS: bool = !L::VNNI;
 
     type Floats = __m512;
     type Words = __m512i;
@@ -101,15 +102,10 @@ unsafe impl<L: Level> Simd for L {
             let zero = _mm512_setzero_si512();
             let (mut sums, mut pairs) = (zero, zero);
             for i in 0..codes.len() {
-                let (mut code, mut x) = (codes[i], _mm512_set1_epi32(bytemuck::cast(x[i])));
+                let (code, x) = (codes[i], _mm512_set1_epi32(bytemuck::cast(x[i])));
                 if L::VNNI {
                     sums = _mm512_dpbusd_epi32(sums, code, x);
                     continue;
-                }
-                if max == u8::MAX {
-                    // The instruction's first operand is unsigned, so the sign moves to `x`.
-                    x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(code), zero, x);
-                    code = _mm512_abs_epi8(code);
                 }
                 pairs = _mm512_add_epi16(pairs, _mm512_maddubs_epi16(code, x));
                 if (i + 1) % (products_in_16_bits(max) / 2) == 0 || i + 1 == codes.len() {

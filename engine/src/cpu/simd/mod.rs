@@ -15,6 +15,8 @@ mod math;
 mod neon;
 mod portable;
 
+#[cfg(target_arch = "x86_64")]
+pub(super) use avx2::Avx2;
 pub(super) use line::{HalfLine, LINE, Line, MAX_VECTORS, add_lines};
 pub(super) use math::sigmoid;
 
@@ -43,6 +45,9 @@ pub(super) unsafe trait Simd: Token {
     const RUNS_AT_ONCE: usize;
     /// Whether [`Simd::dot`] takes codes that fill a byte as signed.
     const SIGNED_BYTES: bool;
+    /// Whether [`Simd::dot`] sums each two neighbouring products in 16 bits. Beside codes that fill
+    /// a byte, two neighbours of its input must then add up to no more than 128.
+    const NARROW_PAIRS: bool;
 
     type Floats: Copy;
     type Words: Copy;

@@ -77,6 +77,7 @@ unsafe impl<L: Level> Simd for L {
     const TILE_ROWS: usize = 3;
     const RUNS_AT_ONCE: usize = 2;
     const SIGNED_BYTES: bool = true;
+    const NARROW_PAIRS: bool = false;
 
     type Floats = float32x4_t;
     type Words = uint32x4_t;

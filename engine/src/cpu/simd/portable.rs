@@ -38,6 +38,7 @@ unsafe impl<const N: usize> Simd for Portable<N> {
     const TILE_ROWS: usize = if N == 4 { 1 } else { 12 };
     const RUNS_AT_ONCE: usize = if N == 4 { 1 } else { 2 };
     const SIGNED_BYTES: bool = N == 4;
+    const NARROW_PAIRS: bool = false;
 
     type Floats = [f32; N];
     type Words = [u32; N];
