@@ -147,6 +147,7 @@ fn pass_few_rows<S: Simd, F: Float>(simd: S, strip: Strip<'_>, x: &[Line], sums:
 }
 
 /// Widens each block once, which frees registers for taller tiles.
+#[inline(never)]
 fn pass_many_rows<F: Float>(isa: Isa, strip: Strip<'_>, x: &[Line], sums: &mut [Line]) {
     let mut widened = [Line::ZERO; LINE];
     for (index, (block, x)) in blocks::<F>(strip)

@@ -24,8 +24,14 @@ impl Reading {
         in_flight: 4096,
         cache: Second,
     };
-    /// AMD's cores keep one stream fullest. Asking for the first cache slows Zen 4 down.
-    const ZEN: Self = Self {
+    /// Up to Zen 3, a core's own prefetcher reads most from several streams.
+    const ZEN_3: Self = Self {
+        streams: 4,
+        in_flight: 2048,
+        cache: Second,
+    };
+    /// Later ones keep one stream fullest. Asking for the first cache slows Zen 4 down.
+    const ZEN_4: Self = Self {
         streams: 1,
         in_flight: 8192,
         cache: Second,
@@ -47,7 +53,9 @@ impl Reading {
             let (maker, family) = maker_and_family();
             match (&maker, family) {
                 (b"Genu", _) => Reading::INTEL,
-                (b"Auth", ..0x1a) => Reading::ZEN,
+                // Zen 3 and Zen 4 share a family.
+                (b"Auth", ..0x1a) if has_avx512() => Reading::ZEN_4,
+                (b"Auth", ..0x1a) => Reading::ZEN_3,
                 (b"Auth", _) => Reading::ZEN_5,
                 _ => Reading::OTHER,
             }
@@ -75,4 +83,11 @@ fn maker_and_family() -> ([u8; 4], u32) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     ([0; 4], 0)
+}
+
+fn has_avx512() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
