@@ -24,7 +24,7 @@ pub(super) fn read(folder: &Path) -> Result<Tensors> {
         }
     } else {
         let problem = "there is neither model.safetensors nor model.safetensors.index.json \
-                       beside config.json";
+                       beside config.json; without them only random weights can be used";
         return Err(faulty(folder, problem));
     }
     Ok(tensors)

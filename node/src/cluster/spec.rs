@@ -146,8 +146,10 @@ impl Cluster {
         let flaw = |rank, (key, problem)| Flaw { rank, key, problem };
         let count = self.ranks.len();
         if !(1..=MAX_RANKS).contains(&count) {
-            let problem =
-                format!("a cluster has 1 to {MAX_RANKS} ranks, each a [[rank]], not {count}");
+            let problem = format!(
+                "a cluster has 1 to {MAX_RANKS} ranks, each a [[rank]], not {count}; \
+                 for this machine alone, write `ranks = 1`"
+            );
             return Err(flaw(None, ("rank", problem)));
         }
         if !(MIN_TIMEOUT..=MAX_TIMEOUT).contains(&self.timeout) {

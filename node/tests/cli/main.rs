@@ -246,6 +246,8 @@ fn bad_input_gets_a_message_that_names_the_cause() {
         ("run --prompt Hello --threads 0", "thread"),
         ("run --prompt Hello --chunk 0", "chunk"),
         ("run --prompt Hello --kv-memory 1KB", "KV memory"),
+        ("run --prompt Hello --kv-memory 20", "as in 20GiB"),
+        ("run --prompt Hello --gpu-memory 1.5", "as in 1.5GiB"),
         ("run --prompt Hello --temperature -1", "temperature"),
         ("run --prompt Hello --device tpu", "`tpu` is not a device"),
     ] {

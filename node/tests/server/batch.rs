@@ -88,6 +88,15 @@ fn bad_lines_are_reported_and_the_rest_is_answered() {
 }
 
 #[test]
+fn a_json_list_is_named_as_the_mistake() {
+    let workspace = Workspace::new();
+    workspace.write("in.jsonl", format!("[{}]", request(0, 2)));
+    workspace.partita(BATCH).output().unwrap();
+    let result = results(&workspace, "out.jsonl")[&1].to_string();
+    assert!(result.contains("on a line of its own"), "{result}");
+}
+
+#[test]
 fn every_api_and_any_bytes_may_be_on_a_line() {
     let workspace = Workspace::new();
     let line =

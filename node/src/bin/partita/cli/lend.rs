@@ -8,7 +8,7 @@ use miette::{IntoDiagnostic, Result};
 use partita::{CheckpointChoice, DeviceChoice, Listener, RankOptions};
 use tracing_subscriber::EnvFilter;
 
-use super::signals::StopSignals;
+use super::{signals::StopSignals, size::size};
 
 /// Who comes and goes is all that a rank has to show.
 const DEFAULT_LOG: &str = "off,partita=info";
@@ -26,16 +26,16 @@ pub(super) struct RankFlags {
     #[arg(long, value_name = "NODE")]
     numa: Option<usize>,
     /// The most weights and KV cache to hold, such as 20GiB [default: what is free]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<ByteSize>,
     /// The most GPU memory to use [default: what is free]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
     gpu_memory: Option<ByteSize>,
     /// Where to keep weights between runs [default: ~/.cache/partita]
     #[arg(long, value_name = "FOLDER")]
     cache: Option<PathBuf>,
     /// The most to keep there; 0 keeps nothing [default: 64GiB]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
     cache_size: Option<ByteSize>,
     /// This machine's own copy of the model, or off
     /// [default: auto: in the Hugging Face cache, or at the coordinator's path]

@@ -12,6 +12,7 @@ use partita::{
 
 use super::{
     join::{self, Shown},
+    size::size,
     terminal,
 };
 
@@ -46,7 +47,7 @@ pub(super) struct Load {
     #[arg(long)]
     device: Option<DeviceChoice>,
     /// The most GPU memory to use, the KV cache included [default: what is free]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
     gpu_memory: Option<ByteSize>,
     /// Overrule where experts run beside a GPU: cpu keeps all in RAM, gpu streams those that do not fit
     /// [default: auto]
@@ -56,7 +57,7 @@ pub(super) struct Load {
     #[arg(long, value_name = "N")]
     context: Option<usize>,
     /// The most that the KV cache may grow to, such as 2GiB
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
     kv_memory: Option<ByteSize>,
     /// How keys and values are stored: f16, or q8 in about half the memory [default: f16]
     #[arg(long, value_name = "FORMAT")]

@@ -22,6 +22,7 @@ mod run;
 mod sampling;
 mod score;
 mod signals;
+mod size;
 mod terminal;
 
 use std::process::ExitCode;
@@ -55,7 +56,7 @@ enum Command {
     /// Show how a running server and its ranks are doing.
     #[cfg(feature = "server")]
     Status(jobs::status::Status),
-    /// Give the model's opinion of a text.
+    /// Print a text's log-probabilities and perplexity.
     Score(score::Score),
     /// Measure prefill and decode speed.
     Bench(bench::Bench),

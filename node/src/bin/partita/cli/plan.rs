@@ -6,7 +6,7 @@ use miette::{IntoDiagnostic, Result};
 use partita::{Cost, PlanPreview, ScalePreview, Split, StageInfo};
 use serde_json::json;
 
-use super::{load::Load, output, terminal};
+use super::{load::Load, output, size::size, terminal};
 
 #[derive(Args)]
 pub(super) struct Plan {
@@ -20,7 +20,7 @@ pub(super) struct Plan {
     #[arg(long, value_name = "READ,MULTIPLY", requires = "scale", value_parser = machine)]
     machine: Option<Cost>,
     /// Machines with so much memory instead, such as 64GiB [default: what is free here]
-    #[arg(long, value_name = "SIZE", requires = "scale")]
+    #[arg(long, value_name = "SIZE", requires = "scale", value_parser = size)]
     machine_memory: Option<ByteSize>,
     /// Print the plan as JSON
     #[arg(long)]

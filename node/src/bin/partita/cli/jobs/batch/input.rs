@@ -129,7 +129,12 @@ impl Input {
 
 /// `ids` holds the line on which each id was first seen.
 fn read_line(number: usize, text: &[u8], ids: &mut HashMap<String, usize>) -> Line {
-    let json = json::parse(text);
+    let json = match json::without_byte_order_mark(text).trim_ascii_start() {
+        [b'[', ..] => Err(ApiError::bad_request(
+            "this is a JSON list; put each request on a line of its own, with no brackets or commas",
+        )),
+        _ => json::parse(text),
+    };
     let custom_id = json
         .as_ref()
         .ok()
