@@ -34,6 +34,8 @@ QWEN_MEGABYTES_PER_TOKEN = 570
 GRANITE_GFLOP, QWEN_GFLOP = 0.76, 1.37
 CHECKPOINT_BYTES = 2_669_283_096
 LONG = 5120
+# What Granite Q4_K_M reads for a token after so many, with its KV cache.
+LONG_MEGABYTES_PER_TOKEN = 525
 # The files of benches/synthetic_gguf.py that docs/performance.md names.
 RECENT = {
     "Qwen3.5-35B-A3B Q4_K, 8 layers": "qwen3.5-8.gguf",
@@ -156,7 +158,8 @@ class Comparison:
 
     def ik_short(self, model: Path) -> Speed:
         flags = ["-p", 512, "-n", 64, "-rtr", 1]
-        return best([self.llama(model, *flags, "-fa", on, program=self.ik_bench) for on in [0, 1]])
+        settings = [["-fa", 0], ["-fa", 1], ["-fa", 1, "-muge", 1, "-mqkv", 1]]
+        return best([self.llama(model, *flags, *more, program=self.ik_bench) for more in settings])
 
     def llama_long(self, model: Path) -> Speed:
         """llama-batched-bench times a prompt and the answer after it in one pass."""
@@ -265,6 +268,14 @@ class Comparison:
         models = {"Granite Q4_K_M": self.granite("Q4_K_M")} | self.synthetic(RECENT)
         return self.beside("5,120 tokens, then decode", models, self.partita_long, self.llama_long)
 
+    def deep(self) -> str:
+        ours, limit = self.in_turns(
+            partial(self.partita, self.granite("Q4_K_M"), "--prompt-tokens", 0, "--depth", LONG),
+            lambda: Speed(0.0, Limits.measure().two_threads / LONG_MEGABYTES_PER_TOKEN),
+        )
+        share = Ratios.of(decodes(ours), decodes(limit))
+        return f"After 5,120 tokens, Granite Q4_K_M decodes at {share} of the memory limit, its KV cache counted."
+
     def large(self) -> str:
         return self.beside("Random weights", self.synthetic(LARGE), self.partita, self.llama_short)
 
@@ -311,6 +322,7 @@ def main() -> None:
         "ranks": comparison.ranks,
         "exchange": comparison.exchange,
         "long": comparison.long,
+        "deep": comparison.deep,
         "recent": comparison.recent,
         "large": comparison.large,
         "start": comparison.start,
