@@ -89,6 +89,8 @@ pub struct ExpertLayer {
     activation: Activation,
     hidden: usize,
     experts: Vec<Expert>,
+    /// Each expert's [`Expert::bytes`], which a planner asks for millions of times.
+    sizes: Vec<usize>,
     down_biases: DownBiases,
 }
 
@@ -107,6 +109,7 @@ impl ExpertLayer {
         Ok(Self {
             activation,
             hidden,
+            sizes: experts.iter().map(Expert::bytes).collect(),
             experts,
             down_biases,
         })
@@ -156,8 +159,8 @@ impl ExpertLayer {
     /// The size of a piece's weights.
     #[doc(hidden)]
     pub fn bytes(&self, piece: &Piece) -> usize {
-        let expert = &self.experts[piece.expert];
-        expert.bytes() * piece.columns.len() / expert.width().max(1)
+        let width = self.experts[piece.expert].width();
+        self.sizes[piece.expert] * piece.columns.len() / width.max(1)
     }
 
     /// What `rows` rows are expected to ask of `pieces`, if all experts are equally popular.
