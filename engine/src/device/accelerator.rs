@@ -61,6 +61,10 @@ pub(crate) trait AcceleratorActivations {
     /// Runs a feed-forward block, post-reduce term included, from a shard of all its experts.
     fn feed_forward(&mut self, block: usize, whole: &dyn ResidentShard) -> Result<()>;
 
+    /// Fetches a feed-forward block's input and routes. Without waiting for the host to see them,
+    /// adds what `share` gives for those routes, and the block's post-reduce term.
+    fn route_and_add(&mut self, block: usize, share: &dyn ResidentShard) -> Result<(Rows, Routes)>;
+
     /// Adds what `share` gives for `routes`, and the block's post-reduce term, without waiting.
     /// Says how long streamed weights took to send.
     fn add_share(&mut self, block: usize, share: Share, routes: &Routes) -> Result<Duration>;

@@ -109,10 +109,8 @@ impl Accelerator for Gpu {
             width,
             meanwhile,
             |work, range, input, output| {
-                let routes = (
-                    &routes.all()[range.start * per_row..range.end * per_row],
-                    per_row,
-                );
+                let routes = &routes.all()[range.start * per_row..range.end * per_row];
+                let routes = (routes, &products::Routed::written(work, routes, per_row)?);
                 sending += self.apply_share(work, share, input, routes, output.overwritten())?;
                 Ok(())
             },

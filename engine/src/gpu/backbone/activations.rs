@@ -15,7 +15,7 @@ use crate::{
     },
     error::Result,
     gpu::{
-        products::{Dense, Experts, Input, Output, own},
+        products::{Dense, Experts, Input, Output, Routed, own},
         runtime::{Buffer, Scratch, View, Work, padded, slabs},
     },
     grouped::{Route, Routes, Rows},
@@ -180,8 +180,14 @@ impl GpuActivations {
             .increased(self.backbone.residual_scale)
     }
 
-    /// A feed-forward block's routes, and its input or else no rows.
-    fn read_routes(&self, block: usize, with_input: bool) -> Result<(Rows, Routes)> {
+    /// A feed-forward block's routes, and its input or else no rows. While they travel, the GPU
+    /// adds what its `share` of the experts gives for that input, and the post-reduce term.
+    fn read_routes(
+        &self,
+        block: usize,
+        with_input: bool,
+        share: Option<&Experts>,
+    ) -> Result<(Rows, Routes)> {
         let (block, count) = (&self.backbone.routings[block], self.residual.count());
         let mut work = self.backbone.gpu.work()?;
         let mut routed = block.route(&mut work, &self.residual, &self.tokens)?;
@@ -191,9 +197,15 @@ impl GpuActivations {
             false => self.residual.slice(0..0),
         };
         let span = 0..count * block.per_row * size_of::<Route>();
-        let (input, routes) = read(work, &input, &[(&routed.routes, span)])?;
+        let download = work.download(&input, &[(&routed.routes, span)])?;
+        if let Some(experts) = share {
+            experts.apply_in_slabs(&mut work, &input, &routed, self.sum())?;
+            block.add_post_reduce(&mut work, &mut routed, self.sum())?;
+        }
+        let mut values = Vec::new();
+        let routes = work.receive(download, 0, &mut values, || ())?;
         let routes = Routes::new(block.per_row, bytemuck::pod_collect_to_vec(&routes))?;
-        Ok((input, routes))
+        Ok((Rows::new(input.width, values)?, routes))
     }
 }
 
@@ -268,11 +280,11 @@ impl Activations for GpuActivations {
     }
 
     fn route(&mut self, block: usize) -> Result<(Rows, Routes)> {
-        self.read_routes(block, true)
+        self.read_routes(block, true, None)
     }
 
     fn routes(&mut self, block: usize) -> Result<Routes> {
-        Ok(self.read_routes(block, false)?.1)
+        Ok(self.read_routes(block, false, None)?.1)
     }
 
     fn add(&mut self, output: &Rows) -> Result<()> {
@@ -337,13 +349,18 @@ impl AcceleratorActivations for GpuActivations {
         Ok(())
     }
 
+    fn route_and_add(&mut self, block: usize, share: &dyn ResidentShard) -> Result<(Rows, Routes)> {
+        self.read_routes(block, true, Some(own(share)))
+    }
+
     fn add_share(&mut self, block: usize, share: Share, routes: &Routes) -> Result<Duration> {
         let (block, gpu) = (&self.backbone.routings[block], &self.backbone.gpu);
         let mut work = gpu.work()?;
         let input = self.residual.normed(&block.norm).to_floats(&mut work)?;
-        let given = (routes.all(), routes.per_row());
+        let mut routed = Routed::written(&mut work, routes.all(), routes.per_row())?;
+        let given = (routes.all(), &routed);
         let sending = gpu.apply_share(&mut work, share, &input, given, self.sum())?;
-        block.add_post_reduce(&mut work, routes, self.sum())?;
+        block.add_post_reduce(&mut work, &mut routed, self.sum())?;
         work.flush().map(|()| sending)
     }
 

@@ -6,7 +6,7 @@ use crate::{
     gpu::{
         kernels::{Kernel, THREADS},
         products::{Experts, Gain, GpuRouter, Output, Routed},
-        runtime::{Buffer, Gpu, Scratch, View, Work, padded},
+        runtime::{Buffer, Gpu, View, Work, padded},
     },
     grouped::{Route, Routes},
     limits::MAX_STEP_ROWS,
@@ -82,31 +82,20 @@ impl LoadedRouting {
     ) -> Result<()> {
         let mut routed = self.route(work, residual, tokens)?;
         experts.apply(work, residual.normed(&self.norm), &mut routed, output)?;
-        let Some(biases) = &self.down_biases else {
-            return Ok(());
-        };
-        routed.choose(work, residual.count())?;
-        add(work, biases, Some(&routed), output)
+        self.add_post_reduce(work, &mut routed, output)
     }
 
-    /// Adds the post-reduce term of routes that the host has.
     pub(super) fn add_post_reduce(
         &self,
         work: &mut Work,
-        routes: &Routes,
-        residual: Output,
+        routed: &mut Routed,
+        output: Output,
     ) -> Result<()> {
         let Some(biases) = &self.down_biases else {
             return Ok(());
         };
-        let buffer = work.scratch(Scratch::Routes, size_of_val(routes.all()))?;
-        work.write(&buffer, routes.all())?;
-        add(
-            work,
-            biases,
-            Some(&Routed::given(buffer, self.per_row)),
-            residual,
-        )
+        routed.choose(work, output.view.count())?;
+        add(work, biases, Some(routed), output)
     }
 }
 

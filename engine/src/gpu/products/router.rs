@@ -106,6 +106,17 @@ impl Routed<'_> {
         }
     }
 
+    /// The host's `routes`, in a temporary.
+    pub(in crate::gpu) fn written(
+        work: &mut Work,
+        routes: &[Route],
+        per_row: usize,
+    ) -> Result<Self> {
+        let buffer = work.scratch(Scratch::Routes, size_of_val(routes))?;
+        work.write(&buffer, routes)?;
+        Ok(Self::given(buffer, per_row))
+    }
+
     /// Takes `routes` in place of the router's choice, and lets the router weigh them.
     pub(in crate::gpu) fn weigh(&mut self, work: &mut Work, routes: &[Route]) -> Result<()> {
         let Some((router, logits)) = self.pending.take() else {

@@ -1,4 +1,4 @@
-//! The GPU's share of a layer whose routes the host has: resident experts, streamed ones, or both.
+//! The GPU's share of a layer that it does not hold whole: resident experts, streamed ones, or both.
 
 use std::time::Duration;
 
@@ -11,30 +11,18 @@ use crate::{
 };
 
 impl Gpu {
-    /// The reducible sum of `share`, for `per_row` of `routes` for each row of `input`. The rows
-    /// stay while one bank after another meets them. Says how long weights took to send.
+    /// The reducible sum of `share`, for `routes` as the host and the GPU have them. The rows stay
+    /// while one bank after another meets them. Says how long weights took to send.
     pub(in crate::gpu) fn apply_share(
         &self,
         work: &mut Work,
         share: Share,
         input: &View,
-        (routes, per_row): (&[Route], usize),
+        (routes, routed): (&[Route], &Routed),
         mut output: Output,
     ) -> Result<Duration> {
-        let all_routes = work.scratch(Scratch::AllRoutes, size_of_val(routes))?;
-        work.write(&all_routes, routes)?;
         let mut apply = |work: &mut Work, experts: &Experts| {
-            for rows in slabs(input.count(), experts.slab(per_row)?) {
-                // Kernels look for a slab's routes at the start of a buffer.
-                let mut routed = Routed::given(all_routes.clone(), per_row);
-                if rows.start > 0 {
-                    let span = [rows.start, rows.end].map(|row| row * per_row * size_of::<Route>());
-                    routed.routes = work.scratch(Scratch::Routes, span[1] - span[0])?;
-                    work.copy(&all_routes, span[0]..span[1], &routed.routes, 0);
-                }
-                let (input, view) = (input.slice(rows.clone()), &output.view.slice(rows));
-                experts.apply(work, input.plain(), &mut routed, Output { view, ..output })?;
-            }
+            experts.apply_in_slabs(work, input, routed, output)?;
             output.accumulate = true;
             Ok(())
         };
@@ -49,5 +37,30 @@ impl Gpu {
             work.clear(&output.view.buffer, output.view.span());
         }
         sending.unwrap_or(Ok(Duration::ZERO))
+    }
+}
+
+impl Experts {
+    /// The reducible sum of any number of rows, whose routes are already chosen.
+    pub(in crate::gpu) fn apply_in_slabs(
+        &self,
+        work: &mut Work,
+        input: &View,
+        all: &Routed,
+        output: Output,
+    ) -> Result<()> {
+        for rows in slabs(input.count(), self.slab(all.per_row)?) {
+            // Kernels look for a slab's routes at the start of a buffer.
+            let mut routed = Routed::given(all.routes.clone(), all.per_row);
+            if rows.start > 0 {
+                let row_bytes = all.per_row * size_of::<Route>();
+                let span = rows.start * row_bytes..rows.end * row_bytes;
+                routed.routes = work.scratch(Scratch::SlabRoutes, span.len())?;
+                work.copy(&all.routes, span, &routed.routes, 0);
+            }
+            let (input, view) = (input.slice(rows.clone()), &output.view.slice(rows));
+            self.apply(work, input.plain(), &mut routed, Output { view, ..output })?;
+        }
+        Ok(())
     }
 }

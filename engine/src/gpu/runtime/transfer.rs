@@ -39,6 +39,13 @@ pub(in crate::gpu) fn share_out<T: Send>(
     })
 }
 
+/// Rows, and then other bytes, on their way to the host.
+pub(in crate::gpu) struct Download {
+    view: View,
+    readable: Buffer,
+    bytes: usize,
+}
+
 impl Work<'_> {
     /// Writes to the start of `buffer`, after all that has been recorded.
     pub(in crate::gpu) fn write<T: Pod>(&mut self, buffer: &Buffer, values: &[T]) -> Result<()> {
@@ -110,20 +117,52 @@ impl Work<'_> {
         values: &mut Vec<f32>,
         meanwhile: impl FnOnce(),
     ) -> Result<Vec<u8>> {
-        let (gpu, span, width) = (self.gpu, view.span(), view.width);
+        let download = self.download(view, others)?;
+        self.receive(download, start, values, meanwhile)
+    }
+
+    /// The first half of [`Work::read_at`]. What is recorded after it is not waited for.
+    pub(in crate::gpu) fn download(
+        &mut self,
+        view: &View,
+        others: &[(&Buffer, Range<usize>)],
+    ) -> Result<Download> {
+        let span = view.span();
         let bytes = span.len() + others.iter().map(|(_, span)| span.len()).sum::<usize>();
-        let idle = lock(&gpu.readable).pop();
+        let idle = lock(&self.gpu.readable).pop();
         let readable = match idle {
             Some(buffer) if buffer.bytes() >= bytes => buffer,
-            _ => gpu.allocate_readable(bytes.next_multiple_of(1 << 16))?,
+            _ => (self.gpu).allocate_readable(bytes.next_multiple_of(1 << 16))?,
         };
         let mut at = 0;
-        for (buffer, span) in [(&view.buffer, span.clone())].iter().chain(others) {
+        for (buffer, span) in [(&view.buffer, span)].iter().chain(others) {
             if !span.is_empty() {
                 self.copy(buffer, span.clone(), &readable, at);
             }
             at += span.len();
         }
+        self.flush()?;
+        Ok(Download {
+            view: view.clone(),
+            readable,
+            bytes,
+        })
+    }
+
+    /// The second half.
+    pub(in crate::gpu) fn receive(
+        self,
+        download: Download,
+        start: usize,
+        values: &mut Vec<f32>,
+        meanwhile: impl FnOnce(),
+    ) -> Result<Vec<u8>> {
+        let Download {
+            view,
+            readable,
+            bytes,
+        } = download;
+        let (gpu, span, width) = (self.gpu, view.span(), view.width);
         self.finish()?;
 
         // Touching fresh pages and starting threads are slow, so they are done while the GPU works.

@@ -52,8 +52,8 @@ pub(in crate::gpu) enum Scratch {
     HeadsAndKey,
     /// What is still to be summed.
     Partials,
-    /// The routes of all rows, when kernels take them a slab at a time.
-    AllRoutes,
+    /// The routes of one slab, when kernels cannot take all rows at once.
+    SlabRoutes,
     /// Weights as they arrive from RAM, and the bank that they go to.
     Strips,
     StreamedWeights,

@@ -5,17 +5,17 @@ use std::{sync::Arc, time::Instant};
 
 use super::{
     backbone::PlacedBackbone,
-    experts::{GpuTiming, LoadedShard},
+    experts::{GpuTiming, LoadedShard, Split},
     head::LoadedHead,
     machine::Machine,
     meter::{Activity, Meter},
 };
 use crate::{
-    device::{AcceleratorActivations, Activations},
+    device::{AcceleratorActivations, Activations, ResidentShard},
     error::Result,
     grouped::{Routes, Rows},
     model::{Batch, Extras},
-    placement::Processor,
+    placement::{Processor, decide::SMALL_BATCH},
 };
 
 /// Its methods are those of [`Activations`], timed.
@@ -122,6 +122,9 @@ impl PlacedActivations {
                     .time(activity, || gpu.feed_forward(block, &*all.weights))?;
             }
             (None, _) if !whole.may_stream(rows) => return Ok(false),
+            (Some(some), _) if rows < SMALL_BATCH && !whole.may_stream(rows) => {
+                self.split_few_rows(block, whole, &*some.weights)?;
+            }
             _ => self.split(block, whole)?,
         }
         Ok(true)
@@ -153,6 +156,26 @@ impl PlacedActivations {
     fn count(&self, block: usize, routes: &Routes) {
         let layer = self.backbone.outline.feed_forwards.start + block;
         self.backbone.machine.statistics().count(layer, routes);
+    }
+
+    /// Runs a whole layer of which the GPU has the `resident` experts and the CPU computes the rest.
+    /// The GPU does not wait for the host to see the routes, since that takes longer than its share.
+    fn split_few_rows(
+        &mut self,
+        block: usize,
+        shard: &LoadedShard,
+        resident: &dyn ResidentShard,
+    ) -> Result<()> {
+        let gpu = on_gpu(&mut *self.device);
+        let (rows, routes) = self.meter.time(Activity::Route(block), || {
+            gpu.route_and_add(block, resident)
+        })?;
+        self.count(block, &routes);
+        let split = shard.split(&routes, Processor::Gpu);
+        if let Some(product) = split.resident {
+            self.meter.time(Activity::Experts(product), || Ok(()))?;
+        }
+        self.add_from_cpu(shard, &split, &rows, &routes)
     }
 
     /// Runs a whole layer, some of whose experts lie in RAM.
@@ -194,10 +217,20 @@ impl PlacedActivations {
             Some(product) => self.meter.time(Activity::Experts(product), add_share)?,
             None => add_share()?,
         };
+        rows.map_or(Ok(()), |rows| {
+            self.add_from_cpu(shard, &split, &rows, &routes)
+        })
+    }
 
+    fn add_from_cpu(
+        &mut self,
+        shard: &LoadedShard,
+        split: &Split,
+        rows: &Rows,
+        routes: &Routes,
+    ) -> Result<()> {
         let start = Instant::now();
-        let from_cpu = rows.map(|rows| shard.on_cpu(&split, &rows, &routes));
-        let Some(sums) = from_cpu.transpose()?.flatten() else {
+        let Some(sums) = shard.on_cpu(split, rows, routes)? else {
             return Ok(());
         };
         self.meter.exclude(start.elapsed());
