@@ -63,15 +63,15 @@ enum Reader {
 impl LoadedConnection {
     pub(super) fn load(gpu: &Gpu, connection: &Connection, hidden: usize) -> Result<Self> {
         let (streams, mut products) = (connection.streams(), connection.products());
-        let sized = |kernel: Kernel| {
-            kernel
-                .of(THREADS)
-                .with("STREAMS", streams)
-                .with("HIDDEN", hidden)
+        let in_workgroups = |kernel: Kernel, threads: usize| {
+            (kernel.of(threads).with("STREAMS", streams)).with("HIDDEN", hidden)
         };
+        let sized = |kernel| in_workgroups(kernel, THREADS);
         let (constants, reader) = match connection {
             Connection::Sinkhorn(block @ Sinkhorn { scales, bias, .. }) => {
-                let kernel = (sized(Kernel::Sinkhorn).with("LOGITS", bias.len()))
+                // One workgroup takes a whole row, and waits for memory on each of its turns.
+                let threads = 1 << gpu.abilities.threads.min(512).ilog2();
+                let kernel = (in_workgroups(Kernel::Sinkhorn, threads).with("LOGITS", bias.len()))
                     .with("ROUNDS", block.rounds)
                     .float("EPSILON_BITS", block.epsilon)
                     .float("NORM_EPSILON_BITS", block.norm_epsilon);
@@ -80,7 +80,9 @@ impl LoadedConnection {
             Connection::LowRank(LowRank { norm, up, .. }) => {
                 products.pop();
                 let reader = Reader::LowRank {
-                    normalize: sized(Kernel::NormalizeStreams).float("EPSILON_BITS", norm.epsilon),
+                    normalize: sized(Kernel::NormalizeStreams)
+                        .with("TURNS", hidden.div_ceil(THREADS))
+                        .float("EPSILON_BITS", norm.epsilon),
                     activate: (sized(Kernel::LowRank).with("RANK", up.weight.columns()))
                         .flag("WRITES", connection.writes()),
                     up: Dense::load(gpu, &[up])?,
