@@ -85,6 +85,24 @@ pub(super) fn error(logits: &[f32], expected: &Expected, position: usize) -> f32
     (logits[expected.ids[position + 1] as usize] - total - expected.logprobs[position]).abs()
 }
 
+/// With every other expert in RAM, for blocks with biases, output norms and streams.
+#[cfg(feature = "gpu")]
+pub(crate) fn split_layers_agree_with_transformers(gpus: &[Device]) {
+    for name in ["tiny/gpt_oss", "tiny/gemma4_moe", "sparse/deepseek_v4"] {
+        let folder = fixtures().join(name);
+        let (model, expected) = open(&folder, &folder);
+        for gpu in gpus {
+            let placer = crate::decoder::placer(gpu).unwrap();
+            let (whole, odd) = ((model.layer_count(), &[1.0][..]), (1..64).step_by(2));
+            let split = Standalone::placed(&placer, &model, whole, &Offload::of(odd)).unwrap();
+            placer.record(Recording::Totals);
+            check(&split, &expected, &[7], &format!("{name} on {gpu:?}"));
+            let tallies = placer.trace().tallies;
+            assert!(tallies.iter().any(|it| it.device == Processor::Cpu));
+        }
+    }
+}
+
 fn on_each(devices: &[Device], file: &str, test: impl Fn(&Standalone, &Expected, &str)) {
     for folder in folders().iter().filter(|folder| folder.join(file).exists()) {
         let (model, expected) = open(&folder.join(file), folder);

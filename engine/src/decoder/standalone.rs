@@ -26,17 +26,28 @@ impl Standalone {
         stage_layers: usize,
         head_shares: &[f64],
     ) -> Result<Self> {
-        let (placer, none, count) = (placer(device)?, Offload::default(), model.layer_count());
+        let none = Offload::default();
+        Self::placed(&placer(device)?, model, (stage_layers, head_shares), &none)
+    }
+
+    /// The same on `placer`, which keeps the experts of `offload` in RAM in every layer.
+    pub(crate) fn placed(
+        placer: &Placer,
+        model: &Arc<Model>,
+        (stage_layers, head_shares): (usize, &[f64]),
+        offload: &Offload,
+    ) -> Result<Self> {
+        let count = model.layer_count();
         let group = |first: usize| {
             let layers = first..count.min(first + stage_layers);
             (0..head_shares.len())
-                .map(|member| decoder(&placer, model, layers.clone(), head_shares, member))
+                .map(|member| decoder(placer, model, layers.clone(), head_shares, member))
                 .collect()
         };
         let shards = model
             .layers()
             .map(|(layer, _)| layer.shard(&layer.pieces()));
-        let layers = shards.map(|shard| placer.load_shard(&shard?, &none));
+        let layers = shards.map(|shard| placer.load_shard(&shard?, offload));
         Ok(Self {
             model: model.clone(),
             stages: (0..count)
@@ -44,7 +55,7 @@ impl Standalone {
                 .map(group)
                 .collect::<Result<_>>()?,
             layers: layers.collect::<Result<_>>()?,
-            head: placer.load_head(&model.head, &none)?,
+            head: placer.load_head(&model.head, &Offload::default())?,
         })
     }
 

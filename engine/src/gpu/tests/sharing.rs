@@ -145,6 +145,11 @@ fn few_rows_meet_each_expert_where_it_lies() {
     );
 }
 
+#[test]
+fn a_decoder_adds_both_devices_shares() {
+    crate::conformance::checkpoints::split_layers_agree_with_transformers(&test_devices());
+}
+
 /// A machine on which adding takes the CPU a second, and the GPU no time.
 struct SlowToAdd;
 
