@@ -145,9 +145,11 @@ impl Problem {
     }
 }
 
-/// `count`, then about a quarter less each time, down to 1; or only 0.
+/// `count`, then those of ..., 16, 12, 8, 6, 4, 3, 2, 1 that are fewer. The steps are the same for
+/// every count, so that a larger cluster tries what a smaller one would.
 pub(super) fn fewer_and_fewer(count: usize) -> impl Iterator<Item = usize> {
-    std::iter::successors(Some(count), |&count| (count > 1).then(|| count * 3 / 4))
+    let is_step = |it: &usize| matches!(it >> it.trailing_zeros(), 1 | 3);
+    [count].into_iter().chain((1..count).rev().filter(is_step))
 }
 
 /// `ranks` as up to `teams` runs of nearly equal length.
@@ -157,4 +159,13 @@ fn in_order(ranks: &[Address], teams: usize) -> Vec<Vec<Address>> {
     (0..teams)
         .map(|team| ranks[start(team)..start(team + 1)].to_vec())
         .collect()
+}
+
+#[cfg(test)]
+#[test]
+fn a_larger_cluster_tries_the_sizes_of_a_smaller_one() {
+    let sizes = |count| Vec::from_iter(fewer_and_fewer(count));
+    assert_eq!(sizes(21), [21, 16, 12, 8, 6, 4, 3, 2, 1]);
+    assert!(sizes(32).ends_with(&sizes(16)));
+    assert_eq!(sizes(0), [0]);
 }
