@@ -44,6 +44,10 @@ fn model() -> Workload {
     let config = json!({"model_type": "llama", "hidden_size": 2048, "intermediate_size": 5472,
         "num_hidden_layers": 16, "num_attention_heads": 16, "num_key_value_heads": 16, "vocab_size": 1024,
         "max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "hidden_act": "silu", "torch_dtype": "bfloat16"});
+    workload_of(&config)
+}
+
+fn workload_of(config: &serde_json::Value) -> Workload {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     let options = OpenOptions {
@@ -310,6 +314,20 @@ fn attention_that_overflows_a_gpu_gets_a_second_stage_on_the_cpu() {
     .unwrap();
     let on_gpu = Vec::from_iter(plan.stages.iter().map(|stage| stage.is_on_gpu_of(0)));
     assert_eq!(on_gpu, [true, false]);
+}
+
+#[test]
+fn steps_are_longer_where_many_experts_stream() {
+    let config = json!({"model_type": "qwen3_moe", "hidden_size": 1024, "moe_intermediate_size": 1024,
+        "num_hidden_layers": 8, "num_experts": 256, "num_experts_per_tok": 4, "vocab_size": 1024,
+        "max_position_embeddings": 16384, "torch_dtype": "bfloat16"});
+    let chunk = |gpu: u64| {
+        let ranks = [with_gpu(rank(1.0, None, 99999), gpu, false)];
+        let plan = problem(workload_of(&config), Split::Auto, &ranks).solve();
+        plan.unwrap().capacity.unwrap().chunk
+    };
+    // The experts take 12 GiB.
+    assert_eq!([40_000, 11_000, 3000].map(chunk), [2048, 8192 - 64, 4096]);
 }
 
 #[test]

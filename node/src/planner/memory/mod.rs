@@ -14,9 +14,11 @@ use sites::{Sites, Taken, gpu_budget, ram_bytes};
 use super::{Capacity, Layout, Limits, Problem, StagePlan, layout::StageLayout};
 use crate::{Result, protocol::Address};
 
-/// A GPU needs this many rows to give each expert full tiles, and weights that stream through it do
-/// so once a step.
+/// A GPU needs this many rows to give each expert full tiles.
 const GPU_CHUNK: usize = 2048;
+
+/// Experts that stream through a GPU do so once a step, which should bring each so many rows.
+const STREAMED_ROWS: usize = 128;
 
 /// Steps are shortened to this, and no further, to fit a GPU.
 const LEAST_CHUNK: usize = 16;
@@ -74,12 +76,26 @@ impl Problem {
             } else {
                 budget.usable()
             };
-            let capacity =
-                self.with_steps_that_fit(cache_on_gpu(model, limits, free, weights)?, [home]);
-            let steps = budget.step_bytes(&self.workload, capacity.rows(), true);
-            let room = budget.usable().saturating_sub(steps);
-            let mut sites = self.sites(home, &self.backbones, capacity, room, experts, true);
-            sites.taken.gpu += steps;
+            let with_limits = |limits| -> Result<_> {
+                let capacity =
+                    self.with_steps_that_fit(cache_on_gpu(model, limits, free, weights)?, [home]);
+                let steps = budget.step_bytes(&self.workload, capacity.rows(), true);
+                let room = budget.usable().saturating_sub(steps);
+                let mut sites = self.sites(home, &self.backbones, capacity, room, experts, true);
+                sites.taken.gpu += steps;
+                Ok((capacity, sites))
+            };
+            let (mut capacity, mut sites) = with_limits(limits)?;
+            let streams = weights > budget.usable() && self.present().eq([home]);
+            if streams && self.preferences.limits.chunk.is_none() {
+                let wanted = (STREAMED_ROWS * capacity.sparsity).next_power_of_two();
+                let chunk = Some(wanted.clamp(GPU_CHUNK, MAX_STEP_ROWS));
+                // Longer steps are not worth any of the decoder's place.
+                let longer = with_limits(Limits { chunk, ..limits });
+                if let Some(longer) = longer.ok().filter(|it| it.1.on_gpu == self.layer_count()) {
+                    (capacity, sites) = longer;
+                }
+            }
             on_gpu = (sites.on_gpu > 0).then_some((capacity, sites));
         }
         let (capacity, sites) = match on_gpu {
@@ -235,7 +251,7 @@ impl Problem {
         members: impl IntoIterator<Item = Address>,
     ) -> Capacity {
         let halve = |capacity: &mut Capacity, least: usize| {
-            capacity.chunk = least.max(capacity.chunk / 2);
+            capacity.chunk = least.max(capacity.chunk.next_power_of_two() / 2);
             capacity.sequences = capacity.sequences.min(capacity.chunk);
         };
         let max_rows = self.present().map(|rank| self.info(rank).max_rows).min();
