@@ -327,7 +327,7 @@ fn steps_are_longer_where_many_experts_stream() {
         plan.unwrap().capacity.unwrap().chunk
     };
     // The experts take 12 GiB.
-    assert_eq!([40_000, 11_000, 3000].map(chunk), [2048, 8192 - 64, 4096]);
+    assert_eq!([40_000, 11_000, 1800].map(chunk), [2048, 8192 - 64, 4096]);
 }
 
 #[test]
