@@ -66,8 +66,6 @@ pub(super) fn grouped_dataflow(
 pub(super) struct Stream {
     threads: usize,
     lines: usize,
-    /// Whether a lane lies within a subgroup.
-    swaps: bool,
     /// Outputs that it computes.
     pub rows: usize,
 }
@@ -90,7 +88,6 @@ impl Stream {
         Self {
             threads: lanes * BAND,
             lines: rows << usize::from(gated),
-            swaps: abilities.least_subgroup >= Some(BAND as u32),
             rows: rows * BAND,
         }
     }
@@ -99,7 +96,6 @@ impl Stream {
         kernel
             .of(self.threads)
             .with("LINES", self.lines)
-            .flag("SWAPS", self.swaps)
             .flag("NORMED", normed)
     }
 }

@@ -83,12 +83,8 @@ fn relu_squared(up: f32) -> f32 {
     return max(up, 0.0) * max(up, 0.0);
 }
 
-fn output_at(row: u32, column: u32) -> u32 {
-    return product.output_start + row * product.output_stride + column;
-}
-
 fn emit(row: u32, column: u32, value: f32) {
-    let at = output_at(row, column);
+    let at = product.output_start + row * product.output_stride + column;
     var result = value * product.scale;
     if product.accumulate != 0u {
         result += output[at];

@@ -9,7 +9,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         lines[i] = Line(first.matrix, first.row + i * BAND);
     }
     let source = dense_source(group.x, row, BY_HEADS == 1u);
-    let earlier = earlier_outputs(thread, group.x, row);
-    let sums = multiply(thread, lines, source, thread / BAND, LANES);
-    emit_lines(thread, group.x, row, earlier, finish(thread, lines, sums));
+    let values = finish(thread, lines, multiply(thread, lines, source, thread / BAND, LANES));
+    if thread < BAND {
+        for (var i = 0u; i < LINES; i++) { // unrolled
+            emit(group.x, row + i * BAND, values[i]);
+        }
+    }
 }

@@ -9,7 +9,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let row = group.x * LINES * BAND + thread % BAND;
     let lane = thread / BAND;
     let team = max(LANES / product.routes_per_token, 1u);
-    let earlier = earlier_outputs(thread, token, row);
     var sums = Sums();
     var lines: Lines;
     for (var done = 0u; done < product.routes_per_token; done += LANES) {
@@ -23,5 +22,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         }
         sums.dots += route.weight * multiply(thread, lines, slot, lane % team, team).dots;
     }
-    emit_lines(thread, token, row, earlier, finish(thread, lines, sums));
+    let values = finish(thread, lines, sums);
+    if thread < BAND {
+        for (var i = 0u; i < LINES; i++) { // unrolled
+            emit(token, row + i * BAND, values[i]);
+        }
+    }
 }
