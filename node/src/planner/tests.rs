@@ -317,6 +317,16 @@ fn attention_that_overflows_a_gpu_gets_a_second_stage_on_the_cpu() {
 }
 
 #[test]
+fn stages_on_the_gpus_of_one_machine_take_long_steps() {
+    let chunk = |link: Link| {
+        let ranks = [None, link].map(|link| with_gpu(rank(1.0, link, 9999), 9999, false));
+        let plan = problem(model(), Split::Layers, &ranks).solve().unwrap();
+        plan.capacity.unwrap().chunk
+    };
+    assert_eq!([None, FAST].map(chunk), [2048, 512]);
+}
+
+#[test]
 fn steps_are_longer_where_many_experts_stream() {
     let config = json!({"model_type": "qwen3_moe", "hidden_size": 1024, "moe_intermediate_size": 1024,
         "num_hidden_layers": 8, "num_experts": 256, "num_experts_per_tok": 4, "vocab_size": 1024,

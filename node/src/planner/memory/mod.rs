@@ -216,7 +216,14 @@ impl Problem {
 
     /// The capacity where memory is plentiful.
     pub(super) fn wanted_capacity(&self, model: &Model) -> Result<Capacity> {
-        let capacity = Capacity::new(model, self.preferences.limits, u64::MAX, 0)?;
+        let mut limits = self.preferences.limits;
+        // Over a network shorter steps are better, as one travels while the next is computed.
+        let is_local_gpu =
+            |rank| self.info(rank).gpu.is_some() && self.link(self.home.address, rank).is_none();
+        if self.present().all(is_local_gpu) {
+            limits.chunk = limits.chunk.or(Some(GPU_CHUNK));
+        }
+        let capacity = Capacity::new(model, limits, u64::MAX, 0)?;
         Ok(self.with_steps_that_fit(capacity, self.present()))
     }
 

@@ -62,7 +62,7 @@ pub(super) struct Load {
     /// How keys and values are stored: f16, or q8 in about half the memory [default: f16]
     #[arg(long, value_name = "FORMAT")]
     kv_format: Option<KvFormat>,
-    /// The most prompt tokens in one step [default: 512, or from 2048 on one GPU]
+    /// The most prompt tokens in one step [default: 512, or from 2048 on this machine's GPUs]
     #[arg(long, value_name = "N")]
     chunk: Option<usize>,
     /// Quantise matrices of floats while loading them: q8_0, q4_0 or q4_k
