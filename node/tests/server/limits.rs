@@ -143,6 +143,8 @@ fn a_full_queue_refuses_until_a_client_leaves() {
         server.wait_until_idle();
         assert!(server.metric("generated_tokens_total") - before < 64.0 * 480.0);
         assert_eq!(server.chat(&question(1, json!({}))).json().0, 200);
+        // The metrics follow the answer, and the next turn must not take this request for its own.
+        server.wait_until_idle();
     }
 }
 
